@@ -1,0 +1,37 @@
+# Compiler settings for every target of the project.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+# Without contraction a multiply and an add are fused only where the code says so, which keeps
+# results the same on every compiler and CPU.
+add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers)
+if(SHARDSTEP_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(SHARDSTEP_SANITIZE)
+  add_compile_options(-fsanitize=${SHARDSTEP_SANITIZE} -fno-sanitize-recover=all -g)
+  add_link_options(-fsanitize=${SHARDSTEP_SANITIZE})
+endif()
+
+# find_package(ARGN), as the ON, OFF or AUTO variable `choice` asks.
+macro(find_optional choice)
+  if(${choice} STREQUAL AUTO)
+    find_package(${ARGN})
+  elseif(${choice})
+    find_package(${ARGN} REQUIRED)
+  endif()
+endmacro()

@@ -1,0 +1,31 @@
+# Finds LibTorch in LibTorch_ROOT, or else in the torch package of Python_EXECUTABLE, and defines
+# the target LibTorch::LibTorch.
+#
+# torch's own CMake package is not used: for the CUDA build of the wheel it insists on a CUDA
+# toolkit, which a host that trains on its CPU does not have.
+
+if(NOT LibTorch_ROOT)
+  find_package(Python QUIET COMPONENTS Interpreter)
+  if(Python_Interpreter_FOUND)
+    execute_process(
+      COMMAND ${Python_EXECUTABLE} -c
+              "from importlib.util import find_spec; print(find_spec('torch').submodule_search_locations[0])"
+      OUTPUT_VARIABLE torch_package OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  endif()
+endif()
+
+find_path(LibTorch_INCLUDE_DIR torch/csrc/api/include/torch/torch.h HINTS ${torch_package}/include)
+find_library(LibTorch_CPU_LIBRARY torch_cpu HINTS ${torch_package}/lib)
+find_library(LibTorch_C10_LIBRARY c10 HINTS ${torch_package}/lib)
+
+include(FindPackageHandleStandardArgs)
+find_package_handle_standard_args(LibTorch
+  REQUIRED_VARS LibTorch_CPU_LIBRARY LibTorch_C10_LIBRARY LibTorch_INCLUDE_DIR)
+
+if(LibTorch_FOUND AND NOT TARGET LibTorch::LibTorch)
+  add_library(LibTorch::LibTorch INTERFACE IMPORTED)
+  target_include_directories(LibTorch::LibTorch INTERFACE
+    ${LibTorch_INCLUDE_DIR} ${LibTorch_INCLUDE_DIR}/torch/csrc/api/include)
+  target_link_libraries(LibTorch::LibTorch INTERFACE
+    ${LibTorch_CPU_LIBRARY} ${LibTorch_C10_LIBRARY})
+endif()

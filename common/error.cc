@@ -1,0 +1,25 @@
+#include "shardstep/error.h"
+
+namespace shardstep {
+
+void throw_typed(const Error& error) {
+  switch (error.code()) {
+    case ExitCode::kUsage:
+      throw UsageError(error.what());
+    case ExitCode::kBadData:
+      throw DataError(error.what());
+    case ExitCode::kUnavailable:
+      throw UnavailableError(error.what());
+    case ExitCode::kRunAgain:
+      throw PeerLostError(error.what());
+    case ExitCode::kProtocol:
+      throw ProtocolError(error.what());
+    case ExitCode::kMismatch:
+      throw MismatchError(error.what());
+    case ExitCode::kInternal:
+      break;
+  }
+  throw Error(ExitCode::kInternal, error.what());
+}
+
+}  // namespace shardstep

@@ -1,0 +1,181 @@
+#include "common/manifest.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <numeric>
+#include <unordered_set>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "common/text.h"
+#include "shardstep/error.h"
+
+namespace shardstep {
+namespace {
+
+struct DTypeFacts {
+  std::string_view name;
+  size_t size;
+};
+
+// In the order of wire::DType.
+constexpr std::array<DTypeFacts, static_cast<size_t>(DType::MAX) + 1> kDTypes = {{
+    {"float32", 4},
+    {"float16", 2},
+    {"bfloat16", 2},
+    {"float64", 8},
+    {"int64", 8},
+    {"int32", 4},
+    {"int16", 2},
+    {"int8", 1},
+    {"uint8", 1},
+    {"bool", 1},
+    {"complex64", 8},
+    {"complex128", 16},
+}};
+
+void validate_name(std::string_view what, const std::string& name) {
+  if (name.empty() || name.size() > limits::kNameBytes) {
+    throw UsageError(fmt::format("a {} name must have 1 to {} bytes, and {} has {}.", what,
+                                 limits::kNameBytes, quote(name.substr(0, 60)), name.size()));
+  }
+}
+
+void validate_range(std::string_view what, uint64_t value, uint64_t lowest, uint64_t highest) {
+  if (value < lowest || value > highest) {
+    throw UsageError(
+        fmt::format("{} must be from {} to {}, and it is {}.", what, lowest, highest, value));
+  }
+}
+
+void validate_tensor(const TensorSpec& tensor) {
+  validate_name("tensor", tensor.name);
+  const auto reject = [&](std::string_view why) {
+    throw UsageError(fmt::format("tensor {} {}.", quote(tensor.name), why));
+  };
+  if (tensor.dtype > DType::MAX || tensor.kind > TensorKind::MAX) reject("is of an unknown type");
+  if (tensor.shape.size() > limits::kDimensions) {
+    reject(fmt::format("has more than {} dimensions", limits::kDimensions));
+  }
+  uint64_t elements = 1;
+  for (const int64_t size : tensor.shape) {
+    if (size < 0 || __builtin_mul_overflow(elements, std::max<int64_t>(size, 1), &elements) ||
+        elements > limits::kElements) {
+      reject(fmt::format("has the impossible shape {}", format_shape(tensor.shape)));
+    }
+  }
+  const bool mastered = tensor.kind == TensorKind::Parameter || tensor.kind == TensorKind::Frozen;
+  if (mastered && tensor.dtype != DType::Float32 && tensor.dtype != DType::Float16 &&
+      tensor.dtype != DType::BFloat16) {
+    reject(fmt::format(
+        "is a {} parameter, and master weights are float32. Use float32, bfloat16 or float16{}",
+        dtype_name(tensor.dtype),
+        tensor.kind == TensorKind::Frozen ? ", or keep frozen tensors local with local_frozen"
+                                          : ""));
+  }
+}
+
+std::string_view kind_phrase(TensorKind kind) {
+  constexpr std::array kPhrases = {"trained", "frozen", "a buffer", "frozen and local"};
+  return kPhrases.at(static_cast<size_t>(kind));
+}
+
+}  // namespace
+
+size_t dtype_size(DType dtype) { return kDTypes.at(static_cast<size_t>(dtype)).size; }
+
+std::string_view dtype_name(DType dtype) { return kDTypes.at(static_cast<size_t>(dtype)).name; }
+
+std::optional<DType> dtype_named(std::string_view name) {
+  for (const DType dtype : wire::EnumValuesDType()) {
+    if (dtype_name(dtype) == name) return dtype;
+  }
+  return std::nullopt;
+}
+
+uint64_t element_count(std::span<const int64_t> shape) {
+  return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies<>());
+}
+
+std::string job_label(const JobSpec& spec) { return "job " + quote(spec.name); }
+
+void validate(const JobSpec& spec) {
+  validate_name("job", spec.name);
+  validate_range("the world size", spec.world_size, 1, limits::kWorkers);
+  validate_range("the number of servers", spec.addresses.size(), 1, limits::kServers);
+  validate_range("the number of server ids", spec.server_ids.size(), spec.addresses.size(),
+                 spec.addresses.size());
+  validate_range("the number of tensors", spec.tensors.size(), 1, limits::kTensors);
+  validate_range("the chunk size in bytes", spec.chunk_bytes, limits::kMinChunkBytes,
+                 limits::kMaxChunkBytes);
+  validate_range("the timeout in milliseconds", spec.timeout_ms, limits::kMinTimeoutMs, UINT32_MAX);
+  if (spec.optimizer > OptimizerKind::MAX) throw UsageError("the optimizer is of an unknown type.");
+  for (const auto& address : spec.addresses) validate_name("server", address);
+
+  std::unordered_set<std::string_view> names;
+  uint64_t bytes = 0;
+  for (const TensorSpec& tensor : spec.tensors) {
+    validate_tensor(tensor);
+    if (!names.insert(tensor.name).second) {
+      throw UsageError(fmt::format("two tensors are named {}.", quote(tensor.name)));
+    }
+    if (tensor.kind != TensorKind::Local) {
+      bytes += element_count(tensor) * dtype_size(wire_dtype(tensor));
+    }
+  }
+  if (bytes / spec.chunk_bytes > limits::kChunks) {
+    throw UsageError(fmt::format("a model of {} would make more than {} chunks. Raise chunk_bytes.",
+                                 format_bytes(bytes), limits::kChunks));
+  }
+}
+
+std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, const JobSpec& b,
+                                            uint32_t rank_b) {
+  const auto differs = [&](std::string_view what, const auto& in_a, const auto& in_b) {
+    return fmt::format("{} {} on rank {} and {} on rank {}.", what, in_a, rank_a, in_b, rank_b);
+  };
+  if (a.world_size != b.world_size) return differs("the world size is", a.world_size, b.world_size);
+  if (a.server_ids != b.server_ids) {
+    const auto list = [](const JobSpec& spec) {
+      return printable(fmt::format("{}", fmt::join(spec.addresses, ",")));
+    };
+    return differs("the server list is", list(a), list(b)) +
+           " Every rank needs the same servers in the same order.";
+  }
+  if (a.optimizer != b.optimizer) {
+    return differs("the optimizer is", EnumNameOptimizerKind(a.optimizer),
+                   EnumNameOptimizerKind(b.optimizer));
+  }
+  if (a.chunk_bytes != b.chunk_bytes) return differs("chunk_bytes is", a.chunk_bytes, b.chunk_bytes);
+
+  for (size_t i = 0; i < std::max(a.tensors.size(), b.tensors.size()); ++i) {
+    if (i >= a.tensors.size() || i >= b.tensors.size() || a.tensors[i].name != b.tensors[i].name) {
+      const auto describe = [i](const JobSpec& spec) -> std::string {
+        if (i >= spec.tensors.size()) return "missing";
+        return quote(spec.tensors[i].name) + " " + format_shape(spec.tensors[i].shape);
+      };
+      return differs(fmt::format("the models differ: tensor {} is", i), describe(a), describe(b));
+    }
+    const TensorSpec& x = a.tensors[i];
+    const TensorSpec& y = b.tensors[i];
+    if (x == y) continue;
+    const std::string it = "the models differ: " + quote(x.name);
+    if (x.shape != y.shape) {
+      return differs(it + " has shape", format_shape(x.shape), format_shape(y.shape));
+    }
+    if (x.dtype != y.dtype) return differs(it + " is", dtype_name(x.dtype), dtype_name(y.dtype));
+    if (x.kind != y.kind) return differs(it + " is", kind_phrase(x.kind), kind_phrase(y.kind));
+    if (x.aliases != y.aliases) {
+      return differs(it + " is tied to", printable(fmt::format("[{}]", fmt::join(x.aliases, ", "))),
+                     printable(fmt::format("[{}]", fmt::join(y.aliases, ", "))));
+    }
+    return differs(it + " is frozen and local, and its hash is", fmt::format("{:016x}", x.hash),
+                   fmt::format("{:016x}", y.hash)) +
+           " Load the same values on every rank, or turn local_frozen off.";
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardstep

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "common/clock.h"
+#include "common/wire_generated.h"
+
+namespace shardstep {
+
+using wire::DType;
+using wire::OptimizerKind;
+using wire::TensorKind;
+using TensorSpec = wire::TensorSpecT;
+using JobSpec = wire::JobSpecT;
+
+/// What one job may ask of a server. All are far above real use.
+namespace limits {
+constexpr size_t kTensors = size_t{1} << 18U;
+constexpr size_t kDimensions = 16;
+constexpr uint64_t kElements = uint64_t{1} << 40U;
+constexpr size_t kChunks = size_t{1} << 22U;
+constexpr size_t kNameBytes = 1024;
+constexpr uint32_t kWorkers = 1U << 14U;
+constexpr size_t kServers = 1024;
+constexpr uint32_t kMinChunkBytes = 16U << 10U;
+constexpr uint32_t kMaxChunkBytes = 32U << 20U;
+constexpr int64_t kFrameBytes = int64_t{256} << 20U;
+constexpr uint32_t kMinTimeoutMs = 100;
+}  // namespace limits
+
+size_t dtype_size(DType dtype);
+/// torch's name: "float32", "bfloat16", "int64".
+std::string_view dtype_name(DType dtype);
+std::optional<DType> dtype_named(std::string_view name);
+
+uint64_t element_count(std::span<const int64_t> shape);
+inline uint64_t element_count(const TensorSpec& tensor) { return element_count(tensor.shape); }
+
+/// Parameters travel and are mastered as float32. Buffers travel as they are.
+inline DType wire_dtype(const TensorSpec& tensor) {
+  return tensor.kind == TensorKind::Buffer ? tensor.dtype : DType::Float32;
+}
+
+inline Duration timeout_of(const JobSpec& spec) {
+  return std::chrono::milliseconds(spec.timeout_ms);
+}
+
+/// `job "name"`, for messages.
+std::string job_label(const JobSpec& spec);
+
+/// Throws UsageError unless `spec` is well formed and within the limits. The functions here and
+/// Placement are safe only on a spec that has passed.
+void validate(const JobSpec& spec);
+
+/// Nothing if two ranks describe the same job, else a sentence on the first difference.
+std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, const JobSpec& b,
+                                            uint32_t rank_b);
+
+}  // namespace shardstep

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include "common/bytes.h"
+#include "common/manifest.h"
+#include "common/wire_generated.h"
+#include "shardstep/error.h"
+
+namespace shardstep {
+
+constexpr uint32_t kWireVersion = 1;
+
+using wire::Operation;
+
+/// The bodies of messages, as plain structs. wire.fbs describes them.
+namespace msg {
+using Hello = wire::HelloT;
+using Welcome = wire::WelcomeT;
+using Heartbeat = wire::HeartbeatT;
+using Failure = wire::FailureT;
+using Attach = wire::AttachT;
+using Admitted = wire::AdmittedT;
+using Started = wire::StartedT;
+using Commit = wire::CommitT;
+using SendBuffers = wire::SendBuffersT;
+using Abort = wire::AbortT;
+using Closed = wire::ClosedT;
+using Open = wire::OpenT;
+using Push = wire::PushT;
+using Credit = wire::CreditT;
+using Fetch = wire::FetchT;
+using Data = wire::DataT;
+using Done = wire::DoneT;
+using Register = wire::RegisterT;
+using WorkerLost = wire::WorkerLostT;
+using Contribution = wire::ContributionT;
+using Decision = wire::DecisionT;
+using PartialNorm = wire::PartialNormT;
+using Norm = wire::NormT;
+using End = wire::EndT;
+using Ended = wire::EndedT;
+}  // namespace msg
+
+/// The job and the generation of it that a message belongs to. All zero before a job exists.
+struct JobKey {
+  uint64_t id = 0;
+  uint64_t epoch = 0;
+  bool operator==(const JobKey&) const = default;
+};
+
+class Message {
+ public:
+  template <typename Body>
+  Message(JobKey job, Body body, Bytes payload = {}) : payload_(std::move(payload)) {
+    envelope_.version = kWireVersion;
+    envelope_.job_id = job.id;
+    envelope_.epoch = job.epoch;
+    envelope_.body.Set(std::move(body));
+  }
+
+  /// Checks `header` before it reads it. Throws ProtocolError.
+  static Message decode(const Bytes& header, Bytes payload);
+  Bytes encode_header() const;
+
+  JobKey job() const { return {envelope_.job_id, envelope_.epoch}; }
+  wire::Body type() const { return envelope_.body.type; }
+  const char* type_name() const { return EnumNameBody(type()); }
+  const Bytes& payload() const { return payload_; }
+
+  /// The body, or null if it is of another type.
+  template <typename Body>
+  Body* as() {
+    const bool matches = type() == wire::BodyUnionTraits<Body>::enum_value;
+    return matches ? static_cast<Body*>(envelope_.body.value) : nullptr;
+  }
+
+ private:
+  Message() = default;
+
+  wire::EnvelopeT envelope_;
+  Bytes payload_;
+};
+
+inline msg::Failure to_failure(const Error& error) {
+  return {.code = error.exit_code(), .text = error.what()};
+}
+
+/// The error that a peer reported, made safe to print.
+Error error_from_peer(int code, const std::string& text);
+
+/// Throws ProtocolError with `what` unless `condition` holds.
+void expect(bool condition, const char* what);
+
+/// The bytes that a worker may have on their way to one shard. The shard returns credit a quarter
+/// of this at a time.
+inline uint64_t credit_window(const JobSpec& spec) {
+  return std::max<uint64_t>(uint64_t{8} << 20U, uint64_t{4} * spec.chunk_bytes);
+}
+
+/// How often each end of a connection says that it is alive.
+inline Duration heartbeat_interval(const JobSpec& spec) {
+  return std::min<Duration>(std::chrono::milliseconds(500), timeout_of(spec) / 4);
+}
+
+}  // namespace shardstep

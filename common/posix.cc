@@ -1,0 +1,84 @@
+#include "common/posix.h"
+
+#include <sched.h>
+#include <sys/eventfd.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <random>
+
+#include <fmt/format.h>
+
+#include "common/arithmetic.h"
+#include "common/text.h"
+#include "shardstep/error.h"
+
+namespace shardstep {
+
+Descriptor::Descriptor(int fd, const std::string& what) : fd_(fd) {
+  if (fd < 0) throw UnavailableError(fmt::format("cannot {}: {}.", what, errno_text()));
+}
+
+Descriptor::~Descriptor() {
+  if (fd_ >= 0) close(fd_);
+}
+
+Doorbell::Doorbell() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make an eventfd") {}
+
+void Doorbell::ring() const { eventfd_write(fd(), 1); }
+
+void Doorbell::clear() const {
+  eventfd_t rings = 0;
+  eventfd_read(fd(), &rings);
+}
+
+SignalQueue::SignalQueue(std::initializer_list<int> signals) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int signal : signals) sigaddset(&set, signal);
+  pthread_sigmask(SIG_BLOCK, &set, nullptr);
+  fd_ = Descriptor(signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK), "make a signalfd");
+}
+
+std::optional<int> SignalQueue::take() const {
+  signalfd_siginfo info{};
+  if (read(fd(), &info, sizeof info) != sizeof info) return std::nullopt;
+  return static_cast<int>(info.ssi_signo);
+}
+
+unsigned usable_cores() {
+  cpu_set_t set;
+  uint64_t cores = sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set)
+                                                               : sysconf(_SC_NPROCESSORS_ONLN);
+  uint64_t quota = 0;
+  uint64_t period = 0;
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
+    cores = std::min(cores, divide_up(quota, period));
+  }
+  return static_cast<unsigned>(std::max<uint64_t>(cores, 1));
+}
+
+uint64_t usable_memory() {
+  uint64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (uint64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
+uint64_t random_id() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>(1, UINT64_MAX)(entropy);
+}
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+}  // namespace shardstep

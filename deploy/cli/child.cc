@@ -1,0 +1,163 @@
+#include "deploy/cli/child.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+#include <fmt/format.h>
+
+#include "common/text.h"
+#include "shardstep/error.h"
+
+namespace shardstep {
+namespace {
+
+constexpr size_t kReadBytes = size_t{64} << 10U;
+/// Output without line ends is handed on in pieces of about this size.
+constexpr size_t kLongestLine = size_t{1} << 20U;
+
+/// Runs in the forked child of a process with one thread. It returns only if exec fails.
+void become(const std::vector<std::string>& command, const Environment& extra, pid_t parent,
+            const std::array<Pipe, 2>& output) {
+  setpgid(0, 0);
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent) _exit(1);
+
+  for (const int signal : {SIGINT, SIGQUIT, SIGPIPE, SIGTTOU}) {
+    static_cast<void>(std::signal(signal, SIG_DFL));
+  }
+  sigset_t none;
+  sigemptyset(&none);
+  pthread_sigmask(SIG_SETMASK, &none, nullptr);
+
+  // Outside the terminal's foreground group, reading it would stop the process without a word.
+  dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  dup2(output[0].write_end.get(), STDOUT_FILENO);
+  dup2(output[1].write_end.get(), STDERR_FILENO);
+
+  for (const auto& [name, value] : extra) setenv(name.c_str(), value.c_str(), 1);
+  std::vector<std::string> words = command;
+  std::vector<char*> argv;
+  argv.reserve(words.size() + 1);
+  for (std::string& word : words) argv.push_back(word.data());
+  argv.push_back(nullptr);
+  execvp(argv[0], argv.data());
+}
+
+std::vector<pid_t> children_of(pid_t parent) {
+  std::vector<pid_t> children;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
+    // "pid (name) state parent ...", where the name may have any character.
+    std::ifstream file(entry.path() / "stat");
+    std::ostringstream contents;
+    contents << file.rdbuf();
+    const std::string text = contents.str();
+    const size_t name_end = text.rfind(')');
+    if (name_end == std::string::npos) continue;
+    char state = 0;
+    pid_t its_parent = 0;
+    std::istringstream(text.substr(name_end + 1)) >> state >> its_parent;
+    if (its_parent == parent) children.push_back(std::stoi(text));
+  }
+  return children;
+}
+
+}  // namespace
+
+Pipe::Pipe() {
+  std::array<int, 2> ends{-1, -1};
+  const bool made = pipe2(ends.data(), O_CLOEXEC) == 0;
+  read_end = Descriptor(made ? ends[0] : -1, "make a pipe");
+  write_end = Descriptor(ends[1], "make a pipe");
+}
+
+Child::Child(std::string label, const std::vector<std::string>& command, const Environment& extra,
+             OnLine on_line)
+    : label_(std::move(label)), on_line_(std::move(on_line)) {
+  std::array<Pipe, 2> output;
+  Pipe failure;
+  const pid_t parent = getpid();
+  pid_ = fork();
+  if (pid_ < 0) throw UnavailableError(fmt::format("cannot start {}: {}.", label_, errno_text()));
+  if (pid_ == 0) {
+    become(command, extra, parent, output);
+    const int error = errno;
+    _exit(write(failure.write_end.get(), &error, sizeof error) > 0 ? 1 : 2);
+  }
+  failure.write_end = Descriptor();
+  if (int error = 0; read(failure.read_end.get(), &error, sizeof error) > 0) {
+    errno = error;
+    throw UsageError(fmt::format("cannot run {}: {}.", quote(command[0]), errno_text()));
+  }
+  for (size_t i = 0; i < output.size(); ++i) {
+    streams_[i].pipe = std::move(output[i].read_end);
+    fcntl(streams_[i].pipe.get(), F_SETFL, O_NONBLOCK);
+  }
+}
+
+void Child::signal(int signal) const {
+  if (running_) kill(-pid_, signal);
+}
+
+std::vector<int> Child::fds() const {
+  std::vector<int> fds;
+  for (const Stream& stream : streams_) {
+    if (stream.pipe) fds.push_back(stream.pipe.get());
+  }
+  return fds;
+}
+
+void Child::read_output() {
+  for (const int number : {STDOUT_FILENO, STDERR_FILENO}) {
+    Stream& stream = streams_[number - 1];
+    if (!stream.pipe) continue;
+    std::array<char, kReadBytes> buffer;  // A pipe holds no more than this.
+    const ssize_t size = read(stream.pipe.get(), buffer.data(), buffer.size());
+    if (size < 0) continue;
+    if (size == 0) stream.pipe = Descriptor();
+    stream.unfinished.append(buffer.data(), size);
+    hand_on_lines(number, size == 0 || stream.unfinished.size() > kLongestLine);
+  }
+}
+
+void Child::finish_output() {
+  read_output();
+  for (const int number : {STDOUT_FILENO, STDERR_FILENO}) hand_on_lines(number, true);
+}
+
+// A carriage return ends a line too, or a progress bar would show nothing until it was full.
+void Child::hand_on_lines(int stream, bool to_the_end) {
+  std::string& text = streams_[stream - 1].unfinished;
+  size_t begin = 0;
+  for (size_t end = 0; (end = text.find_first_of("\r\n", begin)) != std::string::npos;) {
+    if (end > begin || text[end] == '\n') {
+      on_line_(stream, std::string_view(text).substr(begin, end - begin));
+    }
+    begin = end + (text.compare(end, 2, "\r\n") == 0 ? 2 : 1);
+  }
+  text.erase(0, begin);
+  if (to_the_end && !text.empty()) on_line_(stream, std::exchange(text, {}));
+}
+
+// Each death hands the dead process's children to this one, so the next pass finds them.
+void kill_descendants() {
+  for (auto children = children_of(getpid()); !children.empty(); children = children_of(getpid())) {
+    for (const pid_t child : children) kill(child, SIGKILL);
+    for (const pid_t child : children) waitpid(child, nullptr, 0);
+  }
+}
+
+int exit_code_of(int wait_status) {
+  return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+}
+
+}  // namespace shardstep

@@ -1,0 +1,86 @@
+#include "deploy/cli/run.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <fmt/format.h>
+
+#include "common/text.h"
+#include "shardstep/error.h"
+
+// No process may outlive a run, even one that is killed with SIGKILL. So a run is two processes:
+// the one that the user started only passes signals on, and its child is the Supervisor. Each is a
+// subreaper, and kills every descendant when the other has gone.
+
+namespace shardstep {
+namespace {
+
+/// Leaves nothing behind when its scope ends, by return or by exception.
+class Cleaner {
+ public:
+  explicit Cleaner(std::filesystem::path scratch) : scratch_(std::move(scratch)) {
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+  }
+  Cleaner(const Cleaner&) = delete;
+  Cleaner& operator=(const Cleaner&) = delete;
+  ~Cleaner() {
+    kill_descendants();
+    std::error_code ignored;
+    if (!scratch_.empty()) remove_all(scratch_, ignored);
+  }
+
+ private:
+  std::filesystem::path scratch_;
+};
+
+std::filesystem::path make_scratch_folder() {
+  std::string path = environment("TMPDIR").value_or("/tmp") + "/shardstep-XXXXXX";
+  if (mkdtemp(path.data()) == nullptr) {
+    throw DataError(fmt::format("cannot make {}: {}. Give --data-dir.", quote(path), errno_text()));
+  }
+  return path;
+}
+
+int relay_signals(const SignalQueue& signals, pid_t supervisor) {
+  for (;;) {
+    pollfd item{signals.fd(), POLLIN};
+    poll(&item, 1, -1);
+    while (const auto signal = signals.take()) {
+      if (*signal != SIGCHLD) kill(supervisor, *signal);
+    }
+    if (int status = 0; waitpid(supervisor, &status, WNOHANG) == supervisor) {
+      return exit_code_of(status);
+    }
+  }
+}
+
+}  // namespace
+
+int run_locally(RunPlan plan) {
+  if (plan.job.empty()) plan.job = fmt::format("run-{:08x}", static_cast<uint32_t>(random_id()));
+  std::filesystem::path scratch;
+  if (plan.data_dir.empty()) plan.data_dir = scratch = make_scratch_folder();
+
+  // Under nohup a hang-up is ignored, and must stay so. Blocking it would deliver it.
+  const bool ignores_hangup = std::signal(SIGHUP, SIG_IGN) == SIG_IGN;
+  if (!ignores_hangup) static_cast<void>(std::signal(SIGHUP, SIG_DFL));
+  const SignalQueue signals(
+      {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, ignores_hangup ? SIGCHLD : SIGHUP});
+  static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
+
+  Pipe lifeline;
+  const pid_t supervisor = fork();
+  const Cleaner cleaner(scratch);
+  if (supervisor < 0) throw UnavailableError(fmt::format("cannot fork: {}.", errno_text()));
+  if (supervisor > 0) return relay_signals(signals, supervisor);
+
+  lifeline.write_end = Descriptor();
+  setpgid(0, 0);  // So that a signal to the user's whole group leaves it to clean up.
+  for (const int signal : {SIGPIPE, SIGTTOU}) static_cast<void>(std::signal(signal, SIG_IGN));
+  return Supervisor(std::move(plan), signals).run(lifeline.read_end.get());
+}
+
+}  // namespace shardstep

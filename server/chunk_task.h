@@ -1,0 +1,67 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "common/message.h"
+#include "common/placement.h"
+#include "server/exact_sum.h"
+#include "server/update_rule.h"
+
+namespace shardstep {
+
+/// What a shard holds for one chunk.
+struct ChunkValues {
+  /// Never written once set: a step fills a new block, so sends may go on reading the old one.
+  Bytes weights;
+  /// Each is empty until a step needs it, and is then updated in place.
+  std::array<Bytes, kStateArrays> state;
+};
+
+/// What the tasks of one round share.
+struct RoundPlan {
+  std::shared_ptr<const Placement> placement;
+  BytePool pool;
+  msg::Decision decision;
+  /// Per tensor. Nothing where no slot has a gradient.
+  std::vector<std::optional<UpdateRule>> rules;
+};
+
+/// The work on one chunk. It owns all that it touches, so any thread may run it, and it may
+/// outlive its job.
+struct ChunkTask {
+  enum class Kind {
+    /// The first input becomes the weights, or the state array that the decision names.
+    kAdopt,
+    /// Sums the inputs into `average`.
+    kAverage,
+    /// As kAverage, and adds up `squares`.
+    kMeasure,
+    /// Steps `values`: with `average` times `clip_factor` if there is one, else with the inputs.
+    kStep,
+  };
+
+  Kind kind = Kind::kStep;
+  JobKey job;
+  uint32_t chunk = 0;
+  std::shared_ptr<const RoundPlan> plan;
+  /// One for each of the decision's contributions. Empty where the slot pushed nothing.
+  std::vector<Bytes> inputs;
+  ChunkValues values;
+  Bytes average;
+  float clip_factor = 1;
+
+  ExactSum squares;
+  /// The tensors for which no slot gave a value.
+  std::vector<uint32_t> unchanged;
+  /// A tensor whose summed gradient was not finite. The task stopped there.
+  std::optional<uint32_t> non_finite;
+  bool out_of_memory = false;
+
+  const Chunk& layout() const { return plan->placement->chunks()[chunk]; }
+  void run() noexcept;
+};
+
+}  // namespace shardstep

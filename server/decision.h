@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "common/hyperparameters.h"
+#include "common/message.h"
+#include "common/placement.h"
+
+// From the commits of a round to the one verdict that every shard follows.
+
+namespace shardstep {
+
+/// These throw ProtocolError, or UsageError for a hyperparameter, unless their input fits the job.
+void check_commit(const JobSpec& spec, const Placement& placement, const msg::Commit& commit);
+void check_groups(const JobSpec& spec, std::span<const int32_t> group_of,
+                  std::span<const Hyperparameters> groups);
+void check_state(const JobSpec& spec, size_t array, const StateIndex* index);
+
+/// Decides a round from one checked commit per slot. The contributions list the revisions of all
+/// chunks. Throws MismatchError if the slots disagree.
+msg::Decision decide(const JobSpec& spec, const Placement& placement,
+                     std::span<const msg::Commit> commits);
+
+/// `decision` with only the revisions of one shard's chunks.
+msg::Decision narrow_to_shard(const msg::Decision& decision, const Placement& placement,
+                              uint32_t shard);
+
+/// The call that makes a worker commit `operation`, as "step()".
+const char* call_name(Operation operation);
+
+}  // namespace shardstep

@@ -1,0 +1,82 @@
+// shardstep-server: holds shards of the master weights of any number of jobs, and steps them.
+
+#include <malloc.h>
+#include <sys/resource.h>
+
+#include <CLI/CLI.hpp>
+#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/spdlog.h>
+
+#include "common/program.h"
+#include "common/text.h"
+#include "server/daemon.h"
+#include "storage/data_dir.h"
+
+namespace shardstep {
+namespace {
+
+struct Flags {
+  std::string listen = "127.0.0.1:7100";
+  std::string data_dir;
+  unsigned threads = usable_cores();
+  uint64_t memory = usable_memory();
+};
+
+// ZeroMQ takes each arriving chunk from malloc. Left alone, glibc gives that memory back after
+// every step and faults it in again, which halves the transfer rate. Daemon trims when a job ends.
+void keep_freed_memory() {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, INT32_MAX);
+  // Only the main arena honours the trim threshold.
+  mallopt(M_ARENA_MAX, 1);
+}
+
+void allow_many_connections() {
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+}
+
+int serve(const Flags& flags) {
+  keep_freed_memory();
+  allow_many_connections();
+  const SignalQueue signals({SIGINT, SIGTERM});
+  spdlog::set_default_logger(spdlog::stderr_logger_st("server"));
+  spdlog::set_pattern("%Y-%m-%d %T %l: %v");
+
+  const Address address = parse_listen_address(flags.listen);
+  const DataDir data_dir(flags.data_dir);
+  Daemon daemon(address, flags.threads,
+                {.server_id = data_dir.server_id(),
+                 .first_job_id = random_id(),
+                 .memory_limit = flags.memory});
+  const std::string numeric = resolve(address.host).value_or("");
+  if (!numeric.starts_with("127.") && numeric != "::1") {
+    spdlog::warn("there is no access control: whoever reaches {} can read and change its jobs",
+                 daemon.address().str());
+  }
+  // Launchers read this line to learn the port.
+  fmt::print("listening on {}\n", daemon.address().str());
+  daemon.run(signals.fd());
+  return 0;
+}
+
+}  // namespace
+}  // namespace shardstep
+
+int main(int argc, char** argv) {
+  shardstep::Flags flags;
+  CLI::App app("Holds and steps the master weights of Shardstep jobs, which it learns from workers.",
+               "shardstep-server");
+  app.add_option("--listen", flags.listen, "HOST:PORT. Port 0 picks a free one; host * is all IPv4")
+      ->capture_default_str();
+  app.add_option("--data-dir", flags.data_dir, "This server's own folder, made if missing")
+      ->required();
+  app.add_option("--threads", flags.threads, "Threads that run the optimizer")
+      ->check(CLI::Range(1, 1024))
+      ->capture_default_str();
+  app.add_option("--memory", flags.memory, "What all jobs may reserve, as 16GiB (default: all)")
+      ->transform(CLI::AsSizeValue(false));
+  return shardstep::run_program(app, argc, argv, [&] { return shardstep::serve(flags); });
+}

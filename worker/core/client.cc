@@ -1,0 +1,289 @@
+#include "worker/core/client.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "common/text.h"
+
+namespace shardstep {
+namespace {
+
+using std::chrono_literals::operator""s;
+
+/// A fixed worker makes one attempt at each round.
+constexpr uint32_t kAttempt = 1;
+constexpr Duration kFirstStartReport = 3s;
+constexpr Duration kFirstRoundReport = 10s;
+constexpr Duration kLaterReports = 30s;
+/// How long a leaving worker waits for the coordinator to hear why.
+constexpr Duration kFarewell = 1s;
+
+}  // namespace
+
+Client::Client(JobSpec spec, std::shared_ptr<const Placement> placement, uint32_t rank, Time now)
+    : spec_(std::move(spec)),
+      placement_(std::move(placement)),
+      rank_(rank),
+      links_(spec_.addresses.size() + 1),
+      queues_(spec_.addresses.size(), PushQueue(credit_window(spec_))),
+      next_tick_(now) {
+  begin_waiting(Phase::kGreeting, now);
+}
+
+// ---- Events from the network ---------------------------------------------------------------------
+
+void Client::on_connected(size_t link) {
+  if (phase_ != Phase::kGreeting) return;
+  links_[link].trouble = "accepts connections but does not answer as a Shardstep server";
+  send(link, msg::Hello{});
+}
+
+void Client::on_disconnected(size_t link, const std::string& why, Time now) {
+  if (phase_ == Phase::kGreeting) {
+    links_[link] = {.trouble = why};
+  } else {
+    on_server_lost(link, "disconnected. Its process died, or its network did.", now);
+  }
+}
+
+void Client::on_server_lost(size_t link, const std::string& what, Time now) {
+  if (stopped()) return;
+  abort(PeerLostError(fmt::format("{}: at step {}, server {} {}", job_label(spec_), steps_,
+                                  address(link), what)),
+        now);
+  // With the coordinator gone there is nobody to tell.
+  if (link == control_link() && leaving_because_ && !stopped()) stop(*leaving_because_);
+}
+
+void Client::on_message(size_t link, Message message, Time now) {
+  if (stopped()) return;
+  links_[link].last_heard = now;
+  try {
+    handle(link, message, now);
+  } catch (const ProtocolError& error) {
+    on_bad_message(link, error, now);
+  } catch (const Error& error) {
+    abort(error, now);
+  }
+}
+
+void Client::on_bad_message(size_t link, const Error& error, Time now) {
+  abort(ProtocolError(fmt::format("server {}: {}", address(link), error.what())), now);
+}
+
+void Client::handle(size_t link, Message& message, Time now) {
+  if (const auto* failure = message.as<msg::Failure>()) {
+    const Error error = error_from_peer(failure->code, failure->text);
+    return link == control_link() ? stop(leaving_because_.value_or(error)) : abort(error, now);
+  }
+  if (phase_ == Phase::kLeaving) return;
+  if (const auto* welcome = message.as<msg::Welcome>()) return on_welcome(link, welcome->server_id);
+  if (message.as<msg::Admitted>() != nullptr) return on_admitted(message.job());
+  if (message.job() != key_) return;
+  if (link == control_link()) return on_control_message(message, now);
+  on_shard_message(link, message);
+}
+
+void Client::on_welcome(size_t link, uint64_t server_id) {
+  if (phase_ != Phase::kGreeting) return;
+  links_[link].welcomed = true;
+  if (link != control_link()) {
+    for (size_t other = 0; other < control_link(); ++other) {
+      if (other == link || !links_[other].welcomed || spec_.server_ids[other] != server_id) continue;
+      throw UsageError(fmt::format(
+          "{} and {} are the same server, or one's data folder is a copy of the other's. List each "
+          "server once.",
+          address(std::min(link, other)), address(std::max(link, other))));
+    }
+    spec_.server_ids[link] = server_id;
+  }
+  if (!std::all_of(links_.begin(), links_.end(), [](const Link& l) { return l.welcomed; })) return;
+  phase_ = Phase::kStarting;
+  msg::Attach attach;
+  attach.spec = std::make_unique<JobSpec>(spec_);
+  attach.rank = rank_;
+  send(control_link(), std::move(attach));
+}
+
+void Client::on_admitted(JobKey key) {
+  expect(phase_ == Phase::kStarting && key_ == JobKey(), "an admission is out of turn");
+  key_ = key;
+  for (uint32_t shard = 0; shard < control_link(); ++shard) {
+    msg::Open open;
+    open.spec = std::make_unique<JobSpec>(spec_);
+    open.rank = rank_;
+    open.shard = shard;
+    send(shard, std::move(open));
+  }
+}
+
+void Client::on_control_message(Message& message, Time now) {
+  if (const auto* heartbeat = message.as<msg::Heartbeat>()) {
+    coordinator_waits_for_ = printable(heartbeat->waiting_for);
+  } else if (message.as<msg::Started>() != nullptr) {
+    expect(phase_ == Phase::kStarting, "a start is out of turn");
+    phase_ = Phase::kIdle;
+    for (Link& link : links_) link.last_heard = now;
+    effects_.events.emplace_back(msg::Done());
+  } else if (const auto* request = message.as<msg::SendBuffers>()) {
+    if (request->round != round_) return;
+    for (OutgoingChunk& chunk : std::exchange(buffers_, {})) push(std::move(chunk));
+  } else {
+    expect(message.as<msg::Closed>() != nullptr && phase_ == Phase::kInRound,
+           "a coordinator's message is out of turn");
+    msg::Done done;
+    done.operation = Operation::Close;
+    stop(std::move(done));
+  }
+}
+
+void Client::on_shard_message(size_t shard, Message& message) {
+  if (const auto* credit = message.as<msg::Credit>()) {
+    queues_[shard].credit(credit->bytes);
+    drain(shard);
+  } else if (auto* data = message.as<msg::Data>()) {
+    if (data->round < round_) return;
+    const auto& chunks = placement_->chunks();
+    expect(links_[shard].owes_done && data->round == round_ && data->chunk < chunks.size() &&
+               chunks[data->chunk].shard == shard &&
+               chunks[data->chunk].bytes == message.payload().size(),
+           "a chunk is out of turn, or does not fit the job");
+    effects_.events.emplace_back(IncomingChunk{std::move(*data), message.payload()});
+  } else if (auto* done = message.as<msg::Done>()) {
+    on_done(shard, std::move(*done));
+  } else {
+    expect(message.as<msg::Heartbeat>() != nullptr, "a shard's message is not for a worker");
+  }
+}
+
+void Client::on_done(size_t shard, msg::Done done) {
+  if (done.round < round_) return;
+  expect(links_[shard].owes_done && done.round == round_, "a round ended out of turn");
+  links_[shard].owes_done = false;
+  if (std::any_of(links_.begin(), links_.end(), [](const Link& l) { return l.owes_done; })) return;
+  if (phase_ == Phase::kInRound) {
+    ++round_;
+    if (done.operation == Operation::Step) ++steps_;
+    buffers_.clear();
+    for (PushQueue& queue : queues_) queue.clear();  // A skipped step leaves chunks unsent.
+  }
+  phase_ = Phase::kIdle;
+  effects_.events.emplace_back(std::move(done));
+}
+
+void Client::on_tick(Time now) {
+  if (stopped() || now < next_tick_) return;
+  next_tick_ = now + heartbeat_interval(spec_);
+  const Duration timeout = timeout_of(spec_);
+  if (leaving_because_) {
+    if (now - waiting_since_ >= kFarewell) stop(*leaving_because_);
+    return;
+  }
+  if (phase_ <= Phase::kStarting && now - waiting_since_ >= timeout) {
+    return abort(UnavailableError(fmt::format(
+                     "{} has not started after {}: {}. Check that every server and worker is "
+                     "running, and that all workers have the same SHARDSTEP_SERVERS and job name.",
+                     job_label(spec_), format_duration(timeout), waiting_for())),
+                 now);
+  }
+  report_waiting(now);
+  if (key_ == JobKey()) return;
+  for (size_t link = links_.size(); link-- > 0;) {
+    if (phase_ > Phase::kStarting && now - links_[link].last_heard > timeout) {
+      return on_server_lost(link,
+                            fmt::format("has been silent for {}. It is stopped or cut off.",
+                                        format_duration(timeout)),
+                            now);
+    }
+    send(link, msg::Heartbeat{});
+  }
+}
+
+// ---- Calls from the training thread --------------------------------------------------------------
+
+void Client::push(OutgoingChunk chunk) {
+  if (phase_ >= Phase::kLeaving) return;
+  const uint32_t shard = placement_->chunks()[chunk.chunk].shard;
+  queues_[shard].add(std::move(chunk));
+  drain(shard);
+}
+
+void Client::drain(size_t shard) {
+  while (auto next = queues_[shard].take()) {
+    const msg::Push push{
+        .round = round_, .attempt = kAttempt, .revision = next->revision, .chunk = next->chunk};
+    send(shard, push, std::move(next->payload));
+  }
+}
+
+void Client::commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now) {
+  if (phase_ >= Phase::kLeaving) return;
+  commit.round = round_;
+  commit.attempt = kAttempt;
+  buffers_ = std::move(buffers);
+  send(control_link(), std::move(commit));
+  begin_waiting(Phase::kInRound, now);
+}
+
+void Client::fetch(const msg::Fetch& request, Time now) {
+  if (phase_ >= Phase::kLeaving) return;
+  for (size_t shard = 0; shard < control_link(); ++shard) send(shard, request);
+  begin_waiting(Phase::kFetching, now);
+}
+
+void Client::abort(const Error& error, Time now) {
+  if (phase_ >= Phase::kLeaving) return;
+  if (key_ == JobKey()) return stop(error);
+  send(control_link(), msg::Abort{.code = error.exit_code(),
+                                  .text = error.what(),
+                                  .between_rounds = phase_ == Phase::kIdle});
+  phase_ = Phase::kLeaving;
+  leaving_because_ = error;
+  waiting_since_ = now;
+}
+
+void Client::stop(ClientEvent last_event) {
+  phase_ = Phase::kStopped;
+  effects_.events.push_back(std::move(last_event));
+}
+
+// ---- Saying what it waits for --------------------------------------------------------------------
+
+void Client::begin_waiting(Phase phase, Time now) {
+  phase_ = phase;
+  waiting_since_ = now;
+  const bool starting = phase == Phase::kGreeting;
+  next_report_ =
+      now + std::min(starting ? kFirstStartReport : kFirstRoundReport, timeout_of(spec_) / 2);
+  coordinator_waits_for_.clear();
+  for (size_t shard = 0; shard < control_link(); ++shard) links_[shard].owes_done = !starting;
+}
+
+void Client::report_waiting(Time now) {
+  if (phase_ == Phase::kIdle || now < next_report_) return;
+  next_report_ = now + kLaterReports;
+  effects_.notes.push_back(fmt::format(
+      "{}: rank {} has waited {} {}: {}.", job_label(spec_), rank_,
+      format_duration(now - waiting_since_),
+      phase_ <= Phase::kStarting ? "for the start" : fmt::format("at step {}", steps_),
+      waiting_for()));
+}
+
+std::string Client::waiting_for() const {
+  for (size_t link = 0; link < links_.size(); ++link) {
+    if (links_[link].welcomed) continue;
+    return fmt::format("rank {} of {} finds no server at {}, which {}", rank_, spec_.world_size,
+                       address(link), links_[link].trouble);
+  }
+  if (!coordinator_waits_for_.empty()) return coordinator_waits_for_;
+  const auto late = std::find_if(links_.begin(), links_.end(), [](auto& l) { return l.owes_done; });
+  return fmt::format("server {} has not finished its answer",
+                     address(late == links_.end() ? 0 : late - links_.begin()));
+}
+
+const std::string& Client::address(size_t link) const {
+  return spec_.addresses[link == control_link() ? 0 : link];
+}
+
+}  // namespace shardstep

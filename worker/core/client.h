@@ -1,0 +1,117 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "common/clock.h"
+#include "common/message.h"
+#include "common/placement.h"
+#include "worker/core/push_queue.h"
+
+namespace shardstep {
+
+/// A chunk from a shard, whose number and size have been checked.
+struct IncomingChunk {
+  msg::Data data;
+  Bytes payload;
+};
+
+/// What the training thread hears. Done ends the start, a round or a fetch. Nothing follows an
+/// Error, or the Done of a round that closes the job.
+using ClientEvent = std::variant<IncomingChunk, msg::Done, Error>;
+
+/// A worker's side of the protocol, as a state machine without I/O.
+///
+/// Link i leads to shard i. One more, control_link(), leads to the coordinator, so that a commit
+/// never waits behind chunks.
+class Client {
+ public:
+  struct Effects {
+    std::vector<std::pair<size_t, Message>> sends;
+    std::vector<ClientEvent> events;
+    /// For the user to read.
+    std::vector<std::string> notes;
+  };
+
+  /// The server ids in `spec` are filled in as the servers answer.
+  Client(JobSpec spec, std::shared_ptr<const Placement> placement, uint32_t rank, Time now);
+
+  size_t control_link() const { return spec_.addresses.size(); }
+
+  // From the network.
+  void on_connected(size_t link);
+  /// The link broke, or an attempt to make it failed. `why` completes "the server ...".
+  void on_disconnected(size_t link, const std::string& why, Time now);
+  void on_message(size_t link, Message message, Time now);
+  void on_bad_message(size_t link, const Error& error, Time now);
+  void on_tick(Time now);
+
+  // From the training thread. A commit or a fetch is followed by its Done before any other call
+  // but abort().
+  void push(OutgoingChunk chunk);
+  /// `buffers` are pushed only if the coordinator asks for them.
+  void commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now);
+  void fetch(const msg::Fetch& request, Time now);
+  /// Tells the coordinator why this worker is leaving, and then stops with that error.
+  void abort(const Error& error, Time now);
+
+  bool stopped() const { return phase_ == Phase::kStopped; }
+  Time next_tick() const { return next_tick_; }
+  Effects take_effects() { return std::exchange(effects_, {}); }
+
+ private:
+  enum class Phase { kGreeting, kStarting, kIdle, kInRound, kFetching, kLeaving, kStopped };
+
+  struct Link {
+    bool welcomed = false;
+    /// Why it is not welcomed yet.
+    std::string trouble = "does not answer";
+    Time last_heard;
+    /// Whether this shard's Done is still to come.
+    bool owes_done = false;
+  };
+
+  void handle(size_t link, Message& message, Time now);
+  void on_welcome(size_t link, uint64_t server_id);
+  void on_admitted(JobKey key);
+  void on_control_message(Message& message, Time now);
+  void on_shard_message(size_t shard, Message& message);
+  void on_done(size_t shard, msg::Done done);
+  void on_server_lost(size_t link, const std::string& what, Time now);
+  void drain(size_t shard);
+  void begin_waiting(Phase phase, Time now);
+  void report_waiting(Time now);
+  std::string waiting_for() const;
+  void stop(ClientEvent last_event);
+  const std::string& address(size_t link) const;
+
+  template <typename Body>
+  void send(size_t link, Body body, Bytes payload = {}) {
+    effects_.sends.emplace_back(link, Message(key_, std::move(body), std::move(payload)));
+  }
+
+  JobSpec spec_;
+  std::shared_ptr<const Placement> placement_;
+  uint32_t rank_;
+  JobKey key_;
+  Phase phase_ = Phase::kGreeting;
+  std::vector<Link> links_;
+  std::vector<PushQueue> queues_;
+  Effects effects_;
+
+  uint64_t round_ = 0;
+  uint64_t steps_ = 0;
+  std::vector<OutgoingChunk> buffers_;
+
+  Time next_tick_;
+  Time waiting_since_;
+  Time next_report_;
+  /// From the coordinator's last heartbeat.
+  std::string coordinator_waits_for_;
+  std::optional<Error> leaving_because_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "worker/core/packer.h"
+#include "worker/core/stamp.h"
+
+namespace shardstep {
+
+/// Pushes gradients as backward makes them, and at the step makes sure that what the shards hold
+/// is what `.grad` holds.
+///
+/// A push is provisional: another backward replaces it with a higher revision, and only the
+/// revisions in the commit count. So accumulation is right whenever and however often hooks fire.
+class GradientPusher {
+ public:
+  using Send = std::function<void(OutgoingChunk)>;
+
+  /// `spec` and `packer` must outlive it.
+  GradientPusher(const JobSpec& spec, const Packer& packer, Send send);
+
+  /// Backward has just added to a gradient. Unless `hold` is set, this pushes the chunks that it
+  /// completes.
+  void on_gradient(uint32_t tensor, TensorView gradient, bool hold, bool audit);
+
+  /// Pushes whatever of `gradients` the shards lack, and describes them in `commit`. Throws
+  /// UsageError, and changes nothing, for a gradient that was edited after backward.
+  void complete(std::span<const TensorView> gradients, msg::Commit& commit);
+
+  /// Forgets the gradients, and that they were pushed.
+  void forget();
+
+  /// Above that of any push so far in this round.
+  uint32_t next_revision() { return ++revision_; }
+  void start_round();
+
+ private:
+  struct ChunkState {
+    /// Of the last push, or 0 if a gradient has changed since.
+    uint32_t revision = 0;
+    /// The tensors that backward has reached since the last push.
+    uint32_t fresh = 0;
+    int32_t non_finite = -1;
+  };
+
+  void push(uint32_t chunk);
+  void replace(uint32_t tensor, TensorView gradient);
+  bool is_as_backward_left_it(uint32_t tensor, const TensorView& gradient) const;
+
+  const JobSpec& spec_;
+  const Packer& packer_;
+  Send send_;
+  uint32_t revision_ = 0;
+  std::vector<ChunkState> chunks_;
+  // Per tensor. Holding a gradient also keeps a later one from taking its address.
+  std::vector<TensorView> gradients_;
+  std::vector<std::optional<Stamp>> stamps_;
+  std::vector<bool> fresh_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "common/hyperparameters.h"
+#include "worker/core/tensor_view.h"
+
+namespace shardstep {
+
+/// An optimizer's parameter groups at this moment.
+struct Groups {
+  std::vector<Hyperparameters> settings;
+  /// Per tensor: its place in `settings`, or -1 if the optimizer does not have it.
+  std::vector<int32_t> of_tensor;
+};
+
+/// What a front end gives the core: a model and its optimizer. Tensors are numbered as in the
+/// manifest. The core calls it only on the thread that is calling the core.
+class Model {
+ public:
+  virtual ~Model() = default;
+
+  /// Every parameter and buffer.
+  virtual std::vector<TensorView> values() = 0;
+  /// One for every tensor: the gradients of the optimizer's parameters, and nulls.
+  virtual std::vector<TensorView> gradients() = 0;
+  virtual Groups groups() = 0;
+
+  /// Gives a parameter that has no gradient one, of any contents.
+  virtual TensorView create_gradient(uint32_t tensor) = 0;
+  virtual void scale_gradients(double factor) = 0;
+  /// The core has written to these parameters: raises their version counts, as an optimizer does.
+  virtual void mark_written(std::span<const uint32_t> tensors) = 0;
+
+  /// Called now and then during a wait. It may throw, which gives up the job.
+  virtual void check_interrupt() {}
+};
+
+}  // namespace shardstep

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "worker/core/connection.h"
+#include "worker/core/settings.h"
+
+namespace shardstep {
+
+/// The training thread's blocking view of a Connection. Once a call has thrown, the job is over
+/// and every later call throws the same error. Not thread-safe.
+class Session {
+ public:
+  using OnChunk = std::function<void(const IncomingChunk&)>;
+
+  /// Returns when the job has started. `check_interrupt` is called during waits, and may throw.
+  Session(const Settings& settings, const JobSpec& spec, std::shared_ptr<const Placement> placement,
+          std::function<void()> check_interrupt);
+  ~Session();
+
+  void push(OutgoingChunk chunk);
+  /// Takes part in one round.
+  msg::Done commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, const OnChunk& on_chunk);
+  msg::Done fetch(const msg::Fetch& request, const OnChunk& on_chunk);
+
+  /// Leaves, and tells the others that this rank `did` something, unless the job is over already.
+  void abandon(const std::string& did) noexcept;
+
+  bool is_over() const { return ended_by_.has_value(); }
+  /// Throws if the job is over.
+  void check_open() const;
+
+ private:
+  msg::Done await(const OnChunk& on_chunk);
+  void end(const Error& error);
+
+  std::string who_;
+  std::function<void()> check_interrupt_;
+  std::unique_ptr<Connection> connection_;
+  std::optional<Error> ended_by_;
+};
+
+}  // namespace shardstep

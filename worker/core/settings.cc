@@ -1,0 +1,125 @@
+#include "worker/core/settings.h"
+
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <type_traits>
+
+#include <fmt/format.h>
+
+#include "common/manifest.h"
+#include "common/posix.h"
+#include "common/text.h"
+#include "shardstep/error.h"
+
+namespace shardstep {
+namespace {
+
+constexpr double kDefaultTimeout = 60;
+constexpr int64_t kDefaultChunkBytes = int64_t{1} << 20U;
+
+/// The variable's value without the white space that a Windows file or a template leaves.
+std::optional<std::string> trimmed_environment(const char* name) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  const std::string value = environment(name).value_or("");
+  const size_t first = value.find_first_not_of(kSpace);
+  if (first == std::string::npos) return std::nullopt;
+  return value.substr(first, value.find_last_not_of(kSpace) + 1 - first);
+}
+
+/// `argument` if it is given, else the first of `variables` that is set.
+template <typename T>
+std::optional<T> setting(std::optional<T> argument, const char* name,
+                         std::initializer_list<const char*> variables, T lowest, T highest) {
+  const auto checked = [&](T value, const char* source) {
+    if (value >= lowest && value <= highest) return value;
+    throw UsageError(
+        fmt::format("{} is {}, and it must be from {} to {}.", source, value, lowest, highest));
+  };
+  if (argument) return checked(*argument, name);
+  for (const char* variable : variables) {
+    const auto text = trimmed_environment(variable);
+    if (!text) continue;
+    T value{};
+    const char* end = text->data() + text->size();
+    if (const auto read = std::from_chars(text->data(), end, value);
+        read.ec != std::errc() || read.ptr != end) {
+      throw UsageError(fmt::format("{} is {}, which is not a {}.", variable, quote(*text),
+                                   std::is_integral_v<T> ? "whole number" : "plain number"));
+    }
+    return checked(value, variable);
+  }
+  return std::nullopt;
+}
+
+struct Place {
+  int rank;
+  int world_size;
+};
+
+Place find_place(const Options& options) {
+  const auto rank = setting<int>(options.rank, "rank", {"RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"},
+                                 0, limits::kWorkers - 1);
+  const auto world_size =
+      setting<int>(options.world_size, "world_size",
+                   {"WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}, 1, limits::kWorkers);
+  if (!rank && world_size.value_or(1) > 1) {
+    throw UsageError(fmt::format("the world size is {}, and this worker has no rank. Set RANK.",
+                                 world_size.value_or(1)));
+  }
+  const Place place{rank.value_or(0), world_size.value_or(1)};
+  if (place.rank >= place.world_size) {
+    throw UsageError(fmt::format(
+        "rank {} does not fit a world size of {}. Ranks count from 0; check RANK and WORLD_SIZE.",
+        place.rank, place.world_size));
+  }
+  return place;
+}
+
+/// Running such a job as a plain one would differ without a word from what was asked for.
+void refuse_missing_features() {
+  if (const auto mode = trimmed_environment("SHARDSTEP_MODE"); mode && *mode != "sync") {
+    throw UsageError(
+        fmt::format("SHARDSTEP_MODE is {}, and this release has only \"sync\".", quote(*mode)));
+  }
+  constexpr std::array<std::pair<const char*, const char*>, 2> kMissing = {
+      {{"SHARDSTEP_SLOTS", "elastic jobs"}, {"SHARDSTEP_CHECKPOINT_EVERY", "checkpoints"}}};
+  for (const auto& [variable, feature] : kMissing) {
+    if (trimmed_environment(variable)) {
+      throw UsageError(fmt::format("{} is set, and this release has no {}.", variable, feature));
+    }
+  }
+}
+
+}  // namespace
+
+int rank() { return find_place({}).rank; }
+
+int world_size() { return find_place({}).world_size; }
+
+Settings::Settings(const Options& options) {
+  refuse_missing_features();
+  const auto list = options.servers ? options.servers : trimmed_environment("SHARDSTEP_SERVERS");
+  if (!list) {
+    throw UsageError(
+        "no servers are given. Start this program with `shardstep run --servers 1 --workers 2 -- "
+        "PROGRAM`, or set SHARDSTEP_SERVERS to host:port,host:port.");
+  }
+  servers = parse_server_list(*list);
+  job = options.job.value_or(trimmed_environment("SHARDSTEP_JOB").value_or("default"));
+  if (!options.name.empty()) job += "/" + options.name;
+
+  const Place place = find_place(options);
+  rank = place.rank;
+  world_size = place.world_size;
+  const double timeout = setting<double>(options.timeout, "timeout", {"SHARDSTEP_TIMEOUT"},
+                                         limits::kMinTimeoutMs / 1000.0, UINT32_MAX / 1000)
+                             .value_or(kDefaultTimeout);
+  timeout_ms = static_cast<uint32_t>(std::llround(timeout * 1000));
+  chunk_bytes = static_cast<uint32_t>(
+      setting<int64_t>(options.chunk_bytes, "chunk_bytes", {"SHARDSTEP_CHUNK_BYTES"},
+                       limits::kMinChunkBytes, limits::kMaxChunkBytes)
+          .value_or(kDefaultChunkBytes));
+}
+
+}  // namespace shardstep
