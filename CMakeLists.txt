@@ -33,6 +33,16 @@ if(LibTorch_FOUND)
   add_subdirectory(examples)
 endif()
 
+find_optional(SHARDSTEP_PYTHON Python 3.10 COMPONENTS Interpreter Development.Module)
+if(SHARDSTEP_PYTHON AND Python_Development.Module_FOUND)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                  OUTPUT_VARIABLE nanobind_hint OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  find_optional(SHARDSTEP_PYTHON nanobind CONFIG QUIET HINTS ${nanobind_hint})
+endif()
+if(nanobind_FOUND)
+  add_subdirectory(worker/python)
+endif()
+
 if(SHARDSTEP_TESTS)
   enable_testing()
   add_subdirectory(tests)

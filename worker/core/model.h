@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "common/hyperparameters.h"
+#include "shardstep/error.h"
 #include "worker/core/tensor_view.h"
 
 namespace shardstep {
@@ -37,5 +39,12 @@ class Model {
   /// Called now and then during a wait. It may throw, which gives up the job.
   virtual void check_interrupt() {}
 };
+
+// What both front ends refuse, in the same words. Each takes the tensor's name.
+UsageError unsupported_dtype(const std::string& name, const std::string& dtype);
+UsageError unsupported_device(const std::string& name, const std::string& device);
+UsageError unsupported_sparse(const std::string& name);
+UsageError listed_twice(const std::string& name);
+UsageError buffers_changed();
 
 }  // namespace shardstep

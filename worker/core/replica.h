@@ -20,6 +20,10 @@ namespace shardstep {
 /// Optimizer state as a front end holds it: for each array, one view per tensor, null where the
 /// tensor lacks that array.
 struct OptimizerState {
+  explicit OptimizerState(size_t tensors) : steps(tensors) {
+    arrays.fill(std::vector<TensorView>(tensors));
+  }
+
   std::vector<uint64_t> steps;
   std::array<std::vector<TensorView>, kStateArrays> arrays;
 };

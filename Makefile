@@ -1,0 +1,49 @@
+# Each target installs what it needs first. docs/development.md has the details.
+
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
+
+CMAKE_FLAGS ?=
+PYTHON_BIN := $(CURDIR)/.venv/bin/python
+# A file that includes LibTorch takes up to 2 GB to compile.
+JOBS ?= $(shell awk -v cores="$$(nproc)" '/MemAvailable/ { n = int($$2 / 2e6); print (n < 1 ? 1 : n < cores ? n : cores) }' /proc/meminfo)
+
+define compile
+	@cmake -S . -B build -G Ninja -DPython_EXECUTABLE="$(PYTHON_BIN)" -DSHARDSTEP_TORCH=ON \
+	  -DSHARDSTEP_PYTHON=ON -DSHARDSTEP_TESTS=$(1) $(CMAKE_FLAGS) --log-level=WARNING >/dev/null
+	@cmake --build build --parallel $(JOBS)
+endef
+
+.PHONY: build demo test bench lint format clean build-tests
+.NOTPARALLEL:
+
+build:
+	@deploy/setup.sh build
+	$(call compile,OFF)
+
+demo: build
+	@deploy/setup.sh demo
+	@deploy/demo.sh
+
+build-tests:
+	@deploy/setup.sh test
+	$(call compile,ON)
+
+test: build-tests
+	ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS) | tail -n 40
+	.venv/bin/python -m pytest -q
+
+bench: build-tests
+	.venv/bin/python -m tests.bench $(BENCH)
+
+lint: build-tests
+	@deploy/setup.sh lint
+	.ci/lint
+
+format:
+	@deploy/setup.sh lint
+	git ls-files -z '*.cc' '*.h' | xargs -0 clang-format -i
+	.venv/bin/ruff format -q
+
+clean:
+	rm -rf build

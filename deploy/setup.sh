@@ -1,0 +1,85 @@
+#!/usr/bin/env bash
+# Installs what is missing on Debian or Ubuntu, and does nothing the second time.
+#
+#     deploy/setup.sh build|demo|test|lint
+#
+# System packages come from apt, through sudo unless run as root. Python packages go into .venv.
+# PYTHON names the interpreter to base that on; if it already imports torch, that torch is used.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+readonly TORCH_VERSION=2.13.0
+readonly purpose=${1:-build}
+readonly python=${PYTHON:-python3}
+
+packages=(
+  build-essential ccache cmake ninja-build pkg-config python3-dev python3-venv
+  cppzmq-dev flatbuffers-compiler libcli11-dev libflatbuffers-dev libfmt-dev libhwy-dev
+  libspdlog-dev libxxhash-dev libzmq3-dev nlohmann-json3-dev zlib1g-dev
+)
+requirements=(deploy/requirements.txt)
+case $purpose in
+  build) ;;
+  demo) packages+=(dataset-fashion-mnist) ;;
+  test | lint)
+    packages+=(dataset-fashion-mnist libgmock-dev libgtest-dev)
+    requirements+=(deploy/requirements-test.txt)
+    if [[ $purpose == lint ]]; then packages+=(clang-format clang-tidy git shellcheck); fi
+    ;;
+  *)
+    echo "usage: $0 build|demo|test|lint" >&2
+    exit 64
+    ;;
+esac
+
+install_system_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "setup: this is not Debian or Ubuntu. Install the equivalents of: ${packages[*]}" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "${packages[@]}"; do
+    if [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) != installed* ]]; then
+      missing+=("$package")
+    fi
+  done
+  if ((${#missing[@]} == 0)); then return; fi
+  echo "setup: installing ${missing[*]}"
+  if ((EUID != 0)); then as_root=(sudo); fi
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# The folder that an interpreter would import torch from. Fails if there is none.
+torch_folder() {
+  "$1" -c 'import importlib.util as u, os; print(os.path.dirname(os.path.dirname(u.find_spec("torch").origin)))' 2>/dev/null
+}
+
+install_python_packages() {
+  if [[ ! -x .venv/bin/pip ]]; then "$python" -m venv .venv; fi
+  local site own file stamp
+  site=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  echo "$PWD/build/python" >"$site/shardstep-build.pth"
+
+  if [[ ! -e .venv/has-torch ]]; then
+    if own=$(torch_folder "$python") && "$python" -c 'import torch' 2>/dev/null; then
+      echo "setup: using the torch in $own"
+      echo "$own" >"$site/own-torch.pth"
+    else
+      echo "setup: installing torch $TORCH_VERSION into .venv, which is a download of some GB"
+      .venv/bin/pip install -q "torch==$TORCH_VERSION"
+    fi
+    touch .venv/has-torch
+  fi
+  for file in "${requirements[@]}"; do
+    stamp=.venv/installed-${file##*/}
+    if cmp -s "$file" "$stamp"; then continue; fi
+    echo "setup: installing $file into .venv"
+    .venv/bin/pip install -q -r "$file"
+    cp "$file" "$stamp"
+  done
+}
+
+install_system_packages
+install_python_packages

@@ -1,0 +1,2 @@
+add_executable(example-regression regression.cc)
+target_link_libraries(example-regression PRIVATE shardstep::torch)

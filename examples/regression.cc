@@ -1,0 +1,38 @@
+// Fits a small network to y = sin(3x), each worker on its own samples.
+//
+//     build/bin/shardstep run --servers 1 --workers 2 -- build/bin/example-regression
+
+#include <iostream>
+
+#include <shardstep/distributed_optimizer.h>
+#include <torch/torch.h>
+
+int main() try {
+  namespace nn = torch::nn;
+  torch::manual_seed(shardstep::rank());
+  nn::Sequential model(nn::Linear(1, 64), nn::Tanh(), nn::Linear(64, 1));
+
+  // Every worker starts from rank 0's weights, whatever its own seed gave it.
+  shardstep::DistributedOptimizer optimizer(*model, torch::optim::Adam(model->parameters(), 0.02));
+  torch::optim::StepLR scheduler(optimizer, /*step_size=*/200, /*gamma=*/0.3);
+
+  shardstep::Job& job = optimizer.job();
+  while (job.step() < 500) {
+    const torch::Tensor x = torch::rand({32, 1}) * 2 - 1;
+    optimizer.zero_grad();
+    const torch::Tensor loss = torch::mse_loss(model->forward(x), torch::sin(3 * x));
+    loss.backward();
+    optimizer.clip_grad_norm_(1.0);
+    optimizer.step();
+    scheduler.step();
+    if (job.rank() == 0 && job.step() % 100 == 0) {
+      std::cout << "step " << job.step() << " loss " << loss.item<double>() << std::endl;
+    }
+  }
+  optimizer.close();
+  std::cout << "weight digest: " << job.digest() << std::endl;
+  return 0;
+} catch (const shardstep::Error& error) {
+  std::cerr << error.what() << std::endl;
+  return error.exit_code();
+}

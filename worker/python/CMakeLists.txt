@@ -1,0 +1,17 @@
+nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS module.cc python_model.cc)
+target_link_libraries(_core PRIVATE shardstep_core)
+target_compile_definitions(_core PRIVATE SHARDSTEP_VERSION="${PROJECT_VERSION}")
+
+if(SKBUILD)
+  install(TARGETS _core DESTINATION shardstep)
+else()
+  # With build/python on its path, Python imports the package, sources and all, from here.
+  set(package ${PROJECT_BINARY_DIR}/python/shardstep)
+  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+  file(MAKE_DIRECTORY ${package})
+  file(GLOB sources CONFIGURE_DEPENDS shardstep/*.py shardstep/*.pyi shardstep/py.typed)
+  foreach(source ${sources})
+    cmake_path(GET source FILENAME name)
+    file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+  endforeach()
+endif()

@@ -1,0 +1,146 @@
+// shardstep._core: the worker core for Python. shardstep/_core.pyi has the types.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "worker/core/replica.h"
+#include "worker/python/python_model.h"
+
+namespace shardstep {
+namespace {
+
+/// Around every call into a Replica. It may wait for a peer, or for a thread that is in another
+/// call and needs the GIL.
+class WithoutGil {
+ public:
+  WithoutGil() : thread_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    PyEval_RestoreThread(thread_);
+    free_released_tensors();
+  }
+
+ private:
+  PyThreadState* thread_;
+};
+
+OptimizerKind optimizer_named(std::string_view name) {
+  for (const OptimizerKind kind : wire::EnumValuesOptimizerKind()) {
+    if (name == EnumNameOptimizerKind(kind)) return kind;
+  }
+  throw UsageError("there is no optimizer named " + std::string(name) + ".");
+}
+
+class PythonReplica {
+ public:
+  PythonReplica(const Options& options, std::string_view optimizer, nb::object model)
+      : model_(std::move(model)) {
+    const WithoutGil released;
+    replica_ = std::make_unique<Replica>(options, model_.manifest(), optimizer_named(optimizer), model_);
+  }
+
+  Replica& core() const { return *replica_; }
+
+  void on_gradient(uint32_t tensor, nb::handle parameter) const {
+    TensorView gradient = model_.view(parameter.attr("grad"), tensor);
+    const WithoutGil released;
+    replica_->on_gradient(tensor, std::move(gradient));
+  }
+
+  std::vector<uint64_t> read_state(const nb::callable& create) const {
+    const WithoutGil released;
+    return replica_->read_state([&](uint32_t tensor, size_t array) {
+      const nb::gil_scoped_acquire gil;
+      return model_.view(create(tensor, array), tensor);
+    });
+  }
+
+  void write_state(std::vector<uint64_t> steps, const nb::list& arrays) const {
+    OptimizerState state(model_.manifest().size());
+    state.steps = std::move(steps);
+    for (size_t i = 0; i < arrays.size(); ++i) state.arrays.at(i) = model_.views(arrays[i]);
+    const WithoutGil released;
+    replica_->write_state(state);
+  }
+
+ private:
+  PythonModel model_;
+  std::unique_ptr<Replica> replica_;
+};
+
+/// A Replica's method as one of PythonReplica.
+template <typename Result, typename... Arguments>
+auto forward(Result (Replica::*method)(Arguments...)) {
+  return [method](const PythonReplica& self, Arguments... arguments) {
+    const WithoutGil released;
+    return (self.core().*method)(arguments...);
+  };
+}
+
+template <typename Result>
+auto getter(Result (Replica::*method)() const) {
+  return [method](const PythonReplica& self) { return (self.core().*method)(); };
+}
+
+void translate_error(const std::exception_ptr& thrown, void* /*unused*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object type =
+        nb::module_::import_("shardstep._errors").attr("type_for")(error.exit_code());
+    PyErr_SetString(type.ptr(), error.what());
+  }
+}
+
+void define(nb::module_& module) {
+  // An optimizer that is alive at exit is the user's business, and no leak of ours.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_error);
+
+  module.attr("version") = SHARDSTEP_VERSION;
+  module.def("rank", rank);
+  module.def("world_size", world_size);
+  module.def("state_array_names",
+             [](std::string_view optimizer) { return state_array_names(optimizer_named(optimizer)); });
+
+  using Text = std::optional<std::string>;
+  nb::class_<Options>(module, "Options")
+      .def(nb::init<std::string, Text, Text, std::optional<int>, std::optional<int>,
+                    std::optional<double>, std::optional<int64_t>, bool, bool>(),
+           nb::arg("name"), nb::arg("servers").none(), nb::arg("job").none(), nb::arg("rank").none(),
+           nb::arg("world_size").none(), nb::arg("timeout").none(), nb::arg("chunk_bytes").none(),
+           nb::arg("broadcast_buffers"), nb::arg("local_frozen"));
+
+  nb::class_<PythonReplica>(module, "Replica")
+      .def(nb::init<const Options&, std::string_view, nb::object>())
+      .def_prop_ro("name", getter(&Replica::name))
+      .def_prop_ro("rank", getter(&Replica::rank))
+      .def_prop_ro("world_size", getter(&Replica::world_size))
+      .def_prop_ro("step", getter(&Replica::step))
+      .def_prop_ro("skipped", getter(&Replica::skipped))
+      .def_prop_ro("grad_norm", getter(&Replica::grad_norm))
+      .def("digest", forward(&Replica::digest))
+      .def("join", forward(&Replica::join))
+      .def("push_weights", forward(&Replica::push_weights))
+      .def("on_gradient", &PythonReplica::on_gradient)
+      .def("hold_gradients", forward(&Replica::hold_gradients))
+      .def("forget_gradients", forward(&Replica::forget_gradients))
+      .def("clip", forward(&Replica::clip))
+      .def("unscale", forward(&Replica::unscale))
+      .def("take_step", forward(&Replica::take_step), nb::arg("samples").none())
+      .def("average_gradients", forward(&Replica::average_gradients), nb::arg("samples").none())
+      .def("read_state", &PythonReplica::read_state)
+      .def("write_state", &PythonReplica::write_state)
+      .def("close", forward(&Replica::close))
+      .def("abandon", forward(&Replica::abandon));
+}
+
+}  // namespace
+}  // namespace shardstep
+
+NB_MODULE(_core, module) { shardstep::define(module); }

@@ -1,0 +1,152 @@
+#include "worker/python/python_model.h"
+
+#include <mutex>
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+namespace shardstep {
+namespace {
+
+struct ReleaseQueue {
+  std::mutex mutex;
+  std::vector<PyObject*> objects;
+};
+
+ReleaseQueue& release_queue() {
+  // Never destroyed, since views may be released while the process exits.
+  static auto* queue = new ReleaseQueue();
+  return *queue;
+}
+
+std::shared_ptr<void> share(nb::object object) {
+  return {object.release().ptr(), [](PyObject* released) {
+            const std::lock_guard lock(release_queue().mutex);
+            release_queue().objects.push_back(released);
+          }};
+}
+
+}  // namespace
+
+void free_released_tensors() {
+  std::vector<PyObject*> objects;
+  // Only tried: a forked child may have inherited the lock from a thread that it does not have.
+  if (const std::unique_lock lock(release_queue().mutex, std::try_to_lock); lock) {
+    objects.swap(release_queue().objects);
+  }
+  for (PyObject* object : objects) nb::handle(object).dec_ref();
+}
+
+PythonModel::PythonModel(nb::object model) : model_(std::move(model)) {
+  const nb::module_ torch = nb::module_::import_("torch");
+  strided_ = torch.attr("strided");
+  for (const DType dtype : wire::EnumValuesDType()) {
+    dtypes_.push_back(torch.attr(std::string(dtype_name(dtype)).c_str()));
+  }
+  for (const nb::handle entry : model_.attr("entries")) {
+    const nb::object tensor = entry.attr("tensor");
+    auto names = nb::cast<std::vector<std::string>>(entry.attr("names"));
+    const TensorKind kind = nb::cast<bool>(entry.attr("is_buffer"))        ? TensorKind::Buffer
+                            : nb::cast<bool>(tensor.attr("requires_grad")) ? TensorKind::Parameter
+                                                                           : TensorKind::Frozen;
+    manifest_.push_back({.name = names.at(0),
+                         .shape = nb::cast<std::vector<int64_t>>(tensor.attr("shape")),
+                         .dtype = checked_dtype(tensor, names[0]),
+                         .kind = kind,
+                         .aliases = {names.begin() + 1, names.end()}});
+  }
+}
+
+DType PythonModel::checked_dtype(nb::handle tensor, const std::string& name) const {
+  if (!tensor.attr(names_.layout).is(strided_)) throw unsupported_sparse(name);
+  if (!nb::cast<bool>(tensor.attr(names_.is_cpu))) {
+    throw unsupported_device(name, nb::str(tensor.attr("device")).c_str());
+  }
+  const nb::object dtype = tensor.attr(names_.dtype);
+  for (size_t i = 0; i < dtypes_.size(); ++i) {
+    if (dtype.is(dtypes_[i])) return static_cast<DType>(i);
+  }
+  throw unsupported_dtype(name, nb::str(dtype).c_str());
+}
+
+TensorView PythonModel::view(nb::handle of, size_t tensor) const {
+  if (of.is_none()) return {};
+  const TensorSpec& spec = manifest_.at(tensor);
+  const DType dtype = checked_dtype(of, spec.name);
+  // A buffer may have been rebound under inference_mode, and then has no version to read.
+  const bool versioned = spec.kind != TensorKind::Buffer;
+  TensorView view{
+      .owner = share(of.attr(names_.storage)()),
+      .data = PyLong_AsVoidPtr(of.attr(names_.data_ptr)().ptr()),
+      .dtype = dtype,
+      .elements = nb::cast<uint64_t>(of.attr(names_.numel)()),
+      .version = versioned ? nb::cast<int64_t>(of.attr(names_.version)) : 0,
+  };
+  if (!nb::cast<bool>(of.attr(names_.is_contiguous)())) {
+    view.shape = nb::cast<std::vector<int64_t>>(of.attr("shape"));
+    view.strides = nb::cast<std::vector<int64_t>>(of.attr("stride")());
+  }
+  return view;
+}
+
+std::vector<TensorView> PythonModel::views(nb::handle list) const {
+  std::vector<TensorView> result;
+  result.reserve(manifest_.size());
+  for (const nb::handle tensor : list) result.push_back(view(tensor, result.size()));
+  return result;
+}
+
+std::vector<TensorView> PythonModel::values() {
+  const nb::gil_scoped_acquire gil;
+  const nb::object tensors = model_.attr("values")();
+  if (tensors.is_none()) throw buffers_changed();
+  return views(tensors);
+}
+
+std::vector<TensorView> PythonModel::gradients() {
+  const nb::gil_scoped_acquire gil;
+  return views(model_.attr("gradients")());
+}
+
+Groups PythonModel::groups() {
+  const nb::gil_scoped_acquire gil;
+  Groups groups{.of_tensor = std::vector<int32_t>(manifest_.size(), -1)};
+  for (const nb::handle group : model_.attr("groups")()) {
+    for (const auto tensor : nb::cast<std::vector<size_t>>(group.attr("members"))) {
+      if (groups.of_tensor.at(tensor) >= 0) throw listed_twice(manifest_[tensor].name);
+      groups.of_tensor[tensor] = static_cast<int32_t>(groups.settings.size());
+    }
+    Hyperparameters& settings = groups.settings.emplace_back();
+    for (const auto [name, value] : nb::cast<nb::dict>(group.attr("settings"))) {
+      const auto option = nb::cast<std::string>(name);
+      const auto number = nb::cast<double>(value);
+      if (!set_hyperparameter(settings, option, number) && number != 0) {
+        throw UsageError("the servers do not support the optimizer option \"" + option +
+                         "\". Leave it off.");
+      }
+    }
+  }
+  return groups;
+}
+
+TensorView PythonModel::create_gradient(uint32_t tensor) {
+  const nb::gil_scoped_acquire gil;
+  return view(model_.attr("create_gradient")(tensor), tensor);
+}
+
+void PythonModel::scale_gradients(double factor) {
+  const nb::gil_scoped_acquire gil;
+  model_.attr("scale_gradients")(factor);
+}
+
+void PythonModel::mark_written(std::span<const uint32_t> tensors) {
+  const nb::gil_scoped_acquire gil;
+  model_.attr("mark_written")(std::vector(tensors.begin(), tensors.end()));
+}
+
+void PythonModel::check_interrupt() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+}  // namespace shardstep

@@ -1,0 +1,35 @@
+"""Parameter-server training for PyTorch, with the weights that DDP would give."""
+
+from . import _core
+from ._errors import (
+    DataError,
+    Error,
+    MismatchError,
+    PeerLostError,
+    ProtocolError,
+    UnavailableError,
+    UsageError,
+)
+from ._grad_scaler import GradScaler
+from ._job import Job, rank, world_size
+from ._optimizer import DistributedOptimizer
+
+__version__ = _core.version
+
+__all__ = [
+    "DataError",
+    "DistributedOptimizer",
+    "Error",
+    "GradScaler",
+    "Job",
+    "MismatchError",
+    "PeerLostError",
+    "ProtocolError",
+    "UnavailableError",
+    "UsageError",
+    "rank",
+    "world_size",
+]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__

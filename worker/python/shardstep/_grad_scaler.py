@@ -1,0 +1,51 @@
+"""Loss scaling on which all ranks agree."""
+
+from typing import Any
+
+import torch
+from torch import optim
+from torch.amp.grad_scaler import OptState
+
+from ._errors import UsageError
+from ._optimizer import DistributedOptimizer
+
+
+def _distributed(optimizer: optim.Optimizer) -> DistributedOptimizer:
+    if not isinstance(optimizer, DistributedOptimizer):
+        raise UsageError(
+            f"shardstep.GradScaler was given a {type(optimizer).__name__}. Give it the "
+            "DistributedOptimizer."
+        )
+    return optimizer
+
+
+class GradScaler(torch.amp.GradScaler):
+    """``torch.amp.GradScaler`` for a DistributedOptimizer.
+
+    An overflow on any rank skips the step and lowers the scale on all of them, as under DDP.
+    """
+
+    def unscale_(self, optimizer: optim.Optimizer) -> None:
+        """The servers unscale, so ``.grad`` changes only after ``average_gradients()``."""
+        if not self.is_enabled():
+            return
+        record = self._per_optimizer_states[id(optimizer)]
+        if record["stage"] is not OptState.READY:
+            raise UsageError("unscale_() or step() was already called since the last update().")
+        _distributed(optimizer)._replica.unscale(self.get_scale())
+        record["stage"] = OptState.UNSCALED
+
+    def step(self, optimizer: optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_enabled():
+            return optimizer.step(*args, **kwargs)
+        if args or "closure" in kwargs:
+            raise UsageError("a GradScaler cannot step with a closure. Call backward first.")
+        record = self._per_optimizer_states[id(optimizer)]
+        if record["stage"] is not OptState.UNSCALED:
+            self.unscale_(optimizer)
+        result = optimizer.step(**kwargs)
+        # The stock update() reads this, and so follows the job's verdict.
+        overflow = torch.tensor(float(_distributed(optimizer).job.skipped))
+        record["found_inf_per_device"] = {overflow.device: overflow}
+        record["stage"] = OptState.STEPPED
+        return result

@@ -1,0 +1,186 @@
+"""A model and its optimizer, as the core sees them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn, optim
+from torch.utils.hooks import RemovableHandle
+
+from ._errors import UsageError
+
+_OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
+# These choose between implementations of the same arithmetic.
+_IGNORED_OPTIONS = frozenset({"foreach", "fused", "capturable"})
+
+
+class Entry(NamedTuple):
+    """One tensor of the manifest. It has several names if it is tied."""
+
+    names: list[str]
+    tensor: Tensor
+    is_buffer: bool
+
+
+class Group(NamedTuple):
+    members: list[int]
+    settings: dict[str, float]
+
+
+def optimizer_name(optimizer: optim.Optimizer) -> str:
+    """The servers' name for the optimizer. A subclass may step differently, so it is refused."""
+    cls = type(optimizer)
+    if cls not in _OPTIMIZERS:
+        raise UsageError(
+            f"the servers cannot run {cls.__module__}.{cls.__qualname__}. Use torch.optim.SGD, "
+            "Adam, AdamW, Adagrad or RMSprop, and not a subclass."
+        )
+    return cls.__name__
+
+
+def _check_modules(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"the model must be a torch.nn.Module, and it is a {type(model).__name__}.")
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise UsageError(
+                "the model is wrapped in DistributedDataParallel, which would average its "
+                "gradients too. Pass the plain model."
+            )
+
+
+def _check_tensor(name: str, tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise UsageError(f'"{name}" is lazy and has no shape yet. Run one forward pass first.')
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise UsageError(
+            f'"{name}" is a {type(tensor).__name__}, whose memory Shardstep cannot read. Pass a '
+            "model that is not sharded or quantized."
+        )
+
+
+def _unshare(tensor: Tensor) -> None:
+    """Gives this process its own copy of what torch.multiprocessing put in shared memory.
+
+    Otherwise every rank would update the same buffers and add to the same gradients.
+    """
+    for each in (tensor, tensor.grad if tensor.is_leaf else None):
+        if each is not None and each.is_cpu and not each.is_sparse and each.is_shared():
+            each.data = each.data.clone()
+
+
+class Model:
+    """Numbers a model's tensors, and answers the core's questions about them.
+
+    Parameters come first, then buffers, each in module order.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: optim.Optimizer, with_buffers: bool) -> None:
+        _check_modules(model)
+        self._optimizer = optimizer
+        self.entries: list[Entry] = []
+        self._indices: dict[int, int] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            self._add(name, parameter, is_buffer=False)
+        self.parameters = [entry.tensor for entry in self.entries]
+
+        # A module may rebind a buffer, so they are looked up again at each step.
+        modules = list(model.named_modules()) if with_buffers else []
+        self._buffer_tables = [module._buffers for _, module in modules]
+        self._is_first_name = [
+            self._add(f"{prefix}.{key}".removeprefix("."), buffer, is_buffer=True)
+            for prefix, module in modules
+            for key, buffer in module._buffers.items()
+            if buffer is not None
+        ]
+        self._on_gradient: Callable[[int, Tensor], None] | None = None
+        self._hooks: dict[int, RemovableHandle] = {}
+
+    def _add(self, name: str, tensor: Tensor, is_buffer: bool) -> bool:
+        """Returns False for a further name of a tensor that is already there."""
+        name = name.replace("_orig_mod.", "")  # From torch.compile.
+        if id(tensor) in self._indices:
+            self.entries[self._indices[id(tensor)]].names.append(name)
+            return False
+        _check_tensor(name, tensor)
+        _unshare(tensor)
+        self._indices[id(tensor)] = len(self.entries)
+        self.entries.append(Entry([name], tensor, is_buffer))
+        return True
+
+    def index_of(self, parameter: Tensor) -> int:
+        index = self._indices.get(id(parameter), len(self.entries))
+        if index >= len(self.parameters):
+            raise UsageError(
+                f"the optimizer has a parameter of shape {list(parameter.shape)} that the model "
+                "did not have when the optimizer was made. Pass a module that holds every "
+                "parameter, such as a torch.nn.ModuleList."
+            )
+        return index
+
+    def optimized(self) -> list[Tensor]:
+        """The optimizer's parameters, in its own order."""
+        return [p for group in self._optimizer.param_groups for p in group["params"]]
+
+    def hook(self, on_gradient: Callable[[int, Tensor], None]) -> None:
+        """Reports the gradients of the optimizer's parameters, also of later ones."""
+        self._on_gradient = on_gradient
+        self.groups()
+
+    def unhook(self) -> None:
+        self._on_gradient = None
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    # The core calls the rest: see worker/core/model.h.
+
+    def values(self) -> list[Tensor] | None:
+        """None if the model has gained or lost a buffer."""
+        buffers = [b for table in self._buffer_tables for b in table.values() if b is not None]
+        if len(buffers) != len(self._is_first_name):
+            return None
+        pairs = zip(buffers, self._is_first_name, strict=True)
+        return self.parameters + [buffer for buffer, is_first in pairs if is_first]
+
+    def gradients(self) -> list[Tensor | None]:
+        gradients: list[Tensor | None] = [None] * len(self.entries)
+        for parameter in self.optimized():
+            gradients[self.index_of(parameter)] = parameter.grad
+        return gradients
+
+    def groups(self) -> list[Group]:
+        groups = [
+            Group([self.index_of(p) for p in group["params"]], self._settings(group))
+            for group in self._optimizer.param_groups
+        ]
+        if self._on_gradient is not None:
+            for index in {i for group in groups for i in group.members} - self._hooks.keys():
+                if self.parameters[index].requires_grad:
+                    hook = functools.partial(self._on_gradient, index)
+                    self._hooks[index] = self.parameters[index].register_post_accumulate_grad_hook(hook)
+        return groups
+
+    def _settings(self, group: dict[str, Any]) -> dict[str, float]:
+        # Only the optimizer's own options: a group also carries its scheduler's and its user's.
+        defaults = self._optimizer.defaults
+        options = {name: group.get(name) for name in defaults.keys() - _IGNORED_OPTIONS}
+        if betas := options.pop("betas", None):
+            options["beta1"], options["beta2"] = betas
+        if isinstance(self._optimizer, optim.AdamW):
+            options.setdefault("decoupled_weight_decay", True)
+        if isinstance(self._optimizer, optim.Adagrad):  # It ignores a group's own.
+            options["initial_accumulator_value"] = defaults["initial_accumulator_value"]
+        return {name: float(value) for name, value in options.items() if value is not None}
+
+    def create_gradient(self, index: int) -> Tensor:
+        gradient = self.parameters[index].grad = torch.empty_like(self.parameters[index])
+        return gradient
+
+    def scale_gradients(self, factor: float) -> None:
+        if gradients := [p.grad for p in self.optimized() if p.grad is not None]:
+            with torch.no_grad():
+                torch._foreach_mul_(gradients, factor)
+
+    def mark_written(self, indices: list[int]) -> None:
+        torch.autograd.graph.increment_version([self.parameters[index] for index in indices])

@@ -1,0 +1,20 @@
+find_package(ZLIB REQUIRED)
+
+add_library(shardstep_torch STATIC
+  distributed_optimizer.cc safetensors_io.cc stock_optimizer.cc torch_model.cc)
+add_library(shardstep::torch ALIAS shardstep_torch)
+target_include_directories(shardstep_torch PUBLIC include)
+target_link_libraries(shardstep_torch PUBLIC shardstep_core shardstep_storage LibTorch::LibTorch)
+# LibTorch's include folder has a newer fmt than the system's, and no library for it.
+target_compile_definitions(shardstep_torch PUBLIC FMT_HEADER_ONLY)
+
+# The parts of the trainer that need no LibTorch, and so compile quickly.
+add_library(shardstep_trainer_io STATIC trainer/idx.cc trainer/reporter.cc)
+target_link_libraries(shardstep_trainer_io
+  PUBLIC shardstep_core PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)
+
+add_executable(shardstep-worker
+  trainer/image_task.cc trainer/main.cc trainer/script_task.cc trainer/text_task.cc
+  trainer/train.cc)
+target_link_libraries(shardstep-worker PRIVATE
+  shardstep_torch shardstep_trainer_io shardstep_program)

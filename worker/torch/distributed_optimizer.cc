@@ -1,0 +1,148 @@
+#include "shardstep/distributed_optimizer.h"
+
+#include <exception>
+
+#include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "worker/core/replica.h"
+#include "worker/torch/torch_model.h"
+
+namespace shardstep {
+
+struct DistributedOptimizer::Parts {
+  Parts(ModelTensors tensors, const Optimizer& optimizer, const StockOptimizer& its_stock,
+        const Options& options)
+      : stock(its_stock),
+        model(std::move(tensors), options.broadcast_buffers, optimizer, stock),
+        replica(options, model.manifest(), stock.kind(), model) {}
+
+  /// Uploads the state of `from`, whose parameters stand for those of `own` in order.
+  void write_state(const Optimizer& own, const Optimizer& from) {
+    const size_t tensors = model.manifest().size();
+    OptimizerState state(tensors);
+    for (size_t group = 0; group < own.param_groups().size(); ++group) {
+      const auto& parameters = from.param_groups()[group].params();
+      for (size_t i = 0; i < parameters.size(); ++i) {
+        const auto found = from.state().find(parameters[i].unsafeGetTensorImpl());
+        if (found == from.state().end()) continue;
+        const uint32_t tensor = model.index_of(own.param_groups()[group].params()[i]);
+        const ParameterState parameter_state = stock.read(*found->second);
+        state.steps[tensor] = parameter_state.step;
+        for (size_t array = 0; array < kStateArrays; ++array) {
+          state.arrays[array][tensor] = model.view(parameter_state.arrays[array], tensor);
+        }
+      }
+    }
+    replica.write_state(state);
+  }
+
+  const StockOptimizer& stock;
+  TorchModel model;
+  Replica replica;
+};
+
+ModelTensors tensors_of(const torch::nn::Module& model) {
+  return {model.named_parameters().pairs(), [&model] { return model.named_buffers().pairs(); }};
+}
+
+DistributedOptimizer::DistributedOptimizer(const torch::nn::Module& model, Optimizer&& optimizer,
+                                           const Options& options)
+    : DistributedOptimizer(tensors_of(model), std::move(optimizer), options) {}
+
+DistributedOptimizer::DistributedOptimizer(ModelTensors model, Optimizer&& optimizer,
+                                           const Options& options)
+    : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), optimizer.defaults().clone()) {
+  for (const auto& group : optimizer.param_groups()) param_groups_.push_back(group);
+  parts_ = std::make_unique<Parts>(std::move(model), *this, StockOptimizer::of(optimizer), options);
+  parts_->write_state(*this, optimizer);
+  optimizer.state().clear();
+  parts_->model.hook([this](uint32_t tensor, TensorView gradient) {
+    parts_->replica.on_gradient(tensor, std::move(gradient));
+  });
+}
+
+DistributedOptimizer::~DistributedOptimizer() {
+  if (std::uncaught_exceptions() > 0) parts_->replica.abandon("failed with an exception");
+}
+
+at::Tensor DistributedOptimizer::step(LossClosure closure) {
+  at::Tensor loss;
+  if (closure) {
+    const at::AutoGradMode with_gradients(true);
+    loss = closure();
+  }
+  parts_->replica.take_step(std::nullopt);
+  return loss;
+}
+
+void DistributedOptimizer::step(int64_t samples) { parts_->replica.take_step(samples); }
+
+void DistributedOptimizer::zero_grad(bool set_to_none) {
+  parts_->replica.forget_gradients();
+  Optimizer::zero_grad(set_to_none);
+}
+
+void DistributedOptimizer::clip_grad_norm_(double max_norm) { parts_->replica.clip(max_norm); }
+
+void DistributedOptimizer::unscale(double loss_scale) { parts_->replica.unscale(loss_scale); }
+
+void DistributedOptimizer::average_gradients(std::optional<int64_t> samples) {
+  parts_->replica.average_gradients(samples);
+}
+
+std::shared_ptr<void> DistributedOptimizer::no_sync() {
+  const bool was_holding = parts_->replica.hold_gradients(true);
+  return {&parts_->replica, [was_holding](Replica* replica) { replica->hold_gradients(was_holding); }};
+}
+
+std::unique_ptr<torch::optim::Optimizer> DistributedOptimizer::state_dict() const {
+  const TorchModel& model = parts_->model;
+  std::map<uint32_t, ParameterState> states;
+  const auto steps = parts_->replica.read_state([&](uint32_t tensor, size_t array) {
+    at::Tensor& values = states[tensor].arrays.at(array);
+    values = at::zeros(model.parameter(tensor).sizes(), c10::kFloat);
+    return model.view(values, tensor);
+  });
+  auto stock = parts_->stock.make(*this);
+  for (auto& [tensor, state] : states) {
+    state.step = static_cast<int64_t>(steps[tensor]);
+    stock->state()[model.parameter(tensor).unsafeGetTensorImpl()] = parts_->stock.make_state(state);
+  }
+  return stock;
+}
+
+void DistributedOptimizer::load_state_dict(const Optimizer& stock) {
+  const auto& groups = stock.param_groups();
+  const auto same_size = [](const auto& a, const auto& b) {
+    return a.params().size() == b.params().size();
+  };
+  if (&StockOptimizer::of(stock) != &parts_->stock ||
+      !std::equal(groups.begin(), groups.end(), param_groups_.begin(), param_groups_.end(),
+                  same_size)) {
+    throw UsageError("the state to load is of another optimizer class, or of other parameter groups.");
+  }
+  parts_->write_state(*this, stock);
+  for (size_t i = 0; i < groups.size(); ++i) {
+    param_groups_[i].set_options(groups[i].options().clone());
+  }
+}
+
+void DistributedOptimizer::save(torch::serialize::OutputArchive& archive) const {
+  state_dict()->save(archive);
+}
+
+void DistributedOptimizer::load(torch::serialize::InputArchive& archive) {
+  const auto stock = parts_->stock.make(*this);
+  stock->load(archive);
+  load_state_dict(*stock);
+}
+
+void DistributedOptimizer::close() {
+  parts_->replica.close();
+  parts_->model.unhook();
+}
+
+Job& DistributedOptimizer::job() { return parts_->replica; }
+
+}  // namespace shardstep

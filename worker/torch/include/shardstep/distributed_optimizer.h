@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
+
+#include "shardstep/error.h"
+#include "shardstep/job.h"
+#include "shardstep/options.h"
+
+namespace shardstep {
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// A model that is not a torch::nn::Module, such as a TorchScript one. A tensor that is listed
+/// twice is a tied one.
+struct ModelTensors {
+  NamedTensors parameters;
+  /// Called at every step, since a model may rebind its buffers. May be empty.
+  std::function<NamedTensors()> buffers;
+};
+
+/// `model` must outlive the result.
+ModelTensors tensors_of(const torch::nn::Module& model);
+
+/// Trains a model together with the other workers of a job, with the results that
+/// DistributedDataParallel would give. The servers run the optimizer and hold its state.
+///
+///     shardstep::DistributedOptimizer optimizer(*model, torch::optim::AdamW(model->parameters()));
+///     for (const auto& batch : *loader) {
+///       optimizer.zero_grad();
+///       loss_fn(model->forward(batch.data), batch.target).backward();
+///       optimizer.step();
+///     }
+///     optimizer.close();
+///
+/// Its calls throw shardstep::Error. Every rank makes the same calls in the same order, except
+/// where one says otherwise.
+class DistributedOptimizer final : public torch::optim::Optimizer {
+ public:
+  /// Takes over the parameter groups of `optimizer`, which is exactly a torch::optim::SGD, Adam,
+  /// AdamW, Adagrad or RMSprop; build schedulers on the DistributedOptimizer. Returns once every
+  /// rank has arrived, with rank 0's weights, buffers and optimizer state in force.
+  /// `model` must outlive it.
+  DistributedOptimizer(const torch::nn::Module& model, torch::optim::Optimizer&& optimizer,
+                       const Options& options = {});
+  DistributedOptimizer(ModelTensors model, torch::optim::Optimizer&& optimizer,
+                       const Options& options = {});
+  /// Without close() this is a failure of the job, which the other ranks hear of.
+  ~DistributedOptimizer() override;
+
+  /// Steps with the gradients averaged over all ranks, and returns with the new weights in the
+  /// model. Each gradient stays this rank's own.
+  at::Tensor step(LossClosure closure = nullptr) override;
+  /// For a loss that is a sum over `samples` items: divides by the total over all ranks.
+  void step(int64_t samples);
+
+  void zero_grad(bool set_to_none = true);
+
+  /// Makes the next step clip the averaged gradient. Its norm is job().grad_norm() afterwards.
+  void clip_grad_norm_(double max_norm);
+
+  /// Writes the averaged gradients into grad(), as DDP's backward does. The next step applies them
+  /// as the program then leaves them, so any tool for gradients works, for one more round trip.
+  void average_gradients(std::optional<int64_t> samples = std::nullopt);
+
+  /// While the result lives, backward sends nothing. This saves traffic when accumulating, and
+  /// changes no result.
+  [[nodiscard]] std::shared_ptr<void> no_sync();
+
+  /// A stock optimizer over the same parameters, with the servers' state in float32.
+  /// One rank alone may call this, or save().
+  std::unique_ptr<torch::optim::Optimizer> state_dict() const;
+  /// Takes the settings of `stock`, and makes rank 0's state the servers'.
+  void load_state_dict(const torch::optim::Optimizer& stock);
+  /// For torch::save() and torch::load(), in the stock optimizer's format.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+  /// Joins, and ends the job once every rank has. The model then has the final weights.
+  void close();
+
+  Job& job();
+
+ private:
+  friend class GradScaler;
+  void unscale(double loss_scale);
+
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,126 @@
+#include "worker/torch/stock_optimizer.h"
+
+#include <typeinfo>
+
+#include <c10/util/Type.h>
+#include <torch/optim.h>
+
+#include "shardstep/error.h"
+
+namespace shardstep {
+namespace {
+
+namespace optim = torch::optim;
+
+Hyperparameters settings_of(const optim::SGDOptions& options) {
+  return {.lr = options.lr(),
+          .weight_decay = options.weight_decay(),
+          .momentum = options.momentum(),
+          .dampening = options.dampening(),
+          .nesterov = options.nesterov()};
+}
+
+template <typename AdamOrAdamWOptions>
+Hyperparameters settings_of(const AdamOrAdamWOptions& options) {
+  return {.lr = options.lr(),
+          .weight_decay = options.weight_decay(),
+          .beta1 = std::get<0>(options.betas()),
+          .beta2 = std::get<1>(options.betas()),
+          .eps = options.eps(),
+          .amsgrad = options.amsgrad(),
+          .decoupled_weight_decay = std::is_same_v<AdamOrAdamWOptions, optim::AdamWOptions>};
+}
+
+Hyperparameters settings_of(const optim::AdagradOptions& options) {
+  return {.lr = options.lr(),
+          .weight_decay = options.weight_decay(),
+          .eps = options.eps(),
+          .lr_decay = options.lr_decay(),
+          .initial_accumulator_value = options.initial_accumulator_value()};
+}
+
+Hyperparameters settings_of(const optim::RMSpropOptions& options) {
+  return {.lr = options.lr(),
+          .weight_decay = options.weight_decay(),
+          .momentum = options.momentum(),
+          .eps = options.eps(),
+          .alpha = options.alpha(),
+          .centered = options.centered()};
+}
+
+/// Pointers to the state's arrays, const if it is.
+template <typename State>
+auto arrays_of(State& state) {
+  if constexpr (requires { state.exp_avg(); }) {
+    return std::array{&state.exp_avg(), &state.exp_avg_sq(), &state.max_exp_avg_sq()};
+  } else if constexpr (requires { state.square_avg(); }) {
+    return std::array{&state.square_avg(), &state.momentum_buffer(), &state.grad_avg()};
+  } else if constexpr (requires { state.sum(); }) {
+    return std::array{&state.sum()};
+  } else {
+    return std::array{&state.momentum_buffer()};
+  }
+}
+
+template <OptimizerKind kKind, typename Stock, typename Options, typename State>
+class Translator final : public StockOptimizer {
+ public:
+  static const StockOptimizer* if_it_is(const optim::Optimizer& optimizer) {
+    static const Translator translator;
+    return typeid(optimizer) == typeid(Stock) ? &translator : nullptr;
+  }
+
+  OptimizerKind kind() const override { return kKind; }
+
+  Hyperparameters settings(const optim::OptimizerOptions& options) const override {
+    return settings_of(dynamic_cast<const Options&>(options));
+  }
+
+  ParameterState read(const optim::OptimizerParamState& any_state) const override {
+    const auto& state = dynamic_cast<const State&>(any_state);
+    ParameterState result;
+    if constexpr (kKind != OptimizerKind::SGD) result.step = state.step();
+    size_t i = 0;
+    for (const at::Tensor* array : arrays_of(state)) result.arrays.at(i++) = *array;
+    return result;
+  }
+
+  std::unique_ptr<optim::OptimizerParamState> make_state(const ParameterState& from) const override {
+    auto state = std::make_unique<State>();
+    if constexpr (kKind != OptimizerKind::SGD) state->step(from.step);
+    size_t i = 0;
+    for (at::Tensor* array : arrays_of(*state)) *array = from.arrays.at(i++);
+    return state;
+  }
+
+  std::unique_ptr<optim::Optimizer> make(const optim::Optimizer& like) const override {
+    auto stock = std::make_unique<Stock>(std::vector<optim::OptimizerParamGroup>(),
+                                         dynamic_cast<const Options&>(like.defaults()));
+    // Not through the constructor, which would merge the defaults into each group's options.
+    for (const auto& group : like.param_groups()) stock->param_groups().push_back(group);
+    return stock;
+  }
+};
+
+using Sgd = Translator<OptimizerKind::SGD, optim::SGD, optim::SGDOptions, optim::SGDParamState>;
+using Adam = Translator<OptimizerKind::Adam, optim::Adam, optim::AdamOptions, optim::AdamParamState>;
+using AdamW =
+    Translator<OptimizerKind::AdamW, optim::AdamW, optim::AdamWOptions, optim::AdamWParamState>;
+using Adagrad = Translator<OptimizerKind::Adagrad, optim::Adagrad, optim::AdagradOptions,
+                           optim::AdagradParamState>;
+using RmsProp = Translator<OptimizerKind::RMSprop, optim::RMSprop, optim::RMSpropOptions,
+                           optim::RMSpropParamState>;
+
+}  // namespace
+
+const StockOptimizer& StockOptimizer::of(const optim::Optimizer& optimizer) {
+  for (const StockOptimizer* match :
+       {Sgd::if_it_is(optimizer), Adam::if_it_is(optimizer), AdamW::if_it_is(optimizer),
+        Adagrad::if_it_is(optimizer), RmsProp::if_it_is(optimizer)}) {
+    if (match != nullptr) return *match;
+  }
+  throw UsageError("the servers cannot run " + c10::demangle(typeid(optimizer).name()) +
+                   ". Use torch::optim::SGD, Adam, AdamW, Adagrad or RMSprop, and not a subclass.");
+}
+
+}  // namespace shardstep

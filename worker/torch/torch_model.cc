@@ -1,0 +1,168 @@
+#include "worker/torch/torch_model.h"
+
+#include <ATen/ops/empty_like.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "common/text.h"
+#include "worker/torch/dtypes.h"
+
+namespace shardstep {
+namespace {
+
+/// Runs after autograd has added to a gradient. DDP uses the same place: a tensor's own hook runs
+/// too early, and its one post-accumulation slot belongs to the user.
+class AfterAccumulation final : public torch::autograd::FunctionPostHook {
+ public:
+  explicit AfterAccumulation(std::function<void()> call) : call_(std::move(call)) {}
+
+  torch::autograd::variable_list operator()(const torch::autograd::variable_list& outputs,
+                                            const torch::autograd::variable_list&) override {
+    call_();
+    return outputs;
+  }
+
+ private:
+  std::function<void()> call_;
+};
+
+DType checked_dtype(const at::Tensor& tensor, const std::string& name) {
+  const auto dtype = to_dtype(tensor.scalar_type());
+  if (!dtype) throw unsupported_dtype(name, c10::toString(tensor.scalar_type()));
+  if (tensor.layout() != c10::kStrided) throw unsupported_sparse(name);
+  if (!tensor.is_cpu()) throw unsupported_device(name, tensor.device().str());
+  return *dtype;
+}
+
+}  // namespace
+
+TorchModel::TorchModel(ModelTensors tensors, bool with_buffers,
+                       const torch::optim::Optimizer& optimizer, const StockOptimizer& stock)
+    : optimizer_(optimizer), stock_(stock) {
+  for (const auto& [name, tensor] : tensors.parameters) {
+    if (add(name, tensor, tensor.requires_grad() ? TensorKind::Parameter : TensorKind::Frozen)) {
+      parameters_.push_back(tensor);
+    }
+  }
+  unhooks_.resize(parameters_.size());
+  if (!with_buffers || !tensors.buffers) return;
+  list_buffers_ = std::move(tensors.buffers);
+  for (const auto& [name, tensor] : list_buffers_()) {
+    is_first_name_.push_back(add(name, tensor, TensorKind::Buffer));
+  }
+}
+
+bool TorchModel::add(const std::string& name, const at::Tensor& tensor, TensorKind kind) {
+  const auto [entry, is_new] = indices_.try_emplace(tensor.unsafeGetTensorImpl(), manifest_.size());
+  if (is_new) {
+    manifest_.push_back({.name = name,
+                         .shape = tensor.sizes().vec(),
+                         .dtype = checked_dtype(tensor, name),
+                         .kind = kind});
+  } else {
+    manifest_[entry->second].aliases.push_back(name);
+  }
+  return is_new;
+}
+
+uint32_t TorchModel::index_of(const at::Tensor& parameter) const {
+  const auto found = indices_.find(parameter.unsafeGetTensorImpl());
+  if (found == indices_.end() || found->second >= parameters_.size()) {
+    throw UsageError("the optimizer has a parameter of shape " + format_shape(parameter.sizes()) +
+                     " that the model does not. Pass a module that holds every parameter.");
+  }
+  return found->second;
+}
+
+TensorView TorchModel::view(const at::Tensor& of, size_t tensor) const {
+  if (!of.defined()) return {};
+  const DType dtype = checked_dtype(of, manifest_[tensor].name);
+  TensorView view{.owner = std::make_shared<c10::Storage>(of.storage()),
+                  .data = of.data_ptr(),
+                  .dtype = dtype,
+                  .elements = static_cast<uint64_t>(of.numel()),
+                  .version = of.is_inference() ? 0 : of._version()};
+  if (!of.is_contiguous()) {
+    view.shape = of.sizes().vec();
+    view.strides = of.strides().vec();
+  }
+  return view;
+}
+
+std::vector<TensorView> TorchModel::values() {
+  std::vector<TensorView> views;
+  views.reserve(manifest_.size());
+  for (const at::Tensor& parameter : parameters_) views.push_back(view(parameter, views.size()));
+  if (!list_buffers_) return views;
+  const NamedTensors buffers = list_buffers_();
+  if (buffers.size() != is_first_name_.size()) throw buffers_changed();
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (is_first_name_[i]) views.push_back(view(buffers[i].second, views.size()));
+  }
+  return views;
+}
+
+std::vector<TensorView> TorchModel::gradients() {
+  std::vector<TensorView> views(manifest_.size());
+  for (const auto& group : optimizer_.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      const uint32_t tensor = index_of(parameter);
+      views[tensor] = view(parameter.grad(), tensor);
+    }
+  }
+  return views;
+}
+
+Groups TorchModel::groups() {
+  Groups groups{.of_tensor = std::vector<int32_t>(manifest_.size(), -1)};
+  for (const auto& group : optimizer_.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      const uint32_t tensor = index_of(parameter);
+      if (groups.of_tensor[tensor] >= 0) throw listed_twice(manifest_[tensor].name);
+      groups.of_tensor[tensor] = static_cast<int32_t>(groups.settings.size());
+      if (on_gradient_ && !unhooks_[tensor] && parameter.requires_grad()) hook_parameter(tensor);
+    }
+    groups.settings.push_back(stock_.settings(group.options()));
+  }
+  return groups;
+}
+
+void TorchModel::hook(OnGradient on_gradient) {
+  on_gradient_ = std::move(on_gradient);
+  groups();
+}
+
+void TorchModel::hook_parameter(uint32_t tensor) {
+  // The parameter holds its accumulator only weakly, so the remover keeps it alive.
+  const auto accumulator = torch::autograd::impl::grad_accumulator(parameters_[tensor]);
+  const uintptr_t key = accumulator->add_post_hook(std::make_unique<AfterAccumulation>(
+      [this, tensor] { on_gradient_(tensor, view(parameters_[tensor].grad(), tensor)); }));
+  unhooks_[tensor] = [accumulator, key] { accumulator->del_post_hook(key); };
+}
+
+void TorchModel::unhook() {
+  for (auto& unhook : unhooks_) {
+    if (unhook) std::exchange(unhook, nullptr)();
+  }
+  on_gradient_ = nullptr;
+}
+
+TensorView TorchModel::create_gradient(uint32_t tensor) {
+  const at::NoGradGuard no_grad;
+  return view(parameter(tensor).mutable_grad() = at::empty_like(parameter(tensor)), tensor);
+}
+
+void TorchModel::scale_gradients(double factor) {
+  const at::NoGradGuard no_grad;
+  for (const auto& group : optimizer_.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      if (parameter.grad().defined()) parameter.grad().mul_(factor);
+    }
+  }
+}
+
+void TorchModel::mark_written(std::span<const uint32_t> tensors) {
+  for (const uint32_t tensor : tensors) torch::autograd::impl::bump_version(parameters_[tensor]);
+}
+
+}  // namespace shardstep
