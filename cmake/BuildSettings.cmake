@@ -20,7 +20,8 @@ endif()
 # results the same on every compiler and CPU.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers)
 if(SHARDSTEP_WERROR)
-  add_compile_options(-Werror)
+  # GCC 12 wrongly gives the restrict warning for "text" + std::string.
+  add_compile_options(-Werror $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 endif()
 if(SHARDSTEP_SANITIZE)
   add_compile_options(-fsanitize=${SHARDSTEP_SANITIZE} -fno-sanitize-recover=all -g)

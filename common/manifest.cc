@@ -148,7 +148,8 @@ std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, c
     return differs("the optimizer is", EnumNameOptimizerKind(a.optimizer),
                    EnumNameOptimizerKind(b.optimizer));
   }
-  if (a.chunk_bytes != b.chunk_bytes) return differs("chunk_bytes is", a.chunk_bytes, b.chunk_bytes);
+  if (a.chunk_bytes != b.chunk_bytes)
+    return differs("chunk_bytes is", a.chunk_bytes, b.chunk_bytes);
 
   for (size_t i = 0; i < std::max(a.tensors.size(), b.tensors.size()); ++i) {
     if (i >= a.tensors.size() || i >= b.tensors.size() || a.tensors[i].name != b.tensors[i].name) {

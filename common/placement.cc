@@ -67,7 +67,8 @@ void Placement::cut(const JobSpec& spec, TensorKind kind) {
       continue;
     }
     const uint64_t blocks = divide_up(elements, kBlockElements);
-    const uint64_t pieces = divide_up(blocks, std::max<uint64_t>(limit / width / kBlockElements, 1));
+    const uint64_t pieces =
+        divide_up(blocks, std::max<uint64_t>(limit / width / kBlockElements, 1));
     const uint64_t piece = divide_up(blocks, pieces) * kBlockElements;
     for (uint64_t first = 0; first < elements; first += piece) {
       append(new_chunk(), first, std::min(piece, elements - first));

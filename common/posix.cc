@@ -51,8 +51,8 @@ std::optional<int> SignalQueue::take() const {
 
 unsigned usable_cores() {
   cpu_set_t set;
-  uint64_t cores = sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set)
-                                                               : sysconf(_SC_NPROCESSORS_ONLN);
+  uint64_t cores =
+      sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set) : sysconf(_SC_NPROCESSORS_ONLN);
   uint64_t quota = 0;
   uint64_t period = 0;
   if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {

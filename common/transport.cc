@@ -85,7 +85,8 @@ zmq::socket_t dial(zmq::context_t& context, const Address& address, const std::s
   zmq::socket_t socket = make_socket(context, zmq::socket_type::dealer);
   // With IPv6 on, ZeroMQ prefers a name's IPv6 address, and listen() prefers its IPv4 one.
   socket.set(zmq::sockopt::ipv6, is_ipv6(resolve(address.host).value_or("")));
-  if (!monitor.empty() && zmq_socket_monitor(socket.handle(), monitor.c_str(), ZMQ_EVENT_ALL) != 0) {
+  if (!monitor.empty() &&
+      zmq_socket_monitor(socket.handle(), monitor.c_str(), ZMQ_EVENT_ALL) != 0) {
     throw zmq::error_t();
   }
   try {

@@ -123,7 +123,8 @@ void Coordinator::decide_round() {
   squares_ = {};
   norms_due_.clear();
   for (uint32_t shard = 0; shard < spec().addresses.size(); ++shard) {
-    if (const auto peer = shards_.at(shard)) send(*peer, narrow_to_shard(decision, placement_, shard));
+    if (const auto peer = shards_.at(shard))
+      send(*peer, narrow_to_shard(decision, placement_, shard));
     if (decision.max_norm >= 0) norms_due_.insert(shard);
   }
   if (decision.operation != Operation::Step) return;

@@ -91,7 +91,8 @@ void Daemon::apply_effects() {
     for (const auto& request : effects.sends) transmit(request);
     for (const Peer peer : effects.hangups) dialled_.erase(peer);
     for (ChunkTask& task : effects.tasks) {
-      if (task.layout().bytes * std::max<size_t>(task.inputs.size(), 2) > size_t{2} * kInlineBytes) {
+      if (task.layout().bytes * std::max<size_t>(task.inputs.size(), 2) >
+          size_t{2} * kInlineBytes) {
         pool_.submit(std::move(task));
       } else {
         task.run();
@@ -115,7 +116,8 @@ void Daemon::connect(const Effects::Dial& request) {
 void Daemon::transmit(const Effects::Send& request) {
   if (request.peer < kFirstDialledPeer) {
     const Route route = route_of(request.peer);
-    if (!send(router_, request.message, {route.data(), route.size()})) gone_.push_back(request.peer);
+    if (!send(router_, request.message, {route.data(), route.size()}))
+      gone_.push_back(request.peer);
   } else if (const auto socket = dialled_.find(request.peer); socket != dialled_.end()) {
     if (!send(socket->second, request.message)) gone_.push_back(request.peer);
   }

@@ -3,9 +3,9 @@
 #include <malloc.h>
 #include <sys/resource.h>
 
-#include <CLI/CLI.hpp>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
+#include <CLI/CLI.hpp>
 
 #include "common/program.h"
 #include "common/text.h"
@@ -67,8 +67,9 @@ int serve(const Flags& flags) {
 
 int main(int argc, char** argv) {
   shardstep::Flags flags;
-  CLI::App app("Holds and steps the master weights of Shardstep jobs, which it learns from workers.",
-               "shardstep-server");
+  CLI::App app(
+      "Holds and steps the master weights of Shardstep jobs, which it learns from workers.",
+      "shardstep-server");
   app.add_option("--listen", flags.listen, "HOST:PORT. Port 0 picks a free one; host * is all IPv4")
       ->capture_default_str();
   app.add_option("--data-dir", flags.data_dir, "This server's own folder, made if missing")

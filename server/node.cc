@@ -19,7 +19,8 @@ bool is_local(Peer peer) { return peer == kLocalCoordinator || peer == kLocalSha
 template <typename Role>
 Role* find_role(const std::map<uint64_t, std::unique_ptr<Role>>& roles, JobKey key) {
   const auto found = roles.find(key.id);
-  const bool live = found != roles.end() && found->second->key() == key && !found->second->finished();
+  const bool live =
+      found != roles.end() && found->second->key() == key && !found->second->finished();
   return live ? found->second.get() : nullptr;
 }
 

@@ -91,6 +91,8 @@ void Shard::on_peer_lost(Peer peer, const std::string& what) {
   } else if (const auto slot = workers_.seat_of(peer)) {
     workers_.vacate(*slot);
     send(coordinator_, msg::WorkerLost{.rank = *slot, .text = what});
+    // A dead coordinator would only show at the timeout, and the job's memory is wanted sooner.
+    if (workers_.seated() == 0) fail(PeerLostError(labelled("every worker has left.")));
   }
 }
 

@@ -23,9 +23,10 @@ constexpr size_t kIdDigits = 16;
 uint64_t read_server_id(const std::filesystem::path& file) {
   const Bytes text = map_file(file);
   const auto damaged = [&] {
-    return DataError(fmt::format("{} is damaged, or is not a Shardstep server's. Restore it, or use "
-                                 "another --data-dir.",
-                                 quote(file.string())));
+    return DataError(
+        fmt::format("{} is damaged, or is not a Shardstep server's. Restore it, or use "
+                    "another --data-dir.",
+                    quote(file.string())));
   };
   try {
     const auto json = nlohmann::json::parse(text.at<char>(), text.at<char>(text.size()));

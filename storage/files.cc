@@ -52,7 +52,8 @@ Bytes map_file(const std::filesystem::path& path) {
   }
   const auto size = static_cast<size_t>(status.st_size);
   if (size == 0) return {};
-  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.get(), 0);
+  void* data =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.get(), 0);
   check.require(data != MAP_FAILED);
   return {std::shared_ptr<void>(data, [size](void* start) { munmap(start, size); }), data, size};
 }

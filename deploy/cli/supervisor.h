@@ -24,7 +24,8 @@ struct RunPlan {
 class Supervisor {
  public:
   /// `signals` must deliver SIGCHLD. Its other signals are passed on to the workers.
-  Supervisor(RunPlan plan, const SignalQueue& signals) : plan_(std::move(plan)), signals_(signals) {}
+  Supervisor(RunPlan plan, const SignalQueue& signals)
+      : plan_(std::move(plan)), signals_(signals) {}
 
   /// Returns the first failure's exit code, or 0. It returns at once, with children still
   /// running, if `lifeline` becomes readable.

@@ -31,7 +31,8 @@ Client::Client(JobSpec spec, std::shared_ptr<const Placement> placement, uint32_
   begin_waiting(Phase::kGreeting, now);
 }
 
-// ---- Events from the network ---------------------------------------------------------------------
+// ---- Events from the network
+// ---------------------------------------------------------------------
 
 void Client::on_connected(size_t link) {
   if (phase_ != Phase::kGreeting) return;
@@ -90,7 +91,8 @@ void Client::on_welcome(size_t link, uint64_t server_id) {
   links_[link].welcomed = true;
   if (link != control_link()) {
     for (size_t other = 0; other < control_link(); ++other) {
-      if (other == link || !links_[other].welcomed || spec_.server_ids[other] != server_id) continue;
+      if (other == link || !links_[other].welcomed || spec_.server_ids[other] != server_id)
+        continue;
       throw UsageError(fmt::format(
           "{} and {} are the same server, or one's data folder is a copy of the other's. List each "
           "server once.",
@@ -200,7 +202,8 @@ void Client::on_tick(Time now) {
   }
 }
 
-// ---- Calls from the training thread --------------------------------------------------------------
+// ---- Calls from the training thread
+// --------------------------------------------------------------
 
 void Client::push(OutgoingChunk chunk) {
   if (phase_ >= Phase::kLeaving) return;
@@ -248,7 +251,8 @@ void Client::stop(ClientEvent last_event) {
   effects_.events.push_back(std::move(last_event));
 }
 
-// ---- Saying what it waits for --------------------------------------------------------------------
+// ---- Saying what it waits for
+// --------------------------------------------------------------------
 
 void Client::begin_waiting(Phase phase, Time now) {
   phase_ = phase;
@@ -263,11 +267,11 @@ void Client::begin_waiting(Phase phase, Time now) {
 void Client::report_waiting(Time now) {
   if (phase_ == Phase::kIdle || now < next_report_) return;
   next_report_ = now + kLaterReports;
-  effects_.notes.push_back(fmt::format(
-      "{}: rank {} has waited {} {}: {}.", job_label(spec_), rank_,
-      format_duration(now - waiting_since_),
-      phase_ <= Phase::kStarting ? "for the start" : fmt::format("at step {}", steps_),
-      waiting_for()));
+  effects_.notes.push_back(
+      fmt::format("{}: rank {} has waited {} {}: {}.", job_label(spec_), rank_,
+                  format_duration(now - waiting_since_),
+                  phase_ <= Phase::kStarting ? "for the start" : fmt::format("at step {}", steps_),
+                  waiting_for()));
 }
 
 std::string Client::waiting_for() const {

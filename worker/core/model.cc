@@ -7,15 +7,16 @@
 namespace shardstep {
 
 UsageError unsupported_dtype(const std::string& name, const std::string& dtype) {
-  return UsageError(fmt::format("{} is {}, which Shardstep does not support. Use float32, bfloat16 "
-                                "or float16 for parameters.",
-                                quote(name), dtype));
+  return UsageError(
+      fmt::format("{} is {}, which Shardstep does not support. Use float32, bfloat16 "
+                  "or float16 for parameters.",
+                  quote(name), dtype));
 }
 
 UsageError unsupported_device(const std::string& name, const std::string& device) {
-  return UsageError(fmt::format(
-      "{} is on {}, and this release trains on the CPU only. Move the model there.", quote(name),
-      device));
+  return UsageError(
+      fmt::format("{} is on {}, and this release trains on the CPU only. Move the model there.",
+                  quote(name), device));
 }
 
 UsageError unsupported_sparse(const std::string& name) {

@@ -41,8 +41,8 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
 
 /// The core reads and writes by the manifest's sizes, so every view must pass this first.
 void check_view(const TensorSpec& tensor, const TensorView& view, bool is_value) {
-  const bool widens = view.dtype == DType::Float32 || view.dtype == DType::Float16 ||
-                      view.dtype == DType::BFloat16;
+  const bool widens =
+      view.dtype == DType::Float32 || view.dtype == DType::Float16 || view.dtype == DType::BFloat16;
   if (view && view.elements == element_count(tensor) && view.shape.size() <= limits::kDimensions &&
       (is_value ? view.dtype == tensor.dtype : widens)) {
     return;
@@ -80,8 +80,8 @@ Replica::Replica(const Options& options, std::vector<TensorSpec> tensors, Optimi
       pusher_(spec_, packer_, [this](OutgoingChunk chunk) { session_->push(std::move(chunk)); }),
       weight_stamps_(spec_.tensors.size()) {
   checked_groups();
-  session_ =
-      std::make_unique<Session>(settings_, spec_, placement_, [&model] { model.check_interrupt(); });
+  session_ = std::make_unique<Session>(settings_, spec_, placement_,
+                                       [&model] { model.check_interrupt(); });
   push_weights();
 }
 
@@ -111,12 +111,13 @@ std::optional<double> Replica::grad_norm() const {
 std::string Replica::digest() {
   std::vector<uint64_t> hashes;
   for (const TensorView& value : checked_values()) hashes.push_back(hash_all(value));
-  return fmt::format("{:016x}", hash_all({.data = hashes.data(),
-                                          .dtype = DType::Int64,
-                                          .elements = hashes.size()}));
+  return fmt::format(
+      "{:016x}",
+      hash_all({.data = hashes.data(), .dtype = DType::Int64, .elements = hashes.size()}));
 }
 
-// ---- Between steps -------------------------------------------------------------------------------
+// ---- Between steps
+// -------------------------------------------------------------------------------
 
 void Replica::on_gradient(uint32_t tensor, TensorView gradient) {
   if (is_forked()) return;
@@ -154,7 +155,8 @@ void Replica::unscale(double loss_scale) {
   requests_.loss_scale = requests_.averaged ? 1 : loss_scale;
 }
 
-// ---- Rounds --------------------------------------------------------------------------------------
+// ---- Rounds
+// --------------------------------------------------------------------------------------
 
 void Replica::take_step(std::optional<int64_t> samples) {
   const auto lock = enter();
@@ -215,7 +217,8 @@ void Replica::push_weights() {
   }
   update_values(std::move(commit), {}, values);
   if (rank() != 0) return;
-  for (size_t i = 0; i < values.size(); ++i) weight_stamps_[i] = Stamp(values[i], is_audited(steps_));
+  for (size_t i = 0; i < values.size(); ++i)
+    weight_stamps_[i] = Stamp(values[i], is_audited(steps_));
 }
 
 void Replica::join() {
@@ -260,7 +263,8 @@ std::vector<uint64_t> Replica::read_state(
   for (size_t array = 0; array < kStateArrays && !names[array].empty(); ++array) {
     std::vector<TensorView> views(spec_.tensors.size());
     const auto view_of = [&](uint32_t tensor) -> const TensorView& {
-      if (!views[tensor]) check_view(spec_.tensors[tensor], views[tensor] = create(tensor, array), false);
+      if (!views[tensor])
+        check_view(spec_.tensors[tensor], views[tensor] = create(tensor, array), false);
       return views[tensor];
     };
     const msg::Done done =
@@ -302,11 +306,13 @@ void Replica::write_state(const OptimizerState& state) {
   }
 }
 
-// ---- Parts of a round ----------------------------------------------------------------------------
+// ---- Parts of a round
+// ----------------------------------------------------------------------------
 
 std::vector<TensorView> Replica::checked_values() {
   std::vector<TensorView> values = model_.values();
-  for (size_t i = 0; i < spec_.tensors.size(); ++i) check_view(spec_.tensors[i], values.at(i), true);
+  for (size_t i = 0; i < spec_.tensors.size(); ++i)
+    check_view(spec_.tensors[i], values.at(i), true);
   return values;
 }
 
@@ -373,15 +379,16 @@ msg::Done Replica::run_round(msg::Commit commit, std::vector<OutgoingChunk> buff
 msg::Done Replica::update_values(msg::Commit commit, std::vector<OutgoingChunk> buffers,
                                  std::span<const TensorView> values) {
   std::vector<uint32_t> written;
-  msg::Done done = run_round(std::move(commit), std::move(buffers), [&](const IncomingChunk& chunk) {
-    packer_.for_each_changed(chunk, [&](const Segment& segment) {
-      packer_.unpack(chunk, segment, values[segment.tensor]);
-      // DDP leaves buffers' version counts alone, so that an earlier forward stays usable.
-      if (segment.first == 0 && spec_.tensors[segment.tensor].kind != TensorKind::Buffer) {
-        written.push_back(segment.tensor);
-      }
-    });
-  });
+  msg::Done done =
+      run_round(std::move(commit), std::move(buffers), [&](const IncomingChunk& chunk) {
+        packer_.for_each_changed(chunk, [&](const Segment& segment) {
+          packer_.unpack(chunk, segment, values[segment.tensor]);
+          // DDP leaves buffers' version counts alone, so that an earlier forward stays usable.
+          if (segment.first == 0 && spec_.tensors[segment.tensor].kind != TensorKind::Buffer) {
+            written.push_back(segment.tensor);
+          }
+        });
+      });
   if (done.operation == Operation::Step) ++steps_;
   if (written.empty()) return done;
   model_.mark_written(written);

@@ -58,8 +58,9 @@ struct Place {
 };
 
 Place find_place(const Options& options) {
-  const auto rank = setting<int>(options.rank, "rank", {"RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"},
-                                 0, limits::kWorkers - 1);
+  const auto rank =
+      setting<int>(options.rank, "rank", {"RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"}, 0,
+                   limits::kWorkers - 1);
   const auto world_size =
       setting<int>(options.world_size, "world_size",
                    {"WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}, 1, limits::kWorkers);

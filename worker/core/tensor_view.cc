@@ -143,7 +143,8 @@ uint64_t hash_sample(const TensorView& tensor) {
 bool all_zero(const TensorView& tensor) {
   bool zero = true;
   for_each_piece(tensor, [&](std::span<const std::byte> piece) {
-    zero = zero && std::all_of(piece.begin(), piece.end(), [](auto b) { return b == std::byte{0}; });
+    zero =
+        zero && std::all_of(piece.begin(), piece.end(), [](auto b) { return b == std::byte{0}; });
   });
   return zero;
 }

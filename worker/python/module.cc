@@ -41,7 +41,8 @@ class PythonReplica {
   PythonReplica(const Options& options, std::string_view optimizer, nb::object model)
       : model_(std::move(model)) {
     const WithoutGil released;
-    replica_ = std::make_unique<Replica>(options, model_.manifest(), optimizer_named(optimizer), model_);
+    replica_ =
+        std::make_unique<Replica>(options, model_.manifest(), optimizer_named(optimizer), model_);
   }
 
   Replica& core() const { return *replica_; }
@@ -105,16 +106,17 @@ void define(nb::module_& module) {
   module.attr("version") = SHARDSTEP_VERSION;
   module.def("rank", rank);
   module.def("world_size", world_size);
-  module.def("state_array_names",
-             [](std::string_view optimizer) { return state_array_names(optimizer_named(optimizer)); });
+  module.def("state_array_names", [](std::string_view optimizer) {
+    return state_array_names(optimizer_named(optimizer));
+  });
 
   using Text = std::optional<std::string>;
   nb::class_<Options>(module, "Options")
       .def(nb::init<std::string, Text, Text, std::optional<int>, std::optional<int>,
                     std::optional<double>, std::optional<int64_t>, bool, bool>(),
-           nb::arg("name"), nb::arg("servers").none(), nb::arg("job").none(), nb::arg("rank").none(),
-           nb::arg("world_size").none(), nb::arg("timeout").none(), nb::arg("chunk_bytes").none(),
-           nb::arg("broadcast_buffers"), nb::arg("local_frozen"));
+           nb::arg("name"), nb::arg("servers").none(), nb::arg("job").none(),
+           nb::arg("rank").none(), nb::arg("world_size").none(), nb::arg("timeout").none(),
+           nb::arg("chunk_bytes").none(), nb::arg("broadcast_buffers"), nb::arg("local_frozen"));
 
   nb::class_<PythonReplica>(module, "Replica")
       .def(nb::init<const Options&, std::string_view, nb::object>())

@@ -26,6 +26,8 @@ std::shared_ptr<void> share(nb::object object) {
           }};
 }
 
+std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
+
 }  // namespace
 
 void free_released_tensors() {
@@ -60,13 +62,13 @@ PythonModel::PythonModel(nb::object model) : model_(std::move(model)) {
 DType PythonModel::checked_dtype(nb::handle tensor, const std::string& name) const {
   if (!tensor.attr(names_.layout).is(strided_)) throw unsupported_sparse(name);
   if (!nb::cast<bool>(tensor.attr(names_.is_cpu))) {
-    throw unsupported_device(name, nb::str(tensor.attr("device")).c_str());
+    throw unsupported_device(name, text_of(tensor.attr("device")));
   }
   const nb::object dtype = tensor.attr(names_.dtype);
   for (size_t i = 0; i < dtypes_.size(); ++i) {
     if (dtype.is(dtypes_[i])) return static_cast<DType>(i);
   }
-  throw unsupported_dtype(name, nb::str(dtype).c_str());
+  throw unsupported_dtype(name, text_of(dtype));
 }
 
 TensorView PythonModel::view(nb::handle of, size_t tensor) const {

@@ -43,7 +43,9 @@ class PythonModel final : public Model {
 
   /// Looking an attribute up by a C string would make a Python string each time.
   struct Names {
-    static nb::object intern(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+    static nb::object intern(const char* name) {
+      return nb::steal(PyUnicode_InternFromString(name));
+    }
     nb::object dtype = intern("dtype");
     nb::object layout = intern("layout");
     nb::object is_cpu = intern("is_cpu");

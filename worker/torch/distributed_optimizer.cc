@@ -93,7 +93,8 @@ void DistributedOptimizer::average_gradients(std::optional<int64_t> samples) {
 
 std::shared_ptr<void> DistributedOptimizer::no_sync() {
   const bool was_holding = parts_->replica.hold_gradients(true);
-  return {&parts_->replica, [was_holding](Replica* replica) { replica->hold_gradients(was_holding); }};
+  return {&parts_->replica,
+          [was_holding](Replica* replica) { replica->hold_gradients(was_holding); }};
 }
 
 std::unique_ptr<torch::optim::Optimizer> DistributedOptimizer::state_dict() const {
@@ -120,7 +121,8 @@ void DistributedOptimizer::load_state_dict(const Optimizer& stock) {
   if (&StockOptimizer::of(stock) != &parts_->stock ||
       !std::equal(groups.begin(), groups.end(), param_groups_.begin(), param_groups_.end(),
                   same_size)) {
-    throw UsageError("the state to load is of another optimizer class, or of other parameter groups.");
+    throw UsageError(
+        "the state to load is of another optimizer class, or of other parameter groups.");
   }
   parts_->write_state(*this, stock);
   for (size_t i = 0; i < groups.size(); ++i) {

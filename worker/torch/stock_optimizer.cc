@@ -85,7 +85,8 @@ class Translator final : public StockOptimizer {
     return result;
   }
 
-  std::unique_ptr<optim::OptimizerParamState> make_state(const ParameterState& from) const override {
+  std::unique_ptr<optim::OptimizerParamState> make_state(
+      const ParameterState& from) const override {
     auto state = std::make_unique<State>();
     if constexpr (kKind != OptimizerKind::SGD) state->step(from.step);
     size_t i = 0;
@@ -103,7 +104,8 @@ class Translator final : public StockOptimizer {
 };
 
 using Sgd = Translator<OptimizerKind::SGD, optim::SGD, optim::SGDOptions, optim::SGDParamState>;
-using Adam = Translator<OptimizerKind::Adam, optim::Adam, optim::AdamOptions, optim::AdamParamState>;
+using Adam =
+    Translator<OptimizerKind::Adam, optim::Adam, optim::AdamOptions, optim::AdamParamState>;
 using AdamW =
     Translator<OptimizerKind::AdamW, optim::AdamW, optim::AdamWOptions, optim::AdamWParamState>;
 using Adagrad = Translator<OptimizerKind::Adagrad, optim::Adagrad, optim::AdagradOptions,

@@ -41,7 +41,9 @@ def optimizer_name(optimizer: optim.Optimizer) -> str:
 
 def _check_modules(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
-        raise UsageError(f"the model must be a torch.nn.Module, and it is a {type(model).__name__}.")
+        raise UsageError(
+            f"the model must be a torch.nn.Module, and it is a {type(model).__name__}."
+        )
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
             raise UsageError(
@@ -158,7 +160,9 @@ class Model:
             for index in {i for group in groups for i in group.members} - self._hooks.keys():
                 if self.parameters[index].requires_grad:
                     hook = functools.partial(self._on_gradient, index)
-                    self._hooks[index] = self.parameters[index].register_post_accumulate_grad_hook(hook)
+                    self._hooks[index] = self.parameters[index].register_post_accumulate_grad_hook(
+                        hook
+                    )
         return groups
 
     def _settings(self, group: dict[str, Any]) -> dict[str, float]:

@@ -77,7 +77,15 @@ class DistributedOptimizer(optim.Optimizer):
         if servers is not None and not isinstance(servers, str):
             servers = ",".join(servers)
         options = _core.Options(
-            name, servers, job, rank, world_size, timeout, chunk_bytes, broadcast_buffers, local_frozen
+            name,
+            servers,
+            job,
+            rank,
+            world_size,
+            timeout,
+            chunk_bytes,
+            broadcast_buffers,
+            local_frozen,
         )
         self._replica = _core.Replica(options, kind, adapter)
         self.job = Job(self._replica)

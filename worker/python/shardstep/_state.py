@@ -73,7 +73,9 @@ class StateBridge:
             name = self._model.entries[self._model.index_of(parameter)].names[0]
             for key, value in state.items():
                 if key != "step" and key not in self._names:
-                    raise UsageError(f'the state of "{name}" has "{key}", so it is another optimizer\'s.')
+                    raise UsageError(
+                        f'the state of "{name}" has "{key}", so it is another optimizer\'s.'
+                    )
                 if key != "step" and value is not None and value.shape != parameter.shape:
                     raise UsageError(
                         f'"{name}" has shape {list(parameter.shape)}, and its "{key}" has shape '

@@ -75,8 +75,8 @@ std::optional<LabelledImages> read_split(const fs::path& folder, std::string_vie
     reject(*images, fmt::format("has shape {}, which is not that of images", format_shape(shape)));
   }
   if (set.labels.shape.size() != 1) {
-    reject(*labels,
-           fmt::format("has shape {}, which is not that of labels", format_shape(set.labels.shape)));
+    reject(*labels, fmt::format("has shape {}, which is not that of labels",
+                                format_shape(set.labels.shape)));
   }
   if (shape[0] != set.labels.shape[0]) {
     reject(*images, fmt::format("has {} images, but {} has {} labels", shape[0],
@@ -96,7 +96,8 @@ IdxFile read_idx(const fs::path& path) {
   if (magic.size() < 4) reject(path, "is cut short inside its header");
   if (magic[0] != 0 || magic[1] != 0) reject(path, "is not an IDX file");
   if (magic[2] != kUnsignedBytes) {
-    reject(path, fmt::format("has IDX type {:#04x}, and only unsigned bytes are supported", magic[2]));
+    reject(path,
+           fmt::format("has IDX type {:#04x}, and only unsigned bytes are supported", magic[2]));
   }
   IdxFile idx{.path = path};
   uint64_t count = 1;
@@ -113,6 +114,7 @@ IdxFile read_idx(const fs::path& path) {
     reject(path, fmt::format("is cut short: its shape {} needs {} bytes, and it has {}",
                              format_shape(idx.shape), count, idx.values.size()));
   }
+  gzclearerr(file.get());  // Or zlib would stop at the end of the file, checksum or no checksum.
   if (!read_up_to(file.get(), path, 1).empty()) {
     reject(path, fmt::format("has more data than its shape {} needs", format_shape(idx.shape)));
   }
@@ -130,17 +132,19 @@ ImageFolder read_image_folder(const fs::path& folder) try {
   if (test) {
     const auto one = [](const IdxFile& images) { return std::span(images.shape).subspan(1); };
     if (format_shape(one(test->images)) != format_shape(one(train->images))) {
-      reject(test->images.path,
-             fmt::format("has images of {}, but those of {} are {}", format_shape(one(test->images)),
-                         quote(train->images.path.string()), format_shape(one(train->images))));
+      reject(
+          test->images.path,
+          fmt::format("has images of {}, but those of {} are {}", format_shape(one(test->images)),
+                      quote(train->images.path.string()), format_shape(one(train->images))));
     }
     const auto highest = [](const IdxFile& labels) {
       return *std::max_element(labels.values.begin(), labels.values.end());
     };
     if (highest(test->labels) > highest(train->labels)) {
-      reject(test->labels.path,
-             fmt::format("has the label {}, but those of {} only go up to {}", highest(test->labels),
-                         quote(train->labels.path.string()), highest(train->labels)));
+      reject(
+          test->labels.path,
+          fmt::format("has the label {}, but those of {} only go up to {}", highest(test->labels),
+                      quote(train->labels.path.string()), highest(train->labels)));
     }
   }
   return {std::move(*train), std::move(test)};

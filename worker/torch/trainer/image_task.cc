@@ -33,14 +33,15 @@ void add_mlp(nn::Sequential& layers, const Flags& flags, at::IntArrayRef image, 
 void add_cnn(nn::Sequential& layers, const Flags& flags, at::IntArrayRef image, int64_t classes) {
   int64_t channels = image[0];
   for (const int64_t next : {16, 32}) {
-    layers->push_back(
-        nn::Conv2d(nn::Conv2dOptions(std::exchange(channels, next), next, 3).padding(1).bias(false)));
+    layers->push_back(nn::Conv2d(
+        nn::Conv2dOptions(std::exchange(channels, next), next, 3).padding(1).bias(false)));
     layers->push_back(nn::BatchNorm2d(next));
     layers->push_back(nn::ReLU());
     layers->push_back(nn::MaxPool2d(nn::MaxPool2dOptions(2).ceil_mode(true)));
   }
   layers->push_back(nn::Flatten());
-  layers->push_back(nn::Linear(channels * ((image[1] + 3) / 4) * ((image[2] + 3) / 4), flags.width));
+  layers->push_back(
+      nn::Linear(channels * ((image[1] + 3) / 4) * ((image[2] + 3) / 4), flags.width));
   layers->push_back(nn::ReLU());
   layers->push_back(nn::Linear(flags.width, classes));
 }

@@ -53,8 +53,8 @@ void Reporter::on_step(const StepResult& result) {
   const double step_seconds = seconds(now - interval_began_) / static_cast<double>(steps_);
   const double rate = static_cast<double>(samples_per_step_) / step_seconds;
   const double left = step_seconds * static_cast<double>(total_steps_ - result.step);
-  fmt::print("step {}/{}  loss {:.4f}  {:.0f} samples/s  {} left\n", result.step, total_steps_, loss,
-             rate, clock_face(left));
+  fmt::print("step {}/{}  loss {:.4f}  {:.0f} samples/s  {} left\n", result.step, total_steps_,
+             loss, rate, clock_face(left));
   nlohmann::ordered_json line = {
       {"event", "train"}, {"step", result.step},        {"loss", loss},
       {"lr", result.lr},  {"samples_per_second", rate}, {"seconds", seconds(now - began_)}};

@@ -21,17 +21,17 @@ class Block : public nn::Module {
         attention_norm_(register_module("attention_norm", nn::LayerNorm(std::vector{width}))),
         query_key_value_(register_module("query_key_value", nn::Linear(width, 3 * width))),
         projection_(register_module("projection", nn::Linear(width, width))),
-        mlp_(register_module("mlp", nn::Sequential(nn::LayerNorm(std::vector{width}),
-                                                   nn::Linear(width, 4 * width), nn::GELU(),
-                                                   nn::Linear(4 * width, width)))) {}
+        mlp_(register_module(
+            "mlp", nn::Sequential(nn::LayerNorm(std::vector{width}), nn::Linear(width, 4 * width),
+                                  nn::GELU(), nn::Linear(4 * width, width)))) {}
 
   at::Tensor forward(const at::Tensor& input) {
     // [3, batch, head, position, feature]
     const at::Tensor parts = query_key_value_(attention_norm_(input))
                                  .unflatten(-1, {3, heads_, -1})
                                  .permute({2, 0, 3, 1, 4});
-    const at::Tensor attended = at::scaled_dot_product_attention(parts[0], parts[1], parts[2], {},
-                                                                 0.0, /*is_causal=*/true);
+    const at::Tensor attended =
+        at::scaled_dot_product_attention(parts[0], parts[1], parts[2], {}, 0.0, /*is_causal=*/true);
     const at::Tensor mixed = input + projection_(attended.transpose(1, 2).flatten(2));
     return mixed + mlp_->forward(mixed);
   }

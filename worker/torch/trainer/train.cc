@@ -30,7 +30,8 @@ std::unique_ptr<optim::Optimizer> make_optimizer(const Flags& flags, const Named
     if constexpr (requires { options.momentum(); }) {
       options.momentum(flags.momentum);
     } else if (flags.momentum != 0) {
-      throw UsageError(fmt::format("--momentum does not apply to --optimizer {}.", flags.optimizer));
+      throw UsageError(
+          fmt::format("--momentum does not apply to --optimizer {}.", flags.optimizer));
     }
     return std::make_unique<Stock>(parameters, options.weight_decay(flags.weight_decay));
   };
@@ -39,7 +40,8 @@ std::unique_ptr<optim::Optimizer> make_optimizer(const Flags& flags, const Named
   if (name == "sgd") return make(type_identity<optim::SGD>(), optim::SGDOptions(flags.lr));
   if (name == "adam") return make(type_identity<optim::Adam>(), optim::AdamOptions(flags.lr));
   if (name == "adamw") return make(type_identity<optim::AdamW>(), optim::AdamWOptions(flags.lr));
-  if (name == "adagrad") return make(type_identity<optim::Adagrad>(), optim::AdagradOptions(flags.lr));
+  if (name == "adagrad")
+    return make(type_identity<optim::Adagrad>(), optim::AdagradOptions(flags.lr));
   return make(type_identity<optim::RMSprop>(), optim::RMSpropOptions(flags.lr));
 }
 
@@ -63,9 +65,9 @@ class DataOrder {
         examples_(examples),
         samples_per_step_(flags.batch_size * settings.world_size) {
     if (examples < samples_per_step_) {
-      throw DataError(fmt::format(
-          "{} has {} training examples, and one step takes {}. Lower --batch-size.",
-          quote(flags.data), examples, samples_per_step_));
+      throw DataError(
+          fmt::format("{} has {} training examples, and one step takes {}. Lower --batch-size.",
+                      quote(flags.data), examples, samples_per_step_));
     }
   }
 
@@ -75,7 +77,8 @@ class DataOrder {
   at::Tensor indices(int64_t step) {
     if (const int64_t epoch = step / steps_per_epoch(); epoch != epoch_) {
       epoch_ = epoch;
-      shuffle_ = at::randperm(examples_, at::detail::createCPUGenerator(flags_.seed * 1000003 + epoch));
+      shuffle_ =
+          at::randperm(examples_, at::detail::createCPUGenerator(flags_.seed * 1000003 + epoch));
     }
     const int64_t first = step % steps_per_epoch() * samples_per_step_ + rank_ * flags_.batch_size;
     return shuffle_.narrow(0, first, flags_.batch_size);
@@ -96,10 +99,11 @@ at::Tensor mean_loss(const at::Tensor& outputs, const at::Tensor& targets) {
       outputs.numel() != targets.numel() * (classes ? outputs.size(-1) : 1)) {
     throw DataError(fmt::format(
         "outputs of shape {} do not fit {}", format_shape(outputs.sizes()),
-        fmt::format(fmt::runtime(classes ? "integer targets of shape {}, which need a score for "
-                                           "each class along the last dimension"
-                                         : "floating targets of shape {}. Classes must be integers"),
-                    format_shape(targets.sizes()))));
+        fmt::format(
+            fmt::runtime(classes ? "integer targets of shape {}, which need a score for "
+                                   "each class along the last dimension"
+                                 : "floating targets of shape {}. Classes must be integers"),
+            format_shape(targets.sizes()))));
   }
   const at::Tensor scores = outputs.to(at::kFloat);
   return classes ? at::cross_entropy_loss(scores.flatten(0, -2), targets.flatten().to(at::kLong))
@@ -135,8 +139,10 @@ void check_fit(const Flags& flags, const Task& task, const Examples& examples) {
     Examples sample{examples.inputs.slice(0, 0, 2), examples.targets.slice(0, 0, 2)};
     evaluate(task, sample, 2);
     if (examples.targets.is_floating_point()) return;
-    sample.targets = at::empty_like(sample.targets).fill_(examples.targets.max());
-    evaluate(task, sample, 2);
+    for (const at::Tensor& extreme : {examples.targets.min(), examples.targets.max()}) {
+      sample.targets = at::empty_like(sample.targets).fill_(extreme);
+      evaluate(task, sample, 2);
+    }
   } catch (const c10::Error& error) {
     throw misfit(error.what_without_backtrace());
   } catch (const std::exception& error) {
@@ -146,7 +152,9 @@ void check_fit(const Flags& flags, const Task& task, const Examples& examples) {
 
 Task load_task(const Flags& flags) {
   const bool images = flags.model == "mlp" || flags.model == "cnn";
-  Task task = images ? image_task(flags) : flags.model == "gpt" ? text_task(flags) : script_task(flags);
+  Task task = images                 ? image_task(flags)
+              : flags.model == "gpt" ? text_task(flags)
+                                     : script_task(flags);
   check_fit(flags, task, task.train);
   if (task.test) check_fit(flags, task, *task.test);
   return task;
@@ -166,7 +174,8 @@ void train(const Flags& flags) {
   torch::manual_seed(flags.seed);
   const Task task = load_task(flags);
   DataOrder order(flags, settings, task.train.inputs.size(0));
-  const int64_t total_steps = flags.steps > 0 ? flags.steps : flags.epochs * order.steps_per_epoch();
+  const int64_t total_steps =
+      flags.steps > 0 ? flags.steps : flags.epochs * order.steps_per_epoch();
   const int64_t eval_every = flags.eval_every > 0 ? flags.eval_every : order.steps_per_epoch();
   std::optional<Reporter> reporter;
   if (settings.rank == 0) reporter.emplace(flags, total_steps, order.samples_per_step());

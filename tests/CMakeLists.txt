@@ -1,0 +1,29 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_executable(unit-tests
+  common/address_test.cc common/message_test.cc common/placement_test.cc
+  server/arithmetic_test.cc server/staging_test.cc
+  sim/cluster.cc sim/protocol_test.cc
+  storage/files_test.cc
+  worker/settings_test.cc)
+target_link_libraries(unit-tests PRIVATE
+  shardstep_core shardstep_server shardstep_storage GTest::gmock GTest::gtest_main)
+gtest_discover_tests(unit-tests)
+
+add_executable(kernel-driver server/kernel_driver.cc)
+target_link_libraries(kernel-driver PRIVATE shardstep_server shardstep_storage)
+
+if(LibTorch_FOUND)
+  # Its oracle for the 16-bit types is torch's own conversion.
+  add_executable(tensor-view-tests worker/tensor_view_test.cc)
+  target_link_libraries(tensor-view-tests PRIVATE shardstep::torch GTest::gmock GTest::gtest_main)
+  gtest_discover_tests(tensor-view-tests DISCOVERY_TIMEOUT 60)
+
+  add_executable(parity-worker parity/cases.cc)
+  target_link_libraries(parity-worker PRIVATE shardstep::torch)
+  add_executable(bench-dense bench/dense_worker.cc)
+  target_link_libraries(bench-dense PRIVATE shardstep::torch)
+  add_executable(bench-kernel bench/kernel.cc)
+  target_link_libraries(bench-kernel PRIVATE shardstep_server LibTorch::LibTorch)
+endif()

@@ -1,0 +1,80 @@
+"""One process of a benchmark: python -m tests.bench.contender KIND WORKLOAD WARM_UP STEPS.
+
+Rank 0 prints the seconds that each step took, and every process its peak memory.
+"""
+
+import os
+import resource
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import shardstep
+from tests.bench import rpc_server
+from tests.bench.workloads import WORKLOADS
+
+
+def stepper(workload, model, optimizer):
+    def step():
+        optimizer.zero_grad()
+        workload.loss(model).backward()
+        optimizer.step()
+
+    return step
+
+
+def compute_alone(workload, measure):
+    model = workload.model()
+
+    def step():
+        model.zero_grad()
+        workload.loss(model).backward()
+
+    measure(step)
+
+
+def ddp(workload, measure, fused=None, **settings):
+    dist.init_process_group("gloo")
+    model = DistributedDataParallel(workload.model(), **settings)
+    measure(stepper(workload, model, torch.optim.Adam(model.parameters(), fused=fused)))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def tuned_ddp(workload, measure):
+    ddp(workload, measure, fused=True, gradient_as_bucket_view=True, static_graph=True)
+
+
+def with_shardstep(workload, measure):
+    model = workload.model()
+    with shardstep.DistributedOptimizer(model, torch.optim.Adam(model.parameters())) as optimizer:
+        measure(stepper(workload, model, optimizer))
+
+
+KINDS = {
+    "compute": compute_alone,
+    "ddp": ddp,
+    "tuned-ddp": tuned_ddp,
+    "rpc": rpc_server.take_part,
+    "shardstep": with_shardstep,
+}
+
+
+def main(kind, workload, warm_up, steps):
+    def measure(step):
+        torch.manual_seed(1 + int(os.environ["RANK"]))
+        for number in range(int(warm_up) + int(steps)):
+            began = time.perf_counter()
+            step()
+            if number >= int(warm_up) and os.environ["RANK"] == "0":
+                print("step_seconds", time.perf_counter() - began)
+
+    KINDS[kind](WORKLOADS[workload], measure)
+    print("peak_kib", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,78 @@
+"""Every case, in Python and in C++, against real DistributedDataParallel on Gloo."""
+
+import functools
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.parity.backends import Ddp, Shardstep, Unsynchronised, run_case
+from tests.parity.cases import CASES, TOLERANCES
+from tests.parity.net import Net, batches
+from tests.processes import BIN, Host, Process
+
+CPP_CASES = Process(BIN / "parity-worker", "--list").succeeds().split()
+
+
+@functools.cache
+def ddp_result(ranks, name):
+    """Rank 0's: the other ranks' buffers are stale until DDP's next forward."""
+    return ranks.run(run_case, Ddp, CASES[name])[0]
+
+
+def assert_close(actual, expected, name):
+    assert actual.keys() == expected.keys()
+    for key, value in expected.items():
+        torch.testing.assert_close(
+            actual[key].double(),
+            value.double(),
+            rtol=0,
+            atol=TOLERANCES[name],
+            msg=lambda text, key=key: f"{key}: {text}",
+        )
+
+
+def assert_far(actual, expected, name):
+    """The weights alone must show it, so that the case would notice if nothing were averaged."""
+    weights = [key for key in expected if key.endswith(".weight")]
+    gap = max((actual[key].double() - expected[key].double()).abs().max() for key in weights)
+    assert gap > 2 * TOLERANCES[name]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_python_matches_ddp_and_would_not_without_synchronisation(ranks, name):
+    expected = ddp_result(ranks, name)
+    results = ranks.run(run_case, Shardstep, CASES[name])
+    assert_close(results[0], expected, name)
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0], rtol=0, atol=0)
+    assert_far(ranks.run(run_case, Unsynchronised, CASES[name])[0], expected, name)
+
+
+@pytest.fixture(scope="module")
+def cpp_results(servers, tmp_path_factory):
+    """Runs every C++ case with some number of workers, and returns the folder of results."""
+
+    @functools.cache
+    def run(size):
+        folder = tmp_path_factory.mktemp("cpp")
+        for rank in range(size):
+            inputs, targets = batches(rank)
+            weights = {name: p.detach() for name, p in Net(seed=rank).named_parameters()}
+            save_file(weights | {"inputs": inputs, "targets": targets}, folder / f"given-{rank}")
+        with Host(folder) as host:
+            variables = {"SHARDSTEP_SERVERS": servers, "SHARDSTEP_JOB": f"cpp-{size}"}
+            for worker in host.workers(size, BIN / "parity-worker", folder, **variables):
+                worker.succeeds()
+        return folder
+
+    return run
+
+
+@pytest.mark.parametrize("name", CPP_CASES)
+def test_cpp_matches_ddp_and_would_not_without_synchronisation(ranks, cpp_results, name):
+    expected = ddp_result(ranks, name)
+    folder = cpp_results(ranks.size)
+    for rank in range(ranks.size):
+        assert_close(load_file(folder / f"{name}-{rank}"), expected, name)
+    assert_far(load_file(folder / f"{name}-alone"), expected, name)

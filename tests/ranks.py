@@ -1,0 +1,81 @@
+"""Worker processes that many tests share, since importing torch takes seconds."""
+
+import multiprocessing
+import os
+import pickle
+import traceback
+
+import torch
+import torch.distributed as dist
+
+from tests.processes import PATIENCE, clean_environment
+
+
+def _serve(connection, rank, world_size, store, variables):
+    os.environ.clear()
+    os.environ.update(variables, RANK=str(rank), WORLD_SIZE=str(world_size))
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world_size)
+    # Plain pickle throughout: multiprocessing's own would put tensors in shared memory.
+    while request := pickle.loads(connection.recv_bytes()):
+        os.environ["SHARDSTEP_JOB"], function, arguments = request
+        try:
+            reply = (function(*arguments), None)
+        except BaseException:
+            reply = (None, traceback.format_exc())
+        connection.send_bytes(pickle.dumps(reply))
+
+
+class Ranks:
+    """`size` processes in one Gloo group, with the environment that `shardstep run` gives."""
+
+    def __init__(self, size, servers, folder):
+        self.size = size
+        self._folder = folder
+        self._variables = clean_environment(SHARDSTEP_SERVERS=servers, GLOO_SOCKET_IFNAME="lo")
+        self._calls = 0
+        self._members = []
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        store = self._folder / f"store-{self.size}-{self._calls}"
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            arguments = (theirs, rank, self.size, store, self._variables)
+            process = context.Process(target=_serve, args=arguments)
+            process.start()
+            theirs.close()
+            self._members.append((process, ours))
+
+    def run(self, function, *arguments):
+        """Calls `function` on every rank, under a fresh job name, and returns the results."""
+        self._calls += 1
+        if not self._members:
+            self._start()
+        try:
+            request = pickle.dumps((f"job-{self.size}-{self._calls}", function, arguments))
+            for _, connection in self._members:
+                connection.send_bytes(request)
+            return self._collect()
+        except BaseException:
+            self.close()  # The other ranks may be stuck in a collective.
+            raise
+
+    def _collect(self):
+        waiting = {connection: rank for rank, (_, connection) in enumerate(self._members)}
+        results = [None] * self.size
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, 3 * PATIENCE)
+            assert ready, f"ranks {list(waiting.values())} did not answer"
+            for connection in ready:
+                rank = waiting.pop(connection)
+                results[rank], failure = pickle.loads(connection.recv_bytes())
+                assert failure is None, f"on rank {rank}:\n{failure}"
+        return results
+
+    def close(self):
+        for process, connection in self._members:
+            process.kill()
+            process.join()
+            connection.close()
+        self._members = []

@@ -1,0 +1,320 @@
+"""What would differ from DDP raises an error that names the way out, and loses nothing."""
+
+import copy
+import itertools
+import os
+import pickle
+
+import pytest
+import torch
+from torch import nn, optim
+
+import shardstep
+
+_jobs = itertools.count()
+
+
+@pytest.fixture
+def wrap(servers):
+    def make(model, stock=None, **settings):
+        stock = stock or optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        place = {"servers": servers, "job": f"alone-{next(_jobs)}", "rank": 0, "world_size": 1}
+        return shardstep.DistributedOptimizer(model, stock, **(place | settings))
+
+    return make
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return nn.Linear(100, 50)
+
+
+def backward(model):
+    model(torch.ones(2, 100, dtype=model.weight.dtype)).square().mean().backward()
+
+
+def train(model, optimizer, steps=1):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        backward(model)
+        optimizer.step()
+
+
+def refused(pattern):
+    return pytest.raises(shardstep.UsageError, match=pattern)
+
+
+GRADIENT_EDITS = {
+    "stock clipping": lambda m: nn.utils.clip_grad_norm_(m.parameters(), 1e-3),
+    "stock clipping that does not bite": lambda m: nn.utils.clip_grad_norm_(m.parameters(), 1e9),
+    "through .data": lambda m: m.weight.grad.data.mul_(0.5),
+    "rebinding": lambda m: setattr(m.weight, "grad", m.weight.grad.sign()),
+}
+
+
+@pytest.mark.parametrize("steps_before", [0, 7])
+@pytest.mark.parametrize("edit", GRADIENT_EDITS)
+def test_an_edited_gradient_is_refused_and_the_job_goes_on(wrap, model, edit, steps_before):
+    with wrap(model) as optimizer:
+        train(model, optimizer, steps_before)
+        optimizer.zero_grad()
+        backward(model)
+        GRADIENT_EDITS[edit](model)
+        with refused(r'"weight" was edited.*clip_grad_norm_.*average_gradients'):
+            optimizer.step()
+        train(model, optimizer)
+        assert optimizer.job.step == steps_before + 1
+
+
+@pytest.mark.parametrize("steps_before", [0, 100])
+@pytest.mark.parametrize("target", ["gradient", "weight"])
+def test_one_element_edited_through_data_is_caught_at_first_and_now_and_then(
+    wrap, model, target, steps_before
+):
+    with wrap(model) as optimizer:
+        train(model, optimizer, steps_before)
+        backward(model)
+        (model.weight if target == "weight" else model.weight.grad).data[3, 33] += 1
+        with refused("was edited"):
+            optimizer.step()
+
+
+WEIGHT_EDITS = {
+    "load_state_dict": lambda m: m.load_state_dict(nn.Linear(100, 50).state_dict()),
+    "clamping through .data": lambda m: m.weight.data.clamp_(-0.01, 0.01),
+    "rebinding .data": lambda m: setattr(m.weight, "data", torch.ones(50, 100)),
+}
+
+
+@pytest.mark.parametrize("edit", WEIGHT_EDITS)
+def test_edited_weights_are_refused_until_they_are_pushed(wrap, model, edit):
+    with wrap(model, optim.SGD(model.parameters(), lr=0)) as optimizer:
+        train(model, optimizer, 7)
+        WEIGHT_EDITS[edit](model)
+        edited = model.weight.clone()
+        with refused(r'"weight" was edited.*push_weights'):
+            train(model, optimizer)
+        optimizer.job.push_weights()
+        train(model, optimizer)
+        assert torch.equal(model.weight, edited)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_that_are_swapped_out_and_back_are_no_edit(wrap, model, dtype):
+    with wrap(model.to(dtype)) as optimizer:
+        train(model, optimizer)
+        kept = copy.deepcopy(model.state_dict())
+        WEIGHT_EDITS["load_state_dict"](model)
+        model.load_state_dict(kept)
+        train(model, optimizer)
+        assert optimizer.job.step == 2
+
+
+def test_a_gradient_dropped_or_set_by_hand_is_taken_as_it_is(wrap, model):
+    with wrap(model, optim.SGD(model.parameters(), lr=1)) as optimizer:
+        weight, bias = model.weight.clone(), model.bias.clone()
+        backward(model)
+        model.weight.grad = None
+        optimizer.step()
+        assert torch.equal(model.weight, weight)
+        assert torch.equal(model.bias, bias - model.bias.grad)
+
+        optimizer.zero_grad()
+        (model.weight.grad,) = torch.autograd.grad(model.weight.sum(), [model.weight])
+        optimizer.step()
+        assert torch.equal(model.weight, weight - 1)
+
+
+def test_step_leaves_the_gradient_as_it_was_and_spoils_old_graphs(wrap, model):
+    with wrap(model) as optimizer:
+        loss = model.weight.square().sum()
+        loss.backward(retain_graph=True)
+        gradient = model.weight.grad.clone()
+        optimizer.step()
+        assert torch.equal(model.weight.grad, gradient)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+def test_a_non_finite_gradient_skips_the_step_aloud(wrap, model, poison, capfd):
+    with wrap(model) as optimizer:
+        train(model, optimizer)
+        before = (optimizer.job.digest(), optimizer.state_dict()["state"])
+        optimizer.zero_grad()
+        (model.weight.sum() + model.bias[7] * poison).backward()
+        optimizer.clip_grad_norm_(1.0)
+        optimizer.step()
+        assert (optimizer.job.skipped, optimizer.job.step) == (True, 2)
+        assert optimizer.job.grad_norm == float("inf")
+        assert 'the gradient of "bias" on rank 0 is not finite' in capfd.readouterr().err
+        assert optimizer.job.digest() == before[0]
+        torch.testing.assert_close(optimizer.state_dict()["state"], before[1], rtol=0, atol=0)
+        train(model, optimizer)
+        assert not optimizer.job.skipped
+        assert model.bias.isfinite().all()
+
+
+def test_a_stock_grad_scaler_is_refused_unless_it_is_disabled(wrap, model):
+    with wrap(model) as optimizer:
+        backward(model)
+        torch.amp.GradScaler("cpu", enabled=False).step(optimizer)
+        assert optimizer.job.step == 1
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(model.bias.sum() * float("inf")).backward()
+        with refused(r"Use shardstep\.GradScaler"):
+            scaler.step(optimizer)
+
+
+def test_clipping_between_backward_passes_is_refused(wrap, model):
+    with wrap(model) as optimizer:
+        backward(model)
+        optimizer.clip_grad_norm_(1.0)
+        backward(model)
+        with refused("after the last backward"):
+            optimizer.step()
+
+
+@pytest.mark.parametrize("through", ["wrapper", "wrapped"])
+def test_either_optimizer_loads_and_saves_and_either_is_scheduled(wrap, model, through):
+    stock = optim.Adam(model.parameters(), lr=0.1)
+    with wrap(model, stock) as optimizer:
+        train(model, optimizer, 2)
+        used = optimizer if through == "wrapper" else stock
+        saved = used.state_dict()
+        train(model, optimizer)
+        used.load_state_dict(saved)
+        assert used.state_dict()["state"][0]["step"] == 2
+        assert optimizer.param_groups is stock.param_groups
+        used.param_groups[0]["lr"] = 0
+        digest = optimizer.job.digest()
+        train(model, optimizer)
+        assert optimizer.job.digest() == digest
+        with refused("on the DistributedOptimizer"):
+            stock.step()
+
+
+def test_the_state_of_a_bfloat16_model_stays_float32(wrap, model):
+    with wrap(model.bfloat16(), optim.Adam(model.parameters())) as optimizer:
+        train(model, optimizer, 3)
+        saved = optimizer.state_dict()
+        optimizer.load_state_dict(saved)
+        assert saved["state"][0]["exp_avg"].dtype == torch.float32
+        torch.testing.assert_close(optimizer.state_dict()["state"], saved["state"], rtol=0, atol=0)
+
+
+def test_another_models_state_is_refused(wrap, model):
+    other = nn.Linear(50, 100)
+    with wrap(model) as optimizer, refused(r"\[50, 100\].*\[100, 50\]"):
+        state = {"state": {0: {"momentum_buffer": other.weight}}}
+        optimizer.load_state_dict(optimizer.state_dict() | state)
+
+
+class MySgd(optim.SGD):
+    pass
+
+
+def with_unknown_option(parameters):
+    optimizer = optim.SGD(parameters)
+    optimizer.defaults["cautious"] = optimizer.param_groups[0]["cautious"] = True
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("make", "pattern"),
+    [
+        (optim.LBFGS, "LBFGS"),
+        (MySgd, "MySgd.*not a subclass"),
+        (lambda p: optim.Adam(p, differentiable=True), "differentiable"),
+        (with_unknown_option, "cautious"),
+        (lambda p: optim.SGD([*p, torch.ones(3, requires_grad=True)]), r"shape \[3\]"),
+        (lambda p: optim.SGD(p, lr=float("nan")), "lr is nan"),
+    ],
+)
+def test_an_unsupported_optimizer_is_refused_by_name_at_construction(wrap, model, make, pattern):
+    with refused(pattern):
+        wrap(model, make(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("make", "pattern"),
+    [
+        (lambda: nn.Linear(2, 2).double(), '"weight" is a float64'),
+        (lambda: nn.Linear(2, 2, dtype=torch.complex64), '"weight" is a complex64'),
+        (lambda: nn.Linear(2, 2).to(torch.float8_e5m2), '"weight" is torch.float8_e5m2'),
+        (lambda: nn.Linear(2, 2, device="meta"), '"weight" is on meta'),
+        (lambda: nn.LazyLinear(2), '"weight" is lazy'),
+    ],
+)
+def test_an_unsupported_tensor_is_refused_by_name_at_construction(wrap, make, pattern):
+    with refused(pattern):
+        wrap(make())
+
+
+def test_a_sparse_gradient_is_refused_by_name(wrap):
+    table = nn.Embedding(5, 2, sparse=True)
+    with wrap(table), refused('"weight".*sparse=False'):
+        table(torch.tensor([1])).sum().backward()
+
+
+def test_a_model_that_changes_shape_is_refused(wrap, model):
+    model.register_buffer("cache", torch.zeros(3))
+    with wrap(model) as optimizer:
+        model.cache = torch.zeros(4)
+        with refused('"cache".*broadcast_buffers'):
+            train(model, optimizer)
+        model.cache = torch.zeros(3)
+        model.register_buffer("extra", torch.zeros(1))
+        with refused("gained or lost a buffer"):
+            train(model, optimizer)
+        del model.extra
+    with wrap(model, broadcast_buffers=False) as optimizer:
+        model.cache = torch.zeros(9)
+        train(model, optimizer)
+
+
+def test_local_frozen_tensors_stay_off_the_servers_and_cannot_be_trained(host, wrap):
+    small = host.cluster(1, "--memory", "1MiB")
+    model = nn.Sequential(nn.Linear(100, 10000).requires_grad_(False), nn.Linear(10000, 1))
+    with pytest.raises(shardstep.UnavailableError, match="free"):
+        wrap(model, servers=small)
+    with wrap(model, servers=small, local_frozen=True) as optimizer:
+        model(torch.ones(100)).backward()
+        optimizer.step()
+        model.requires_grad_(True)
+        model(torch.ones(100)).backward()
+        with refused(r'"0.weight".*local_frozen off'):
+            optimizer.step()
+
+
+def test_a_compiled_model_keeps_its_plain_names(wrap, model):
+    with wrap(torch.compile(model)) as optimizer, refused('^"weight" was edited'):
+        model.weight.data.zero_()
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_use_after_fork_is_refused_and_the_parent_goes_on(wrap, model):
+    with wrap(model) as optimizer:
+        if (child := os.fork()) == 0:
+            try:
+                optimizer.step()
+            except shardstep.UsageError as error:
+                os._exit(7 if "fork" in str(error) else 1)
+            finally:
+                os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+        train(model, optimizer)
+        with refused("cannot be pickled"):
+            pickle.dumps(optimizer)
+
+
+def test_after_close_the_model_is_free_and_the_optimizer_says_why_it_is_not(wrap, model):
+    optimizer = wrap(model)
+    optimizer.close()
+    optimizer.close()
+    backward(model)
+    for call in (optimizer.step, optimizer.state_dict):
+        with refused("close"):
+            call()
