@@ -1,11 +1,14 @@
 #include "common/posix.h"
 
+#include <malloc.h>
 #include <sched.h>
 #include <sys/eventfd.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
+#include <climits>
 #include <cstdlib>
 #include <fstream>
 #include <random>
@@ -68,6 +71,19 @@ uint64_t usable_memory() {
     if (uint64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
   }
   return bytes;
+}
+
+void keep_freed_memory(uint64_t bytes) {
+  if (environment("MALLOC_TRIM_THRESHOLD_") || environment("MALLOC_MMAP_THRESHOLD_") ||
+      environment("GLIBC_TUNABLES").value_or("").find("glibc.malloc") != std::string::npos) {
+    return;
+  }
+  // The highest values that glibc's own adjustment would reach are the lowest that are set.
+  constexpr int kLargestFromHeap = 32 << 20;
+  static std::atomic<uint64_t> kept = uint64_t{2} * kLargestFromHeap;
+  kept = std::min<uint64_t>(std::max<uint64_t>(kept, bytes), INT_MAX);
+  mallopt(M_MMAP_THRESHOLD, kLargestFromHeap);
+  mallopt(M_TRIM_THRESHOLD, static_cast<int>(kept));
 }
 
 uint64_t random_id() {

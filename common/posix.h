@@ -59,6 +59,11 @@ unsigned usable_cores();
 /// The memory of this host, or the limit of this process's cgroup if that is lower.
 uint64_t usable_memory();
 
+/// Lets malloc keep up to `bytes` that have been freed, unless the user has tuned it through the
+/// environment. ZeroMQ takes each arriving chunk from malloc, as torch does each gradient. Left
+/// alone, glibc gives that memory back after every step and faults it in again.
+void keep_freed_memory(uint64_t bytes);
+
 /// Not zero, and from the system's entropy.
 uint64_t random_id();
 

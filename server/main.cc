@@ -22,15 +22,6 @@ struct Flags {
   uint64_t memory = usable_memory();
 };
 
-// ZeroMQ takes each arriving chunk from malloc. Left alone, glibc gives that memory back after
-// every step and faults it in again, which halves the transfer rate. Daemon trims when a job ends.
-void keep_freed_memory() {
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, INT32_MAX);
-  // Only the main arena honours the trim threshold.
-  mallopt(M_ARENA_MAX, 1);
-}
-
 void allow_many_connections() {
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
@@ -39,7 +30,9 @@ void allow_many_connections() {
 }
 
 int serve(const Flags& flags) {
-  keep_freed_memory();
+  // Daemon trims when a job ends. Only malloc's main arena keeps a whole step's worth.
+  keep_freed_memory(UINT64_MAX);
+  mallopt(M_ARENA_MAX, 1);
   allow_many_connections();
   const SignalQueue signals({SIGINT, SIGTERM});
   spdlog::set_default_logger(spdlog::stderr_logger_st("server"));

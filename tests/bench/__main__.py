@@ -20,11 +20,19 @@ MIB = 2**20
 THREADS = max(1, len(os.sched_getaffinity(0)) // WORKERS)
 PATIENCE = 900
 
+# Shardstep raises these itself, so the tuned peers get them too.
+TUNED_MALLOC = {
+    "MALLOC_MMAP_THRESHOLD_": 2**25,
+    "MALLOC_TRIM_THRESHOLD_": 2**31 - 1,
+    "MALLOC_ARENA_MAX": 1,
+}
+
 LABELS = {
     "compute": "forward and backward alone",
     "ddp": "DDP, default",
     "tuned-ddp": "DDP, tuned",
     "rpc": "RPC parameter server",
+    "tuned-rpc": "RPC server, tuned malloc",
     "shardstep-c++": "Shardstep, C++",
     "shardstep": "Shardstep, Python",
 }
@@ -57,7 +65,7 @@ def run_once(kind, name, steps, result):
     with tempfile.TemporaryDirectory() as folder, Host(folder) as host, reserved_port() as port:
         server = host.server() if kind.startswith("shardstep") else None
         processes = host.workers(
-            WORKERS + (kind == "rpc"),
+            WORKERS + kind.endswith("rpc"),
             *command,
             WARM_UP,
             steps,
@@ -67,6 +75,7 @@ def run_once(kind, name, steps, result):
             GLOO_SOCKET_IFNAME="lo",
             TP_SOCKET_IFNAME="lo",
             OMP_NUM_THREADS=THREADS,
+            **(TUNED_MALLOC if kind.startswith(("tuned", "compute")) else {}),
         )
         output = "".join(process.succeeds(PATIENCE) for process in processes)
         server_peak = server.memory("VmHWM") if server else 0
@@ -96,7 +105,8 @@ def verdict(what, value, unit, at_least=None, at_most=None):
 def dense(rounds):
     results = race("dense", LABELS, rounds, steps=12)
     ours = results["shardstep-c++"]
-    verdict("C++ speed over the RPC server", results["rpc"].median / ours.median, "x", 1.15)
+    for kind, peer in (("rpc", "the RPC server"), ("tuned-rpc", "it with tuned malloc")):
+        verdict(f"C++ speed over {peer}", results[kind].median / ours.median, "x", 1.15)
     verdict("C++ speed over default DDP", results["ddp"].median / ours.median, "x", 1.5)
     print(f"  C++ speed over tuned DDP: {results['tuned-ddp'].median / ours.median:.2f}x")
     verdict("Python time over C++", results["shardstep"].median / ours.median, "x", at_most=1.05)

@@ -59,6 +59,7 @@ KINDS = {
     "ddp": ddp,
     "tuned-ddp": tuned_ddp,
     "rpc": rpc_server.take_part,
+    "tuned-rpc": rpc_server.take_part,
     "shardstep": with_shardstep,
 }
 

@@ -64,9 +64,7 @@ def take_part(workload, measure):
     rank, workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]) - 1
     if rank == workers:
         _shards.extend(Shard(p, workers) for p in workload.model().parameters())
-    options = rpc.TensorPipeRpcBackendOptions(
-        _transports=["uv"], _channels=[os.environ.get("RPC_CHANNEL", "basic")]
-    )
+    options = rpc.TensorPipeRpcBackendOptions(_transports=["uv"], _channels=["basic"])
     name = "server" if rank == workers else f"worker{rank}"
     rpc.init_rpc(name, rank=rank, world_size=workers + 1, rpc_backend_options=options)
     if rank < workers:

@@ -8,9 +8,10 @@ namespace {
 TEST(ServerList, IsReadAsPeopleTypeIt) {
   const std::vector<Address> expected = {{"node-1.lan", 7100}, {"::1", 7101}};
   for (const char* text :
-       {"node-1.lan:7100,[::1]:7101", " node-1.lan:7100 , [::1]:7101 ,", "Node-1.LAN:7100 [::1]:7101",
-        "node-1.lan:7100\r\n[::1]:7101\r\n", "TCP://node-1.lan:7100/;tcp://[::1]:7101",
-        "\"node-1.lan:7100\",'[::1]:7101'", "\xef\xbb\xbfnode-1.lan:7100\t[::1]:7101"}) {
+       {"node-1.lan:7100,[::1]:7101", " node-1.lan:7100 , [::1]:7101 ,",
+        "Node-1.LAN:7100 [::1]:7101", "node-1.lan:7100\r\n[::1]:7101\r\n",
+        "TCP://node-1.lan:7100/;tcp://[::1]:7101", "\"node-1.lan:7100\",'[::1]:7101'",
+        "\xef\xbb\xbfnode-1.lan:7100\t[::1]:7101"}) {
     EXPECT_EQ(parse_server_list(text), expected) << text;
   }
   EXPECT_EQ(expected[1].str(), "[::1]:7101");
@@ -25,7 +26,8 @@ TEST(ServerList, NamesWhatIsWrongWithIt) {
       {"*:7100", "no host"},      {"http://a:1", "only tcp://"},
       {"a:1,A:1", "a:1 twice"},   {"[a]:1", "not an IPv6 address"},
       {"a\x1b[2J:1", "a\\x1b[2J"}};
-  for (const auto& test : cases) EXPECT_ERROR(parse_server_list(test.first), UsageError, test.second);
+  for (const auto& test : cases)
+    EXPECT_ERROR(parse_server_list(test.first), UsageError, test.second);
 }
 
 TEST(ListenAddress, IsLoopbackUnlessAHostIsGiven) {

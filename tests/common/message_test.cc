@@ -32,7 +32,8 @@ TEST(Message, OfAnotherVersionOrAnUnknownTypeIsRefused) {
 
 TEST(Message, ThatWouldUnpackToFarMoreThanItsSizeIsRefused) {
   flatbuffers::FlatBufferBuilder builder;
-  const auto tensor = wire::CreateTensorSpec(builder, builder.CreateString(std::string(10'000, 'x')));
+  const auto tensor =
+      wire::CreateTensorSpec(builder, builder.CreateString(std::string(10'000, 'x')));
   const auto spec = CreateJobSpec(builder, 0, builder.CreateVector(std::vector(1000, tensor)));
   const Bytes header =
       finish(builder, kWireVersion, wire::Body::Attach, CreateAttach(builder, spec).Union());
@@ -47,7 +48,8 @@ TEST(JobSpec, WithImpossibleValuesIsRefusedByName) {
     validate(spec);
   };
   EXPECT_ERROR(with([](JobSpec& s) { s.tensors[1].shape = {-1}; }), UsageError, "\"t1\"");
-  EXPECT_ERROR(with([](JobSpec& s) { s.tensors[1].shape.assign(4, 1L << 32U); }), UsageError, "shape");
+  EXPECT_ERROR(with([](JobSpec& s) { s.tensors[1].shape.assign(4, 1L << 32U); }), UsageError,
+               "shape");
   EXPECT_ERROR(with([](JobSpec& s) { s.tensors[1].name = "t0"; }), UsageError, "two tensors");
   EXPECT_ERROR(with([](JobSpec& s) { s.world_size = 0; }), UsageError, "world size");
   EXPECT_ERROR(with([](JobSpec& s) { s.chunk_bytes = 0; }), UsageError, "chunk size");

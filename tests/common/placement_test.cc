@@ -25,7 +25,8 @@ TEST(Placement, CoversEveryElementOnceAndCutsOnlyAtBlocks) {
       }
       EXPECT_EQ(used, chunk.bytes);
     }
-    for (size_t i = 0; i < covered.size(); ++i) EXPECT_EQ(covered[i], element_count(spec.tensors[i]));
+    for (size_t i = 0; i < covered.size(); ++i)
+      EXPECT_EQ(covered[i], element_count(spec.tensors[i]));
   }
 }
 

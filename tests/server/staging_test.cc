@@ -10,7 +10,8 @@ class StagingTest : public ::testing::Test {
   /// The payload's one byte tells the pushes apart.
   bool push(uint32_t slot, uint32_t attempt, uint32_t revision) {
     const auto mark = static_cast<uint8_t>(10 * attempt + revision);
-    return staging_.add(0, slot, {.attempt = attempt, .revision = revision}, Bytes::copy_of(&mark, 1));
+    return staging_.add(0, slot, {.attempt = attempt, .revision = revision},
+                        Bytes::copy_of(&mark, 1));
   }
 
   /// Wants this revision of attempt 2 from each of the two slots. Returns true if they are there.

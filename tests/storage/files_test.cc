@@ -23,7 +23,8 @@ class Files : public ::testing::Test {
   }
 
   StoredTensors read(const std::string& table, size_t data_bytes) const {
-    const std::string length = std::string(1, static_cast<char>(table.size())) + std::string(7, '\0');
+    const std::string length =
+        std::string(1, static_cast<char>(table.size())) + std::string(7, '\0');
     return read_safetensors(write("file", length + table + std::string(data_bytes, '\0')));
   }
 
@@ -45,7 +46,8 @@ TEST_F(Files, ASafetensorsFileCutAnywhereIsReported) {
 
 TEST_F(Files, ASafetensorsTableThatLiesIsReported) {
   const auto entry = [](const std::string& dtype, const std::string& shape, const std::string& at) {
-    return R"({"a":{"dtype":")" + dtype + R"(","shape":)" + shape + R"(,"data_offsets":)" + at + "}}";
+    return R"({"a":{"dtype":")" + dtype + R"(","shape":)" + shape + R"(,"data_offsets":)" + at +
+           "}}";
   };
   EXPECT_EQ(read(entry("F32", "[2]", "[0,8]"), 8).at("a").shape, std::vector<int64_t>{2});
   EXPECT_ERROR(read(entry("F32", "[3]", "[0,8]"), 8), DataError, "does not fit its shape");

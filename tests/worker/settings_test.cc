@@ -17,7 +17,8 @@ Settings with(const std::map<std::string, std::string>& variables, const Options
 }
 
 TEST(Settings, ComeFromTheArgumentThenTorchrunThenSlurmThenKubernetes) {
-  std::map<std::string, std::string> variables = {{"SLURM_NTASKS", "8"}, {"JOB_COMPLETION_INDEX", "1"}};
+  std::map<std::string, std::string> variables = {{"SLURM_NTASKS", "8"},
+                                                  {"JOB_COMPLETION_INDEX", "1"}};
   EXPECT_EQ(with(variables).rank, 1);
   variables["SLURM_PROCID"] = "2";
   EXPECT_EQ(with(variables).rank, 2);

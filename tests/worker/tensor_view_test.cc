@@ -38,7 +38,8 @@ TEST(Half, ConvertsAsTorchDoes) {
 
 TEST(TensorView, NumbersElementsInRowMajorOrderWhateverTheStrides) {
   std::vector<float> memory(24);
-  const TensorView permuted{.data = memory.data(), .elements = 24, .shape = {2, 3, 4}, .strides = {1, 8, 2}};
+  const TensorView permuted{
+      .data = memory.data(), .elements = 24, .shape = {2, 3, 4}, .strides = {1, 8, 2}};
   std::vector<float> flat(24);
   std::iota(flat.begin(), flat.end(), 0.0F);
   write_elements(permuted, 0, 7, DType::Float32, flat.data());

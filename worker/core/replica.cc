@@ -80,6 +80,9 @@ Replica::Replica(const Options& options, std::vector<TensorSpec> tensors, Optimi
       pusher_(spec_, packer_, [this](OutgoingChunk chunk) { session_->push(std::move(chunk)); }),
       weight_stamps_(spec_.tensors.size()) {
   checked_groups();
+  uint64_t model_bytes = 0;
+  for (const Chunk& chunk : placement_->chunks()) model_bytes += chunk.bytes;
+  keep_freed_memory(2 * model_bytes);
   session_ = std::make_unique<Session>(settings_, spec_, placement_,
                                        [&model] { model.check_interrupt(); });
   push_weights();

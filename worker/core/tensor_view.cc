@@ -12,6 +12,9 @@
 namespace shardstep {
 namespace {
 
+/// One core reads this many places in memory by turns nearly twice as fast as it reads one.
+constexpr size_t kStreams = 8;
+
 /// Calls `visit(offset, stride, done, length)` for each run of the range along the last
 /// dimension. `offset` is where the run starts in memory, and `done` its place in the range.
 template <typename Visit>
@@ -150,9 +153,15 @@ bool all_zero(const TensorView& tensor) {
 }
 
 bool all_finite(std::span<const float> values) {
-  // Adding one to a full exponent carries into the sign bit. The loop has no branch to vectorise.
+  // Adding one to a full exponent carries into the sign bit, so the loops need no branch.
+  const auto carry = [](float value) { return (bits_of(value) & kFloatInfinity) + (1U << 23U); };
+  const size_t length = values.size() / kStreams;
   uint32_t carries = 0;
-  for (const float value : values) carries |= (bits_of(value) & kFloatInfinity) + (1U << 23U);
+  for (size_t i = 0; i < length; ++i) {
+    for (size_t stream = 0; stream < kStreams; ++stream)
+      carries |= carry(values[stream * length + i]);
+  }
+  for (const float value : values.subspan(kStreams * length)) carries |= carry(value);
   return (carries & kFloatSign) == 0;
 }
 
