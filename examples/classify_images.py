@@ -1,4 +1,4 @@
-"""Trains a small CNN on Fashion-MNIST. The lines marked "Shardstep" are all that is not plain torch.
+"""Trains a small CNN on Fashion-MNIST. All but the lines marked "Shardstep" is plain torch.
 
 build/bin/shardstep run --servers 1 --workers 2 -- .venv/bin/python examples/classify_images.py
 """

@@ -91,7 +91,7 @@ class Ddp(Run):
         self.optimizers[0].step()
 
     def start_low_precision(self, model, make_optimizer):
-        """The usual recipe: the optimizer steps float32 copies, which are rounded into the model."""
+        """The usual recipe: float32 copies are stepped, and rounded into the model."""
         self.start(model)
         masters = [p.detach().float() for p in model.parameters()]
         optimizer = make_optimizer(masters)
