@@ -3,12 +3,14 @@ project(shardstep VERSION 0.1.0 LANGUAGES CXX)
 
 set(SHARDSTEP_TORCH AUTO CACHE STRING "Build the LibTorch front end: ON, OFF or AUTO")
 set(SHARDSTEP_PYTHON AUTO CACHE STRING "Build the Python package: ON, OFF or AUTO")
+set(SHARDSTEP_CUDA AUTO CACHE STRING "Build the CUDA path: ON, OFF or AUTO")
 set(SHARDSTEP_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
 option(SHARDSTEP_TESTS "Build the tests and benchmarks" OFF)
 option(SHARDSTEP_WERROR "Treat warnings as errors" OFF)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(BuildSettings)
+include(EnableCuda)
 
 find_package(Threads REQUIRED)
 find_package(cppzmq REQUIRED)
@@ -24,6 +26,7 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 add_subdirectory(common)
 add_subdirectory(storage)
 add_subdirectory(server)
+add_subdirectory(worker/cuda)
 add_subdirectory(worker/core)
 add_subdirectory(deploy/cli)
 

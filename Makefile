@@ -4,6 +4,7 @@ SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 
 CMAKE_FLAGS ?=
+BUNDLE_PYTHON ?= 3.12
 PYTHON_BIN := $(CURDIR)/.venv/bin/python
 # A file that includes LibTorch takes up to 2 GB to compile.
 JOBS ?= $(shell awk -v cores="$$(nproc)" '/MemAvailable/ { n = int($$2 / 2e6); print (n < 1 ? 1 : n < cores ? n : cores) }' /proc/meminfo)
@@ -14,7 +15,7 @@ define compile
 	@cmake --build build --parallel $(JOBS)
 endef
 
-.PHONY: build demo test bench lint format clean build-tests
+.PHONY: build demo test bench gpu-check bundle lint format clean build-tests
 .NOTPARALLEL:
 
 build:
@@ -36,13 +37,19 @@ test: build-tests
 bench: build-tests
 	.venv/bin/python -m tests.bench $(BENCH)
 
+gpu-check: build-tests
+	.venv/bin/python -m tests.gpu
+
+bundle: build-tests
+	deploy/bundle.sh --python "$(BUNDLE_PYTHON)"
+
 lint: build-tests
 	@deploy/setup.sh lint
 	.ci/lint
 
 format:
 	@deploy/setup.sh lint
-	git ls-files -z '*.cc' '*.h' | xargs -0 clang-format -i
+	git ls-files -z '*.cc' '*.cu' '*.h' | xargs -0 clang-format -i
 	.venv/bin/ruff format -q
 
 clean:

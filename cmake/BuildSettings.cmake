@@ -18,15 +18,16 @@ endif()
 
 # Without contraction a multiply and an add are fused only where the code says so, which keeps
 # results the same on every compiler and CPU.
-add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers)
+set(flags -ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers)
 if(SHARDSTEP_WERROR)
   # GCC 12 wrongly gives the restrict warning for "text" + std::string.
-  add_compile_options(-Werror $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+  list(APPEND flags -Werror $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 endif()
 if(SHARDSTEP_SANITIZE)
-  add_compile_options(-fsanitize=${SHARDSTEP_SANITIZE} -fno-sanitize-recover=all -g)
+  list(APPEND flags -fsanitize=${SHARDSTEP_SANITIZE} -fno-sanitize-recover=all -g)
   add_link_options(-fsanitize=${SHARDSTEP_SANITIZE})
 endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 
 # find_package(ARGN), as the ON, OFF or AUTO variable `choice` asks.
 macro(find_optional choice)

@@ -18,6 +18,8 @@ find_path(LibTorch_INCLUDE_DIR torch/csrc/api/include/torch/torch.h HINTS ${torc
 find_library(LibTorch_CPU_LIBRARY torch_cpu HINTS ${torch_package}/lib)
 find_library(LibTorch_C10_LIBRARY c10 HINTS ${torch_package}/lib)
 
+find_library(LibTorch_CUDA_LIBRARY torch_cuda HINTS ${torch_package}/lib)
+
 include(FindPackageHandleStandardArgs)
 find_package_handle_standard_args(LibTorch
   REQUIRED_VARS LibTorch_CPU_LIBRARY LibTorch_C10_LIBRARY LibTorch_INCLUDE_DIR)
@@ -28,4 +30,9 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::LibTorch)
     ${LibTorch_INCLUDE_DIR} ${LibTorch_INCLUDE_DIR}/torch/csrc/api/include)
   target_link_libraries(LibTorch::LibTorch INTERFACE
     ${LibTorch_CPU_LIBRARY} ${LibTorch_C10_LIBRARY})
+  if(LibTorch_CUDA_LIBRARY AND CMAKE_CUDA_COMPILER_LOADED)
+    # It only registers itself and nothing refers to it, so the linker would drop it.
+    target_link_libraries(LibTorch::LibTorch INTERFACE
+      "-Wl,--push-state,--no-as-needed,${LibTorch_CUDA_LIBRARY},--pop-state")
+  endif()
 endif()

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <sys/eventfd.h>
 #include <sys/signalfd.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +12,8 @@
 #include <climits>
 #include <cstdlib>
 #include <fstream>
+#include <map>
+#include <mutex>
 #include <random>
 
 #include <fmt/format.h>
@@ -50,6 +53,26 @@ std::optional<int> SignalQueue::take() const {
   signalfd_siginfo info{};
   if (read(fd(), &info, sizeof info) != sizeof info) return std::nullopt;
   return static_cast<int>(info.ssi_signo);
+}
+
+void keep_from_forked_children(int socket) {
+  // By inode, since the descriptor may be closed and its number used again.
+  static auto& sockets = *new std::map<int, ino_t>();
+  static std::mutex mutex;
+  static const auto inode_of = [](int fd) {
+    struct stat status {};
+    return fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+  };
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); },
+                     [] {
+                       for (const auto& [fd, inode] : sockets) {
+                         if (inode != 0 && inode_of(fd) == inode) close(fd);
+                       }
+                       mutex.unlock();
+                     });
+  const std::lock_guard lock(mutex);
+  sockets[socket] = inode_of(socket);
 }
 
 unsigned usable_cores() {

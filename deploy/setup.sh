@@ -22,7 +22,7 @@ case $purpose in
   build) ;;
   demo) packages+=(dataset-fashion-mnist) ;;
   test | lint)
-    packages+=(dataset-fashion-mnist libgmock-dev libgtest-dev)
+    packages+=(dataset-fashion-mnist libgmock-dev libgtest-dev patchelf)
     requirements+=(deploy/requirements-test.txt)
     if [[ $purpose == lint ]]; then packages+=(clang-format clang-tidy git shellcheck); fi
     ;;

@@ -17,8 +17,8 @@ namespace shardstep {
 /// round's commits into a decision, adds up the global norm, and says when and why the job ends.
 class Coordinator final : public JobRole {
  public:
-  /// `spec` is the first worker's, and has been validated.
-  Coordinator(JobKey key, JobSpec spec, uint32_t first_rank, Effects& effects);
+  /// `job` is the first worker's, and has been validated.
+  Coordinator(JobKey key, JobSpec job, uint32_t first_rank, Effects& effects);
 
   /// Adds a worker, or throws why it cannot join. Before the job starts there is no telling who
   /// is right, so a disagreement then fails the job for everybody.

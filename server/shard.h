@@ -14,7 +14,7 @@ namespace shardstep {
 /// all of them hear the same first cause.
 class Shard final : public JobRole, private ShardStore::Listener {
  public:
-  Shard(JobKey key, JobSpec spec, std::shared_ptr<const Placement> placement, uint32_t index,
+  Shard(JobKey key, JobSpec job, std::shared_ptr<const Placement> placement, uint32_t index,
         Peer coordinator, Effects& effects);
 
   /// Adds a worker. Throws if it does not belong here.

@@ -11,6 +11,12 @@ target_link_libraries(unit-tests PRIVATE
   shardstep_core shardstep_server shardstep_storage GTest::gmock GTest::gtest_main)
 gtest_discover_tests(unit-tests)
 
+add_executable(device-tests gpu/device_test.cc)
+target_link_libraries(device-tests PRIVATE shardstep_core GTest::gmock GTest::gtest_main)
+gtest_discover_tests(device-tests)
+add_executable(bench-copy gpu/copy_rate.cc)
+target_link_libraries(bench-copy PRIVATE shardstep_core)
+
 add_executable(kernel-driver server/kernel_driver.cc)
 target_link_libraries(kernel-driver PRIVATE shardstep_server shardstep_storage)
 

@@ -9,8 +9,6 @@ import threading
 import time
 from pathlib import Path
 
-import psutil
-
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ.get("SHARDSTEP_TEST_BIN", ROOT / "build" / "bin"))
 PATIENCE = 120
@@ -21,7 +19,8 @@ _JOB_VARIABLES = re.compile(r"SHARDSTEP_.*|SLURM_.*|RANK|WORLD_SIZE|JOB_COMPLETI
 
 def clean_environment(**extra):
     inherited = {k: v for k, v in os.environ.items() if not _JOB_VARIABLES.fullmatch(k)}
-    variables = inherited | {"OMP_NUM_THREADS": "1", "PYTHONPATH": ROOT} | extra
+    path = os.pathsep.join(filter(None, [str(ROOT), inherited.get("PYTHONPATH")]))
+    variables = inherited | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path} | extra
     return {name: str(value) for name, value in variables.items() if value is not None}
 
 
@@ -104,9 +103,6 @@ class Process:
         """A line of /proc/PID/status, such as VmHWM, in bytes."""
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) * 1024
-
-    def descendants(self):
-        return psutil.Process(self.pid).children(recursive=True)
 
 
 class Host(contextlib.ExitStack):

@@ -18,7 +18,7 @@
 namespace shardstep {
 namespace {
 
-using std::chrono_literals::operator""s;
+using namespace std::chrono_literals;
 
 /// After a failure, the time that the other workers have to say what they saw and exit.
 constexpr Duration kTimeToReport = 3s;

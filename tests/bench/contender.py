@@ -16,29 +16,36 @@ import shardstep
 from tests.bench import rpc_server
 from tests.bench.workloads import WORKLOADS
 
+DEVICE = os.environ.get("BENCH_DEVICE", "cpu")
+
 
 def stepper(workload, model, optimizer):
     def step():
         optimizer.zero_grad()
-        workload.loss(model).backward()
+        workload.loss(model, DEVICE).backward()
         optimizer.step()
 
     return step
 
 
 def compute_alone(workload, measure):
-    model = workload.model()
+    model = workload.model().to(DEVICE)
 
     def step():
         model.zero_grad()
-        workload.loss(model).backward()
+        workload.loss(model, DEVICE).backward()
 
     measure(step)
 
 
+def one_process(workload, measure):
+    model = workload.model().to(DEVICE)
+    measure(stepper(workload, model, torch.optim.Adam(model.parameters(), fused=True)))
+
+
 def ddp(workload, measure, fused=None, **settings):
     dist.init_process_group("gloo")
-    model = DistributedDataParallel(workload.model(), **settings)
+    model = DistributedDataParallel(workload.model().to(DEVICE), **settings)
     measure(stepper(workload, model, torch.optim.Adam(model.parameters(), fused=fused)))
     dist.barrier()
     dist.destroy_process_group()
@@ -49,13 +56,14 @@ def tuned_ddp(workload, measure):
 
 
 def with_shardstep(workload, measure):
-    model = workload.model()
+    model = workload.model().to(DEVICE)
     with shardstep.DistributedOptimizer(model, torch.optim.Adam(model.parameters())) as optimizer:
         measure(stepper(workload, model, optimizer))
 
 
 KINDS = {
     "compute": compute_alone,
+    "alone": one_process,
     "ddp": ddp,
     "tuned-ddp": tuned_ddp,
     "rpc": rpc_server.take_part,
@@ -70,6 +78,8 @@ def main(kind, workload, warm_up, steps):
         for number in range(int(warm_up) + int(steps)):
             began = time.perf_counter()
             step()
+            if DEVICE == "cuda":
+                torch.cuda.synchronize()
             if number >= int(warm_up) and os.environ["RANK"] == "0":
                 print("step_seconds", time.perf_counter() - began)
 

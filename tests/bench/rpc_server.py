@@ -52,7 +52,7 @@ def train(workload, measure):
 
     def step():
         model.zero_grad()
-        workload.loss(model).backward()
+        workload.loss(model, "cpu").backward()
         for parameter, reply in replies:
             parameter.data = reply.wait()
         replies.clear()

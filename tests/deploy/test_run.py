@@ -80,7 +80,7 @@ def test_sigusr1_is_passed_on_and_stops_nothing(run):
 def test_nothing_is_left_behind_even_after_sigkill(run, tmp_path, victim):
     process = run("setsid sleep 1000 & sleep 1000 & echo ready; wait")
     process.expect(r"(?s)ready.*ready")
-    descendants = process.descendants()
+    descendants = psutil.Process(process.pid).children(recursive=True)
     assert len(descendants) == 1 + 2 + 2 * 3
     assert len(list(tmp_path.iterdir())) == 1
     os.kill(process.pid if victim == "launcher" else descendants[0].pid, signal.SIGKILL)

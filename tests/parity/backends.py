@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -10,18 +11,22 @@ from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
 import shardstep
-from tests.parity.net import CHUNK_BYTES, batches
+from tests.parity.net import CHUNK_BYTES, Net, batches
 
 
 class Run:
     """One rank's run of one case. `net` is what to call, and `model` the plain module."""
 
-    def __init__(self):
+    def __init__(self, device):
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.inputs, self.targets = batches(self.rank)
+        self.device = device
+        self.inputs, self.targets = (tensor.to(device) for tensor in batches(self.rank))
         self.optimizers = []
         self.observed = {}
         """Further tensors that must match."""
+
+    def new_net(self, seed=None):
+        return Net(self.rank if seed is None else seed).to(self.device)
 
     def loss(self, batch, dtype=torch.float32, **arguments):
         outputs = self.net(self.inputs[batch].to(dtype), **arguments)
@@ -44,7 +49,7 @@ class Run:
         for number, optimizer in enumerate(self.optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 result |= {f"state.{number}.{index}.{key}": value for key, value in state.items()}
-        return result
+        return {name: tensor.cpu() for name, tensor in result.items()}
 
 
 class Ddp(Run):
@@ -79,7 +84,7 @@ class Ddp(Run):
             dist.broadcast(parameter.data, 0)
 
     def grad_scaler(self, **settings):
-        return torch.amp.GradScaler("cpu", **settings)
+        return torch.amp.GradScaler(self.device, **settings)
 
     def uneven_inputs(self):
         return self.net.join()
@@ -111,8 +116,8 @@ class Ddp(Run):
 
 
 class Shardstep(Run):
-    def __init__(self, **placement):
-        super().__init__()
+    def __init__(self, device, **placement):
+        super().__init__(device)
         self._placement = placement
 
     def start(self, model, *stock, compiled=False, local_frozen=False, **_ddp_settings):
@@ -145,7 +150,7 @@ class Shardstep(Run):
         self.optimizers[0].job.push_weights()
 
     def grad_scaler(self, **settings):
-        return shardstep.GradScaler("cpu", **settings)
+        return shardstep.GradScaler(self.device, **settings)
 
     @contextlib.contextmanager
     def uneven_inputs(self):
@@ -172,12 +177,37 @@ class Shardstep(Run):
 class Unsynchronised(Shardstep):
     """The control: every rank is a job of its own."""
 
-    def __init__(self):
+    def __init__(self, device):
         job = f"{os.environ['SHARDSTEP_JOB']}-alone-{dist.get_rank()}"
-        super().__init__(job=job, rank=0, world_size=1)
+        super().__init__(device, job=job, rank=0, world_size=1)
 
 
-def run_case(backend, case):
-    run = backend()
-    case(run)
-    return run.finish()
+def run_case(backend, case, *devices):
+    """Ranks take `devices` in turn. Each is "cpu", "cuda", or "test" for the test device."""
+    device = devices[dist.get_rank() % len(devices)] if devices else "cpu"
+    variables = {"SHARDSTEP_TEST_DEVICE": str(len(case.__name__))} if device == "test" else {}
+    # With TF32 or its fastest algorithms, cuDNN would magnify differences in the last bit.
+    exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+    with mock.patch.dict(os.environ, variables), exact:
+        run = backend("cpu" if device == "test" else device)
+        case(run)
+        return run.finish()
+
+
+def assert_close(actual, expected, tolerance):
+    assert actual.keys() == expected.keys()
+    for key, value in expected.items():
+        torch.testing.assert_close(
+            actual[key].double(),
+            value.double(),
+            rtol=0,
+            atol=tolerance,
+            msg=lambda text, key=key: f"{key}: {text}",
+        )
+
+
+def assert_all_match(results, expected, tolerance):
+    """Rank 0 is close to `expected`, and the other ranks equal rank 0."""
+    assert_close(results[0], expected, tolerance)
+    for result in results[1:]:
+        assert_close(result, results[0], 0)

@@ -12,8 +12,6 @@ import torch
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
-from tests.parity.net import Net
-
 STEPS = range(20)
 LONG = range(50)
 CASES = {}
@@ -39,7 +37,7 @@ def sgd(parameters):
 
 
 def begin(run, make_optimizer=sgd, **settings):
-    model = Net(seed=run.rank)
+    model = run.new_net()
     return run.start(model, make_optimizer(model.parameters()), **settings)
 
 
@@ -84,7 +82,7 @@ def fused_and_maximize(run):
 
 @case
 def parameter_groups(run):
-    model = Net(seed=run.rank)
+    model = run.new_net()
     matrices = [p for p in model.parameters() if p.dim() > 1]
     others = [p for p in model.parameters() if p.dim() <= 1]
     groups = [{"params": matrices}, {"params": others, "lr": 0.01, "momentum": 0, "name": "rest"}]
@@ -93,7 +91,7 @@ def parameter_groups(run):
 
 @case
 def added_parameter_group(run):
-    model = Net(seed=run.rank)
+    model = run.new_net()
     early = [p for name, p in model.named_parameters() if not name.startswith("head")]
     optimizer = run.start(model, adam(early))
     run.train(optimizer, STEPS[:10], after_step=model.zero_grad)
@@ -117,7 +115,7 @@ def closure(run):
 
 @case
 def two_optimizers(run):
-    model = Net(seed=run.rank)
+    model = run.new_net()
     body = [p for name, p in model.named_parameters() if not name.startswith("head")]
     optimizers = run.start(model, sgd(body), adam(model.head.parameters()))
     for step in STEPS:
@@ -130,7 +128,7 @@ def two_optimizers(run):
 @case
 def alternating_like_a_gan(run):
     """Each backward also fills the other optimizer's gradients, which zero_grad() must void."""
-    model = Net(seed=run.rank)
+    model = run.new_net()
     body = [p for name, p in model.named_parameters() if not name.startswith("head")]
     optimizers = run.start(model, sgd(body), sgd(model.head.parameters()))
     for step in STEPS:
@@ -151,7 +149,7 @@ def step_scheduler(run):
 
 @case
 def one_cycle_on_the_wrapped_optimizer(run):
-    model = Net(seed=run.rank)
+    model = run.new_net()
     stock = adam(model.parameters())
     scheduler = optim.lr_scheduler.OneCycleLR(stock, max_lr=2e-3, total_steps=len(STEPS) + 1)
     run.train(run.start(model, stock), STEPS, after_step=scheduler.step)
@@ -195,7 +193,7 @@ def pushed_weights(run):
 
 @case
 def unfrozen_later(run):
-    model = Net(seed=run.rank)
+    model = run.new_net()
     model.inner.requires_grad_(False)
     optimizer = run.start(model, adam(model.parameters()))
     run.train(optimizer, STEPS[:10])
@@ -206,7 +204,7 @@ def unfrozen_later(run):
 
 @case
 def frozen_and_local(run):
-    model = Net(seed=0)
+    model = run.new_net(seed=0)
     model.inner.requires_grad_(False)
     run.train(run.start(model, adam(model.parameters()), local_frozen=True), STEPS)
 
@@ -230,7 +228,7 @@ def unused_but_zeroed(run):
 
 @case
 def uneven_inputs(run):
-    model = Net(seed=run.rank)
+    model = run.new_net()
     model.norm.eval()  # Inside join(), DDP takes buffers from the highest rank and not the lowest.
     del model.positives
     model.positives = 0
@@ -318,12 +316,14 @@ def compiled(run):
 @case
 def data_loader_workers(run):
     optimizer = begin(run)
-    data = torch.utils.data.TensorDataset(run.inputs[:10], run.targets[:10])
+    data = torch.utils.data.TensorDataset(run.inputs[:10].cpu(), run.targets[:10].cpu())
     loader = torch.utils.data.DataLoader(data, None, num_workers=2, multiprocessing_context="fork")
     for _epoch in range(2):
         for inputs, targets in loader:
             optimizer.zero_grad()
-            nn.functional.mse_loss(run.net(inputs), targets).backward()
+            nn.functional.mse_loss(
+                run.net(inputs.to(run.device)), targets.to(run.device)
+            ).backward()
             optimizer.step()
 
 
@@ -332,7 +332,7 @@ def data_loader_workers(run):
 
 @case
 def channels_last(run):
-    model = Net(seed=run.rank).to(memory_format=torch.channels_last)
+    model = run.new_net().to(memory_format=torch.channels_last)
     run.train(run.start(model, adam(model.parameters())), STEPS)
     assert not model.conv.weight.is_contiguous()
 
@@ -343,14 +343,14 @@ def rebound_buffer_that_feeds_forward(run):
         module.centre = 0.5 * module.centre + arguments[0].mean(0)
         return (arguments[0] - module.centre,)
 
-    model = Net(seed=run.rank)
-    model.register_buffer("centre", torch.randn(2, 6, 6))
+    model = run.new_net()
+    model.register_buffer("centre", torch.randn(2, 6, 6).to(run.device))
     model.register_forward_pre_hook(recentre)
     run.train(run.start(model, sgd(model.parameters())), STEPS)
 
 
 def low_precision(run, dtype):
-    optimizer = run.start_low_precision(Net(seed=run.rank).to(dtype), sgd)
+    optimizer = run.start_low_precision(run.new_net().to(dtype), sgd)
     run.train(optimizer, STEPS, dtype=dtype)
 
 
@@ -369,7 +369,7 @@ def autocast(run):
     optimizer = begin(run)
     for step in STEPS:
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(run.device, torch.bfloat16):
             loss = run.loss(step)
         loss.backward()
         optimizer.step()
@@ -430,5 +430,16 @@ def grad_scaler_and_stock_clipping(run):
         run.average_gradients()
         unscale()
         nn.utils.clip_grad_norm_(run.model.parameters(), 0.8)
+
+    scaled(run, edit)
+
+
+@case
+def grad_scaler_and_clipping_that_hides_the_overflow(run):
+    def edit(unscale):
+        run.average_gradients()
+        unscale()
+        for parameter in run.model.parameters():
+            parameter.grad.nan_to_num_().clamp_(-0.05, 0.05)
 
     scaled(run, edit)

@@ -3,10 +3,16 @@
 import functools
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
-from tests.parity.backends import Ddp, Shardstep, Unsynchronised, run_case
+from tests.parity.backends import (
+    Ddp,
+    Shardstep,
+    Unsynchronised,
+    assert_all_match,
+    assert_close,
+    run_case,
+)
 from tests.parity.cases import CASES, TOLERANCES
 from tests.parity.net import Net, batches
 from tests.processes import BIN, Host, Process
@@ -20,18 +26,6 @@ def ddp_result(ranks, name):
     return ranks.run(run_case, Ddp, CASES[name])[0]
 
 
-def assert_close(actual, expected, name):
-    assert actual.keys() == expected.keys()
-    for key, value in expected.items():
-        torch.testing.assert_close(
-            actual[key].double(),
-            value.double(),
-            rtol=0,
-            atol=TOLERANCES[name],
-            msg=lambda text, key=key: f"{key}: {text}",
-        )
-
-
 def assert_far(actual, expected, name):
     """The weights alone must show it, so that the case would notice if nothing were averaged."""
     weights = [key for key in expected if key.endswith(".weight")]
@@ -42,11 +36,14 @@ def assert_far(actual, expected, name):
 @pytest.mark.parametrize("name", CASES)
 def test_python_matches_ddp_and_would_not_without_synchronisation(ranks, name):
     expected = ddp_result(ranks, name)
-    results = ranks.run(run_case, Shardstep, CASES[name])
-    assert_close(results[0], expected, name)
-    for result in results[1:]:
-        torch.testing.assert_close(result, results[0], rtol=0, atol=0)
+    assert_all_match(ranks.run(run_case, Shardstep, CASES[name]), expected, TOLERANCES[name])
     assert_far(ranks.run(run_case, Unsynchronised, CASES[name])[0], expected, name)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_workers_on_the_test_device_match_ddp_beside_one_on_the_host(ranks, name):
+    results = ranks.run(run_case, Shardstep, CASES[name], "test", "test", "cpu")
+    assert_all_match(results, ddp_result(ranks, name), TOLERANCES[name])
 
 
 @pytest.fixture(scope="module")
@@ -74,5 +71,5 @@ def test_cpp_matches_ddp_and_would_not_without_synchronisation(ranks, cpp_result
     expected = ddp_result(ranks, name)
     folder = cpp_results(ranks.size)
     for rank in range(ranks.size):
-        assert_close(load_file(folder / f"{name}-{rank}"), expected, name)
+        assert_close(load_file(folder / f"{name}-{rank}"), expected, TOLERANCES[name])
     assert_far(load_file(folder / f"{name}-alone"), expected, name)

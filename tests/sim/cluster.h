@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <random>
+#include <tuple>
 #include <vector>
 
 #include "server/node.h"
@@ -45,7 +46,10 @@ class Cluster {
     bool is_client;
     uint32_t process;
     uint64_t link;
-    auto operator<=>(const End&) const = default;
+    bool operator<(const End& other) const {
+      return std::tie(is_client, process, link) <
+             std::tie(other.is_client, other.process, other.link);
+    }
   };
 
   void connect(End dialler, uint32_t server);

@@ -6,7 +6,7 @@
 namespace shardstep::sim {
 namespace {
 
-using std::chrono_literals::operator""s;
+using namespace std::chrono_literals;
 using ::testing::Contains;
 using ::testing::HasSubstr;
 using Weights = std::vector<std::vector<float>>;

@@ -1,5 +1,6 @@
 """What takes two ranks to go wrong."""
 
+import os
 import signal
 import sys
 import time
@@ -61,6 +62,15 @@ def read_the_state_on_one_rank():
                 assert optimizer.state_dict()["state"][0]["step"] == number
 
 
+def join_with_two_optimizers():
+    first, second = (wrap(nn.Linear(2, 2), name=name) for name in "ab")
+    with pytest.raises(shardstep.UsageError, match="two optimizers"):
+        first.job.join()
+    second.close()
+    first.job.join()
+    first.close()
+
+
 def let_rank_0_run_out_first():
     model = nn.Linear(2, 2)
     model.register_buffer("author", torch.tensor(-1))
@@ -83,6 +93,7 @@ def let_rank_0_run_out_first():
         make_different_calls,
         raise_on_one_rank,
         read_the_state_on_one_rank,
+        join_with_two_optimizers,
         let_rank_0_run_out_first,
     ],
 )
@@ -150,3 +161,22 @@ def all_forget_to_close():
 def test_ranks_that_all_exit_after_the_same_step_lose_nothing(host, servers):
     for process in script(host, servers, "all_forget_to_close"):
         process.succeeds()
+
+
+def die_and_leave_a_forked_child():
+    model = nn.Linear(2, 2)
+    optimizer = wrap(model, timeout=10**6)
+    step(model, optimizer)
+    if shardstep.rank() == 1:
+        if child := os.fork():
+            print("child", child)
+        else:
+            time.sleep(1000)
+        os._exit(1)
+    step(model, optimizer)
+
+
+def test_a_forked_child_does_not_hide_its_parents_death(host, servers):
+    survivor, parent = script(host, servers, "die_and_leave_a_forked_child")
+    host.callback(os.kill, int(parent.expect(r"child (\d+)\n")[1]), signal.SIGKILL)
+    survivor.fails(75, "rank 1 disconnected")

@@ -111,6 +111,73 @@ def test_weights_that_are_swapped_out_and_back_are_no_edit(wrap, model, dtype):
         assert optimizer.job.step == 2
 
 
+def test_an_edit_between_two_backward_passes_is_refused(wrap, model):
+    with wrap(model) as optimizer:
+        backward(model)
+        GRADIENT_EDITS["stock clipping"](model)
+        backward(model)
+        with refused("was edited after backward"):
+            optimizer.step()
+        model.zero_grad()
+        backward(model)
+        optimizer.step()
+
+
+def test_a_repeated_edit_of_one_row_is_caught_before_the_next_full_hash(wrap, model):
+    with wrap(model) as optimizer:
+        train(model, optimizer, 5)
+        with refused("was edited"):
+            for _ in range(60):
+                model.weight.data[3].mul_(0.9)
+                train(model, optimizer)
+
+
+def test_a_parameter_that_a_plain_optimizer_trains_is_refused(wrap, model):
+    plain = optim.SGD([model.weight], lr=0.1)
+    with wrap(model, optim.SGD([model.bias], lr=0.1)) as optimizer:
+        train(model, optimizer, 2)
+        plain.step()
+        with refused('"weight" has a gradient.*not by a DistributedOptimizer'):
+            train(model, optimizer)
+
+
+def test_two_parameters_in_one_memory_are_refused(wrap, model):
+    model.transposed = nn.Parameter(model.weight.detach().t())
+    with refused('"weight" and "transposed" are two parameters in the same memory'):
+        wrap(model)
+
+
+def test_ddps_ignore_list_is_refused(wrap, model):
+    model._ddp_params_and_buffers_to_ignore = ["bias"]
+    with refused("ignore.*bias"):
+        wrap(model)
+
+
+def test_a_second_optimizer_without_a_name_is_told_to_take_one(wrap, model):
+    with wrap(model, job="twice"), refused("its own name="):
+        wrap(nn.Linear(1, 1), job="twice")
+
+
+def test_hooks_run_whichever_optimizer_they_are_put_on(wrap, model):
+    stock, calls = optim.SGD(model.parameters()), []
+    stock.register_step_post_hook(lambda *_: calls.append("step"))
+    with wrap(model, stock) as optimizer:
+        optimizer.register_state_dict_post_hook(lambda *_: calls.append("state"))
+        train(model, optimizer)
+        optimizer.state_dict()
+    assert calls == ["step", "state"]
+
+
+def test_a_batch_given_up_after_clipping_leaves_no_trace(wrap, model):
+    with wrap(model) as optimizer:
+        backward(model)
+        optimizer.clip_grad_norm_(1.0)
+        model.zero_grad()
+        backward(model)
+        optimizer.step()
+        assert optimizer.job.grad_norm is None
+
+
 def test_a_gradient_dropped_or_set_by_hand_is_taken_as_it_is(wrap, model):
     with wrap(model, optim.SGD(model.parameters(), lr=1)) as optimizer:
         weight, bias = model.weight.clone(), model.bias.clone()

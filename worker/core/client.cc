@@ -9,7 +9,7 @@
 namespace shardstep {
 namespace {
 
-using std::chrono_literals::operator""s;
+using namespace std::chrono_literals;
 
 /// A fixed worker makes one attempt at each round.
 constexpr uint32_t kAttempt = 1;

@@ -52,6 +52,9 @@ class Link {
       uint16_t event = 0;
       std::memcpy(&event, frames->header.data(), sizeof event);
       if (event == ZMQ_EVENT_CONNECTED) {
+        int32_t fd = -1;
+        std::memcpy(&fd, frames->header.data() + sizeof event, sizeof fd);
+        keep_from_forked_children(fd);
         client.on_connected(index_);
         was_connected_ = true;
       } else if (event == ZMQ_EVENT_DISCONNECTED) {

@@ -21,8 +21,12 @@ class Connection {
   using Command = std::function<void(Client&, Time)>;
 
   Connection(std::vector<Address> servers, Client client);
-  /// Waits for the Client to stop, so it must have been told to.
-  ~Connection() { thread_.join(); }
+  ~Connection() { join(); }
+
+  /// Waits for the Client to stop, so it must have been told to. Later commands are never run.
+  void join() {
+    if (thread_.joinable()) thread_.join();
+  }
 
   void post(Command command);
   /// The next event, or nothing after `patience`.

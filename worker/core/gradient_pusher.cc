@@ -8,17 +8,29 @@
 
 namespace shardstep {
 
-GradientPusher::GradientPusher(const JobSpec& spec, const Packer& packer, Send send)
+GradientPusher::GradientPusher(const JobSpec& spec, Packer& packer, Packer::Send send)
     : spec_(spec),
       packer_(packer),
       send_(std::move(send)),
       chunks_(packer.placement().chunks().size()),
       gradients_(spec.tensors.size()),
       stamps_(spec.tensors.size()),
-      fresh_(spec.tensors.size()) {}
+      fresh_(spec.tensors.size()),
+      edited_(spec.tensors.size()) {}
 
-void GradientPusher::on_gradient(uint32_t tensor, TensorView gradient, bool hold, bool audit) {
-  stamps_[tensor] = Stamp(gradient, audit);
+bool GradientPusher::before_gradient(uint32_t tensor, const TensorView& gradient) {
+  if (!stamps_[tensor] || is_as_backward_left_it(tensor, gradient)) return false;
+  edited_[tensor] = !is_cleared(gradient);
+  return !edited_[tensor];
+}
+
+// Dropping or zeroing a gradient is the one edit that means the same before and after the average.
+bool GradientPusher::is_cleared(const TensorView& gradient) const {
+  return !gradient || all_zero(packer_.whole_on_host(gradient));
+}
+
+void GradientPusher::on_gradient(uint32_t tensor, TensorView gradient, bool hold, int64_t step) {
+  stamps_[tensor] = Stamp(packer_, gradient, step);
   replace(tensor, std::move(gradient));
   if (hold || fresh_[tensor]) return;
   fresh_[tensor] = true;
@@ -36,28 +48,27 @@ void GradientPusher::replace(uint32_t tensor, TensorView gradient) {
 // A later backward may add to a gradient while its memory is being sent. That push is torn, and
 // also void: the hook of that backward gives the chunk a new revision.
 void GradientPusher::push(uint32_t chunk) {
-  Bytes payload = packer_.pack(chunk, gradients_);
-  chunks_[chunk] = {.revision = next_revision(),
-                    .non_finite = packer_.find_non_finite(chunk, payload)};
+  chunks_[chunk] = {.revision = next_revision()};
   for (const Segment& segment : packer_.placement().chunks()[chunk].segments) {
     fresh_[segment.tensor] = false;
   }
-  send_({chunk, chunks_[chunk].revision, std::move(payload)});
+  packer_.pack(chunk, chunks_[chunk].revision, gradients_, send_);
 }
 
 bool GradientPusher::is_as_backward_left_it(uint32_t tensor, const TensorView& gradient) const {
   const auto& stamp = stamps_[tensor];
-  return stamp && gradient && gradient.data == gradients_[tensor].data && stamp->matches(gradient);
+  return stamp && gradient && gradient.data == gradients_[tensor].data &&
+         stamp->matches(packer_, gradient);
 }
 
 void GradientPusher::complete(std::span<const TensorView> gradients, msg::Commit& commit) {
   std::vector<uint32_t> changed;
   for (uint32_t tensor = 0; tensor < gradients.size(); ++tensor) {
     const TensorView& gradient = gradients[tensor];
-    if (is_as_backward_left_it(tensor, gradient) || (!gradient && !gradients_[tensor])) continue;
-    // Dropping or zeroing a gradient is the one edit that means the same before and after the
-    // average. One that backward never touched was set by hand, and is averaged as it is.
-    if (stamps_[tensor] && gradient && !all_zero(gradient)) {
+    if (!edited_[tensor] && is_as_backward_left_it(tensor, gradient)) continue;
+    if (!gradient && !gradients_[tensor]) continue;
+    // A gradient that backward never touched was set by hand, and is averaged as it is.
+    if (stamps_[tensor] && !is_cleared(gradient)) {
       throw UsageError(fmt::format(
           "the gradient of {} was edited after backward. Under DDP that would edit the average, "
           "and here .grad is only this worker's. To clip, call optimizer.clip_grad_norm_(). For "
@@ -77,7 +88,10 @@ void GradientPusher::complete(std::span<const TensorView> gradients, msg::Commit
     if (std::none_of(segments.begin(), segments.end(), is_present)) continue;
     if (chunks_[chunk].revision == 0) push(chunk);
     commit.revisions[chunk] = chunks_[chunk].revision;
-    if (commit.non_finite < 0) commit.non_finite = chunks_[chunk].non_finite;
+  }
+  packer_.flush();
+  for (uint32_t chunk = 0; chunk < chunks_.size() && commit.non_finite < 0; ++chunk) {
+    if (commit.revisions[chunk] != 0) commit.non_finite = packer_.non_finite(chunk);
   }
 }
 
@@ -85,6 +99,7 @@ void GradientPusher::forget() {
   std::fill(chunks_.begin(), chunks_.end(), ChunkState());
   std::fill(gradients_.begin(), gradients_.end(), TensorView());
   std::fill(stamps_.begin(), stamps_.end(), std::nullopt);
+  std::fill(edited_.begin(), edited_.end(), false);
   std::fill(fresh_.begin(), fresh_.end(), false);
 }
 

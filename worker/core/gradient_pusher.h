@@ -17,14 +17,16 @@ namespace shardstep {
 /// revisions in the commit count. So accumulation is right whenever and however often hooks fire.
 class GradientPusher {
  public:
-  using Send = std::function<void(OutgoingChunk)>;
-
   /// `spec` and `packer` must outlive it.
-  GradientPusher(const JobSpec& spec, const Packer& packer, Send send);
+  GradientPusher(const JobSpec& spec, Packer& packer, Packer::Send send);
+
+  /// Backward is about to add to `gradient`, which may be null. Returns true if the script has
+  /// dropped or zeroed what an earlier backward left there.
+  bool before_gradient(uint32_t tensor, const TensorView& gradient);
 
   /// Backward has just added to a gradient. Unless `hold` is set, this pushes the chunks that it
   /// completes.
-  void on_gradient(uint32_t tensor, TensorView gradient, bool hold, bool audit);
+  void on_gradient(uint32_t tensor, TensorView gradient, bool hold, int64_t step);
 
   /// Pushes whatever of `gradients` the shards lack, and describes them in `commit`. Throws
   /// UsageError, and changes nothing, for a gradient that was edited after backward.
@@ -43,22 +45,24 @@ class GradientPusher {
     uint32_t revision = 0;
     /// The tensors that backward has reached since the last push.
     uint32_t fresh = 0;
-    int32_t non_finite = -1;
   };
 
   void push(uint32_t chunk);
   void replace(uint32_t tensor, TensorView gradient);
   bool is_as_backward_left_it(uint32_t tensor, const TensorView& gradient) const;
+  bool is_cleared(const TensorView& gradient) const;
 
   const JobSpec& spec_;
-  const Packer& packer_;
-  Send send_;
+  Packer& packer_;
+  Packer::Send send_;
   uint32_t revision_ = 0;
   std::vector<ChunkState> chunks_;
   // Per tensor. Holding a gradient also keeps a later one from taking its address.
   std::vector<TensorView> gradients_;
   std::vector<std::optional<Stamp>> stamps_;
   std::vector<bool> fresh_;
+  /// Whether it was edited between two backward passes.
+  std::vector<bool> edited_;
 };
 
 }  // namespace shardstep

@@ -15,7 +15,7 @@ UsageError unsupported_dtype(const std::string& name, const std::string& dtype) 
 
 UsageError unsupported_device(const std::string& name, const std::string& device) {
   return UsageError(
-      fmt::format("{} is on {}, and this release trains on the CPU only. Move the model there.",
+      fmt::format("{} is on {}, and Shardstep trains on the CPU or on CUDA. Move the model there.",
                   quote(name), device));
 }
 

@@ -16,6 +16,8 @@ struct Groups {
   std::vector<Hyperparameters> settings;
   /// Per tensor: its place in `settings`, or -1 if the optimizer does not have it.
   std::vector<int32_t> of_tensor;
+  /// The parameters that the optimizer does not have, but that have a gradient.
+  std::vector<uint32_t> strays;
 };
 
 /// What a front end gives the core: a model and its optimizer. Tensors are numbered as in the

@@ -9,62 +9,20 @@
 #include <fmt/format.h>
 
 #include "common/text.h"
+#include "worker/core/job_checks.h"
+#include "worker/core/staged_packer.h"
+#include "worker/core/test_device.h"
 
 namespace shardstep {
 namespace {
 
-JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<TensorSpec> tensors,
-                     OptimizerKind optimizer, Model& model) {
-  JobSpec spec{.name = settings.job,
-               .tensors = std::move(tensors),
-               .optimizer = optimizer,
-               .world_size = settings.world_size,
-               .chunk_bytes = settings.chunk_bytes,
-               .timeout_ms = settings.timeout_ms,
-               .server_ids = std::vector<uint64_t>(settings.servers.size())};
-  for (const Address& server : settings.servers) spec.addresses.push_back(server.str());
-
-  const Groups groups = model.groups();
-  for (size_t i = 0; i < spec.tensors.size(); ++i) {
-    TensorKind& kind = spec.tensors[i].kind;
-    if (kind == TensorKind::Frozen && local_frozen) kind = TensorKind::Local;
-    // Another optimizer may train it, so it cannot be local; but this job is unlikely to.
-    if (kind == TensorKind::Parameter && groups.of_tensor[i] < 0) kind = TensorKind::Frozen;
-  }
-  validate(spec);
-  const std::vector<TensorView> values = model.values();
-  for (size_t i = 0; i < spec.tensors.size(); ++i) {
-    if (spec.tensors[i].kind == TensorKind::Local) spec.tensors[i].hash = hash_all(values[i]);
-  }
-  return spec;
-}
-
-/// The core reads and writes by the manifest's sizes, so every view must pass this first.
-void check_view(const TensorSpec& tensor, const TensorView& view, bool is_value) {
-  const bool widens =
-      view.dtype == DType::Float32 || view.dtype == DType::Float16 || view.dtype == DType::BFloat16;
-  if (view && view.elements == element_count(tensor) && view.shape.size() <= limits::kDimensions &&
-      (is_value ? view.dtype == tensor.dtype : widens)) {
-    return;
-  }
-  throw UsageError(fmt::format(
-      "{} was {} {} when the optimizer was made, and now {} {}. {}", quote(tensor.name),
-      dtype_name(tensor.dtype), format_shape(tensor.shape),
-      is_value ? "it is" : "its gradient or state is",
-      view ? fmt::format("{} with {} elements", dtype_name(view.dtype), view.elements) : "gone",
-      tensor.kind == TensorKind::Buffer
-          ? "Keep buffers at one size, or turn broadcast_buffers off."
-          : "Convert and resize the model before making the optimizer."));
-}
-
-void check_gradient(const TensorSpec& tensor, const TensorView& gradient) {
-  if (tensor.kind == TensorKind::Local) {
-    throw UsageError(fmt::format(
-        "{} has a gradient, but it was frozen at the start and local_frozen kept it off the "
-        "servers. Turn local_frozen off to train it later.",
-        quote(tensor.name)));
-  }
-  check_view(tensor, gradient, false);
+std::unique_ptr<Packer> make_packer(const Settings& settings, int device,
+                                    const std::shared_ptr<const Placement>& placement) {
+  if (device >= 0) return std::make_unique<StagedPacker>(placement, open_cuda_device(device));
+  if (!settings.test_device_seed) return std::make_unique<HostPacker>(placement);
+  say("SHARDSTEP_TEST_DEVICE is set, so tensors take a slow path that is only for tests.");
+  return std::make_unique<StagedPacker>(
+      placement, std::make_shared<TestDevice>(*settings.test_device_seed + settings.rank));
 }
 
 }  // namespace
@@ -73,35 +31,53 @@ Replica::Replica(const Options& options, std::vector<TensorSpec> tensors, Optimi
                  Model& model)
     : process_(getpid()),
       settings_(options),
+      neighbours_(settings_),
       model_(model),
-      spec_(describe_job(settings_, options.local_frozen, std::move(tensors), optimizer, model)),
+      spec_(describe_job(settings_, options.local_frozen, std::move(tensors), optimizer,
+                         model.groups())),
+      device_(model.values().front().device),
       placement_(std::make_shared<Placement>(spec_)),
-      packer_(placement_),
-      pusher_(spec_, packer_, [this](OutgoingChunk chunk) { session_->push(std::move(chunk)); }),
-      weight_stamps_(spec_.tensors.size()) {
-  checked_groups();
+      send_([this](OutgoingChunk chunk) { session_->push(std::move(chunk)); }),
+      packer_(make_packer(settings_, device_, placement_)),
+      state_packer_(placement_),
+      pusher_(spec_, *packer_, send_),
+      guard_(spec_, *packer_, neighbours_) {
+  const std::vector<TensorView> values = checked_values();
+  check_no_overlap(spec_, values);
+  guard_.claim(values, checked_groups());
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (spec_.tensors[i].kind != TensorKind::Local) continue;
+    spec_.tensors[i].hash = hash_all(packer_->whole_on_host(values[i]));
+  }
   uint64_t model_bytes = 0;
   for (const Chunk& chunk : placement_->chunks()) model_bytes += chunk.bytes;
   keep_freed_memory(2 * model_bytes);
+
   session_ = std::make_unique<Session>(settings_, spec_, placement_,
                                        [&model] { model.check_interrupt(); });
   push_weights();
 }
 
 Replica::~Replica() {
-  // A forked child has the sockets but not their threads, and must leave both alone.
-  if (is_forked()) static_cast<void>(session_.release());
+  // A forked child has the sockets and streams but not their threads, and must leave all alone.
+  if (!is_forked()) return;
+  static_cast<void>(session_.release());
+  static_cast<void>(packer_.release());
 }
 
 bool Replica::is_forked() const { return getpid() != process_; }
 
-std::unique_lock<CallMutex> Replica::enter() {
+std::unique_lock<CallMutex> Replica::lock_in_parent() {
   if (is_forked()) {
     throw UsageError(
         "this optimizer was made in another process, before a fork. Make it inside the process "
         "that trains with it.");
   }
-  std::unique_lock lock(mutex_);
+  return std::unique_lock(mutex_);
+}
+
+std::unique_lock<CallMutex> Replica::enter() {
+  auto lock = lock_in_parent();
   session_->check_open();
   return lock;
 }
@@ -112,8 +88,11 @@ std::optional<double> Replica::grad_norm() const {
 }
 
 std::string Replica::digest() {
+  const auto lock = lock_in_parent();
   std::vector<uint64_t> hashes;
-  for (const TensorView& value : checked_values()) hashes.push_back(hash_all(value));
+  for (const TensorView& value : checked_values()) {
+    hashes.push_back(hash_all(packer_->whole_on_host(value)));
+  }
   return fmt::format(
       "{:016x}",
       hash_all({.data = hashes.data(), .dtype = DType::Int64, .elements = hashes.size()}));
@@ -122,14 +101,24 @@ std::string Replica::digest() {
 // ---- Between steps
 // -------------------------------------------------------------------------------
 
+void Replica::before_gradient(uint32_t tensor, const TensorView& gradient) {
+  if (is_forked()) return;
+  const std::lock_guard lock(mutex_);
+  if (session_->is_over()) return;
+  if (gradient) check_gradient(spec_.tensors.at(tensor), gradient, device_);
+  // The script has given up a batch through the model's zero_grad().
+  if (pusher_.before_gradient(tensor, gradient)) requests_ = {};
+}
+
 void Replica::on_gradient(uint32_t tensor, TensorView gradient) {
   if (is_forked()) return;
   const std::lock_guard lock(mutex_);
   if (session_->is_over() || !gradient) return;
-  check_gradient(spec_.tensors.at(tensor), gradient);
+  check_gradient(spec_.tensors.at(tensor), gradient, device_);
   requests_.averaged = false;
+  requests_.overflowed = -1;
   requests_.backward_came_after = requests_.max_norm || requests_.loss_scale;
-  pusher_.on_gradient(tensor, std::move(gradient), holding_, is_audited(steps_));
+  pusher_.on_gradient(tensor, std::move(gradient), holding_, steps_);
 }
 
 void Replica::forget_gradients() {
@@ -165,20 +154,21 @@ void Replica::take_step(std::optional<int64_t> samples) {
   const auto lock = enter();
   const std::vector<TensorView> values = checked_values();
   Groups groups = checked_groups();
-  refuse_edited_weights(values, groups);
+  guard_.check(values, groups, *session_);
   msg::Commit commit = commit_gradients(Operation::Step, model_.gradients(), samples);
   commit.groups = std::move(groups.settings);
   commit.group_of = std::move(groups.of_tensor);
   commit.max_norm = requests_.max_norm.value_or(-1);
+  // A scaler must back off even if clipping by value has hidden the overflow.
+  if (requests_.loss_scale && commit.non_finite < 0) commit.non_finite = requests_.overflowed;
 
   std::vector<TensorView> buffer_values(values.size());
   for (size_t i = 0; i < values.size(); ++i) {
     if (spec_.tensors[i].kind == TensorKind::Buffer) buffer_values[i] = values[i];
   }
-  std::vector<OutgoingChunk> buffers = pack_all(buffer_values, commit);
-  if (rank() == 0) {
-    for (OutgoingChunk& chunk : std::exchange(buffers, {})) session_->push(std::move(chunk));
-  }
+  std::vector<OutgoingChunk> buffers;
+  const auto keep = [&](OutgoingChunk chunk) { buffers.push_back(std::move(chunk)); };
+  pack_all(*packer_, buffer_values, commit, rank() == 0 ? send_ : keep);
 
   const Requests requests = std::exchange(requests_, {});
   const msg::Done done = update_values(std::move(commit), std::move(buffers), values);
@@ -197,14 +187,16 @@ void Replica::average_gradients(std::optional<int64_t> samples) {
   std::vector<TensorView> gradients = model_.gradients();
   msg::Commit commit = commit_gradients(Operation::Average, gradients, samples);
   run_round(std::move(commit), {}, [&](const IncomingChunk& chunk) {
-    packer_.for_each_changed(chunk, [&](const Segment& segment) {
-      TensorView& gradient = gradients[segment.tensor];
-      if (!gradient) {
-        gradient = model_.create_gradient(segment.tensor);
-        check_gradient(spec_.tensors[segment.tensor], gradient);
+    for (const Segment& segment : packer_->changed_segments(chunk)) {
+      if (!all_finite({chunk.payload.at<float>(segment.offset), segment.count})) {
+        requests_.overflowed = static_cast<int32_t>(segment.tensor);
       }
-      packer_.unpack(chunk, segment, gradient);
-    });
+      TensorView& gradient = gradients[segment.tensor];
+      if (gradient) continue;
+      gradient = model_.create_gradient(segment.tensor);
+      check_gradient(spec_.tensors[segment.tensor], gradient, device_);
+    }
+    packer_->unpack(chunk, gradients);
   });
   pusher_.forget();
   requests_.averaged = true;
@@ -215,19 +207,22 @@ void Replica::push_weights() {
   const auto lock = enter();
   const std::vector<TensorView> values = checked_values();
   msg::Commit commit = new_commit(Operation::SetWeights);
-  if (rank() == 0) {
-    for (OutgoingChunk& chunk : pack_all(values, commit)) session_->push(std::move(chunk));
-  }
+  if (rank() == 0) pack_all(*packer_, values, commit, send_);
   update_values(std::move(commit), {}, values);
   if (rank() != 0) return;
-  for (size_t i = 0; i < values.size(); ++i)
-    weight_stamps_[i] = Stamp(values[i], is_audited(steps_));
+  for (size_t i = 0; i < values.size(); ++i) guard_.accept(i, values[i], steps_);
 }
 
 void Replica::join() {
   const auto lock = enter();
   const std::vector<TensorView> values = checked_values();
-  refuse_edited_weights(values, checked_groups());
+  guard_.check(values, checked_groups(), *session_);
+  if (world_size() > 1 && neighbours_.has_sibling()) {
+    throw UsageError(
+        "join() cannot follow two optimizers at once: the other ranks would wait for the second "
+        "for ever. Give every rank the same number of steps, or close() the other optimizer "
+        "first.");
+  }
   follow_others(Operation::Join, values);
 }
 
@@ -236,6 +231,7 @@ void Replica::close() {
   const auto lock = enter();
   follow_others(Operation::Close, checked_values());
   closed_ = true;
+  neighbours_.leave();
   pusher_.forget();
 }
 
@@ -254,6 +250,7 @@ void Replica::abandon(const std::string& did) noexcept {
   // A thread that is waiting in a call holds the lock, and leaving must not wait for it.
   if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
     session_->abandon(did);
+    neighbours_.leave();
     pusher_.forget();
   }
 }
@@ -265,16 +262,15 @@ std::vector<uint64_t> Replica::read_state(
   const auto names = state_array_names(spec_.optimizer);
   for (size_t array = 0; array < kStateArrays && !names[array].empty(); ++array) {
     std::vector<TensorView> views(spec_.tensors.size());
-    const auto view_of = [&](uint32_t tensor) -> const TensorView& {
-      if (!views[tensor])
-        check_view(spec_.tensors[tensor], views[tensor] = create(tensor, array), false);
-      return views[tensor];
+    const auto need = [&](uint32_t tensor) {
+      if (views[tensor]) return;
+      views[tensor] = create(tensor, array);
+      check_state(spec_.tensors[tensor], views[tensor]);
     };
     const msg::Done done =
         session_->fetch({.array = static_cast<int>(array)}, [&](const IncomingChunk& chunk) {
-          packer_.for_each_changed(chunk, [&](const Segment& segment) {
-            packer_.unpack(chunk, segment, view_of(segment.tensor));
-          });
+          for (const Segment& segment : state_packer_.changed_segments(chunk)) need(segment.tensor);
+          state_packer_.unpack(chunk, views);
         });
     expect(done.index && done.index->arrays.size() == views.size() &&
                done.index->steps.size() == views.size(),
@@ -282,7 +278,7 @@ std::vector<uint64_t> Replica::read_state(
     index = *done.index;
     // An empty tensor has state too, though it is in no chunk.
     for (uint32_t tensor = 0; tensor < views.size(); ++tensor) {
-      if (has_array(index.arrays[tensor], array)) view_of(tensor);
+      if (has_array(index.arrays[tensor], array)) need(tensor);
     }
   }
   return index.steps;
@@ -294,7 +290,7 @@ void Replica::write_state(const OptimizerState& state) {
   for (size_t array = 0; array < kStateArrays; ++array) {
     for (size_t i = 0; i < spec_.tensors.size(); ++i) {
       if (!state.arrays[array].at(i) || spec_.tensors[i].kind == TensorKind::Local) continue;
-      check_view(spec_.tensors[i], state.arrays[array][i], false);
+      check_state(spec_.tensors[i], state.arrays[array][i]);
       index.arrays[i] |= 1U << array;
     }
   }
@@ -302,9 +298,7 @@ void Replica::write_state(const OptimizerState& state) {
     msg::Commit commit = new_commit(Operation::SetState);
     commit.array = static_cast<uint8_t>(array);
     commit.index = std::make_unique<StateIndex>(index);
-    if (rank() == 0) {
-      for (auto& chunk : pack_all(state.arrays[array], commit)) session_->push(std::move(chunk));
-    }
+    if (rank() == 0) pack_all(state_packer_, state.arrays[array], commit, send_);
     run_round(std::move(commit), {}, [](const IncomingChunk&) {});
   }
 }
@@ -314,8 +308,9 @@ void Replica::write_state(const OptimizerState& state) {
 
 std::vector<TensorView> Replica::checked_values() {
   std::vector<TensorView> values = model_.values();
-  for (size_t i = 0; i < spec_.tensors.size(); ++i)
-    check_view(spec_.tensors[i], values.at(i), true);
+  for (size_t i = 0; i < spec_.tensors.size(); ++i) {
+    check_value(spec_.tensors[i], values.at(i), device_);
+  }
   return values;
 }
 
@@ -347,7 +342,7 @@ msg::Commit Replica::commit_gradients(Operation operation, std::span<const Tenso
         "gradient at the step. Call them once, after the last backward.");
   }
   for (size_t i = 0; i < gradients.size(); ++i) {
-    if (gradients[i]) check_gradient(spec_.tensors.at(i), gradients[i]);
+    if (gradients[i]) check_gradient(spec_.tensors.at(i), gradients[i], device_);
   }
   msg::Commit commit = new_commit(operation);
   commit.averaged = requests_.averaged;
@@ -357,24 +352,32 @@ msg::Commit Replica::commit_gradients(Operation operation, std::span<const Tenso
   return commit;
 }
 
-std::vector<OutgoingChunk> Replica::pack_all(std::span<const TensorView> tensors,
-                                             msg::Commit& commit) {
-  std::vector<OutgoingChunk> chunks;
+void Replica::pack_all(Packer& packer, std::span<const TensorView> tensors, msg::Commit& commit,
+                       const Packer::Send& send) {
   for (size_t tensor = 0; tensor < tensors.size(); ++tensor) {
     if (!tensors[tensor]) continue;
     commit.present[tensor] = 1;
     for (const uint32_t chunk : placement_->of_tensor(tensor)) {
       if (commit.revisions[chunk] != 0) continue;
       commit.revisions[chunk] = pusher_.next_revision();
-      chunks.push_back({chunk, commit.revisions[chunk], packer_.pack(chunk, tensors)});
+      packer.pack(chunk, commit.revisions[chunk], tensors, send);
     }
   }
-  return chunks;
+  packer.flush();
 }
 
 msg::Done Replica::run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers,
                              const Session::OnChunk& on_chunk) {
-  msg::Done done = session_->commit(std::move(commit), std::move(buffers), on_chunk);
+  packer_->flush();  // A push that came after the commit would count towards the next round.
+  msg::Done done;
+  try {
+    done = session_->commit(std::move(commit), std::move(buffers), on_chunk);
+  } catch (...) {
+    packer_->finish_unpacking();  // The program may free the tensors now.
+    neighbours_.leave();
+    throw;
+  }
+  packer_->finish_unpacking();
   pusher_.start_round();
   return done;
 }
@@ -384,19 +387,18 @@ msg::Done Replica::update_values(msg::Commit commit, std::vector<OutgoingChunk> 
   std::vector<uint32_t> written;
   msg::Done done =
       run_round(std::move(commit), std::move(buffers), [&](const IncomingChunk& chunk) {
-        packer_.for_each_changed(chunk, [&](const Segment& segment) {
-          packer_.unpack(chunk, segment, values[segment.tensor]);
-          // DDP leaves buffers' version counts alone, so that an earlier forward stays usable.
-          if (segment.first == 0 && spec_.tensors[segment.tensor].kind != TensorKind::Buffer) {
-            written.push_back(segment.tensor);
-          }
-        });
+        packer_->unpack(chunk, values);
+        // DDP leaves buffers' version counts alone, so that an earlier forward stays usable.
+        if (placement_->chunks()[chunk.data.chunk].is_buffer) return;
+        for (const Segment& segment : packer_->changed_segments(chunk)) {
+          if (segment.first == 0) written.push_back(segment.tensor);
+        }
       });
   if (done.operation == Operation::Step) ++steps_;
   if (written.empty()) return done;
   model_.mark_written(written);
   const std::vector<TensorView> marked = checked_values();
-  for (const uint32_t i : written) weight_stamps_[i] = Stamp(marked[i], is_audited(steps_));
+  for (const uint32_t i : written) guard_.accept(i, marked[i], steps_);
   return done;
 }
 
@@ -407,38 +409,6 @@ void Replica::record_step(const msg::Done& done, bool overflow_is_expected) {
   if (skipped_ && !overflow_is_expected && std::has_single_bit(++unexpected_skips_)) {
     say(fmt::format("{}: step {} was skipped, because {}. Steps skipped so far: {}.",
                     job_label(spec_), steps_ - 1, printable(done.skipped), unexpected_skips_));
-  }
-}
-
-// The next weights from the servers would overwrite an edit. A parameter that was only put back as
-// it was, after evaluating with averaged weights say, is fine, so the servers' copy has the last
-// word.
-void Replica::refuse_edited_weights(std::span<const TensorView> values, const Groups& groups) {
-  std::vector<bool> suspect(values.size());
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (groups.of_tensor[i] < 0 || values[i].elements == 0) continue;
-    suspect[i] = !weight_stamps_[i].matches(values[i]);
-    if (!suspect[i]) weight_stamps_[i].relax();
-  }
-  if (std::find(suspect.begin(), suspect.end(), true) == suspect.end()) return;
-
-  size_t edited = values.size();
-  session_->fetch({}, [&](const IncomingChunk& chunk) {
-    packer_.for_each_changed(chunk, [&](const Segment& segment) {
-      if (suspect[segment.tensor] && !packer_.matches(chunk, segment, values[segment.tensor])) {
-        edited = std::min<size_t>(edited, segment.tensor);
-      }
-    });
-  });
-  if (edited < values.size()) {
-    throw UsageError(fmt::format(
-        "{} was edited on rank {} after the optimizer was made, and the servers' weights would "
-        "overwrite the edit. Load weights before making the optimizer, or call "
-        "optimizer.job.push_weights() on every rank after editing them.",
-        quote(spec_.tensors[edited].name), rank()));
-  }
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (suspect[i]) weight_stamps_[i] = Stamp(values[i], false);
   }
 }
 

@@ -14,11 +14,12 @@
 #include "worker/core/gradient_pusher.h"
 #include "worker/core/model.h"
 #include "worker/core/session.h"
+#include "worker/core/weight_guard.h"
 
 namespace shardstep {
 
 /// Optimizer state as a front end holds it: for each array, one view per tensor, null where the
-/// tensor lacks that array.
+/// tensor lacks that array. It is on the host, wherever the model is.
 struct OptimizerState {
   explicit OptimizerState(size_t tensors) : steps(tensors) {
     arrays.fill(std::vector<TensorView>(tensors));
@@ -50,7 +51,8 @@ class Replica final : public Job {
   void join() override;
   void push_weights() override;
 
-  /// From autograd's hook, after it has added to a gradient. Never waits for the network.
+  // From autograd's hooks, before and after it adds to a gradient. They never wait for the network.
+  void before_gradient(uint32_t tensor, const TensorView& gradient);
   void on_gradient(uint32_t tensor, TensorView gradient);
   /// While set, gradients stay here until the step. Returns the previous setting.
   bool hold_gradients(bool hold) { return holding_.exchange(hold); }
@@ -75,7 +77,6 @@ class Replica final : public Job {
   void close();
   /// Leaves without joining: see Session::abandon().
   void abandon(const std::string& did) noexcept;
-  bool is_closed() const { return closed_; }
 
  private:
   /// What the script has asked for since the gradients were last zeroed or applied.
@@ -84,9 +85,13 @@ class Replica final : public Job {
     std::optional<double> loss_scale;
     bool averaged = false;
     bool backward_came_after = false;
+    /// A tensor whose average was not finite, whatever the script has made of it since, or -1.
+    int32_t overflowed = -1;
   };
 
-  /// Takes the lock, and throws if the job is over or this is a forked child.
+  /// Takes the lock, or throws in a forked child.
+  std::unique_lock<CallMutex> lock_in_parent();
+  /// The same, and throws if the job is over.
   std::unique_lock<CallMutex> enter();
   bool is_forked() const;
 
@@ -95,31 +100,37 @@ class Replica final : public Job {
   msg::Commit new_commit(Operation operation) const;
   msg::Commit commit_gradients(Operation operation, std::span<const TensorView> gradients,
                                std::optional<int64_t> samples);
-  /// Packs the chunks that have any of `tensors`, and enters them in `commit`.
-  std::vector<OutgoingChunk> pack_all(std::span<const TensorView> tensors, msg::Commit& commit);
+  /// Sends the chunks that have any of `tensors`, and enters them in `commit`.
+  void pack_all(Packer& packer, std::span<const TensorView> tensors, msg::Commit& commit,
+                const Packer::Send& send);
   msg::Done run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers,
                       const Session::OnChunk& on_chunk);
   /// Runs a round whose results go into `values`.
   msg::Done update_values(msg::Commit commit, std::vector<OutgoingChunk> buffers,
                           std::span<const TensorView> values);
   void record_step(const msg::Done& done, bool overflow_is_expected);
-  void refuse_edited_weights(std::span<const TensorView> values, const Groups& groups);
+
   void follow_others(Operation until, std::span<const TensorView> values);
 
   const pid_t process_;
   const Settings settings_;
+  Neighbours neighbours_;
   Model& model_;
-  const JobSpec spec_;
+  JobSpec spec_;
+  /// As TensorView::device, for all of the model.
+  const int device_;
   const std::shared_ptr<const Placement> placement_;
-  const Packer packer_;
 
   CallMutex mutex_;
+  /// Outlives `packer_`, whose thread sends through it.
+  std::unique_ptr<Session> session_;
+  const Packer::Send send_;
+  std::unique_ptr<Packer> packer_;
+  HostPacker state_packer_;
   GradientPusher pusher_;
   Requests requests_;
-  /// Each parameter as the job last left it.
-  std::vector<Stamp> weight_stamps_;
+  WeightGuard guard_;
   uint64_t unexpected_skips_ = 0;
-  std::unique_ptr<Session> session_;
 
   std::atomic<bool> holding_ = false;
   std::atomic<bool> closed_ = false;

@@ -25,7 +25,6 @@ void Session::check_open() const {
 }
 
 void Session::push(OutgoingChunk chunk) {
-  check_open();
   connection_->post(
       [chunk = std::move(chunk)](Client& client, Time) mutable { client.push(std::move(chunk)); });
 }
@@ -79,7 +78,7 @@ void Session::abandon(const std::string& did) noexcept {
 
 void Session::end(const Error& error) {
   ended_by_ = error;
-  connection_.reset();
+  connection_->join();
 }
 
 }  // namespace shardstep

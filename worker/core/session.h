@@ -21,6 +21,7 @@ class Session {
           std::function<void()> check_interrupt);
   ~Session();
 
+  /// Any thread may call this one.
   void push(OutgoingChunk chunk);
   /// Takes part in one round.
   msg::Done commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, const OnChunk& on_chunk);

@@ -107,7 +107,7 @@ Settings::Settings(const Options& options) {
         "PROGRAM`, or set SHARDSTEP_SERVERS to host:port,host:port.");
   }
   servers = parse_server_list(*list);
-  job = options.job.value_or(trimmed_environment("SHARDSTEP_JOB").value_or("default"));
+  job = run = options.job.value_or(trimmed_environment("SHARDSTEP_JOB").value_or("default"));
   if (!options.name.empty()) job += "/" + options.name;
 
   const Place place = find_place(options);
@@ -121,6 +121,8 @@ Settings::Settings(const Options& options) {
       setting<int64_t>(options.chunk_bytes, "chunk_bytes", {"SHARDSTEP_CHUNK_BYTES"},
                        limits::kMinChunkBytes, limits::kMaxChunkBytes)
           .value_or(kDefaultChunkBytes));
+  local_rank = setting<int>({}, "", {"LOCAL_RANK", "SLURM_LOCALID"}, 0, INT32_MAX).value_or(0);
+  test_device_seed = setting<int>({}, "", {"SHARDSTEP_TEST_DEVICE"}, 0, INT32_MAX);
 }
 
 }  // namespace shardstep

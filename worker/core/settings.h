@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,11 +16,17 @@ struct Settings {
   explicit Settings(const Options& options);
 
   std::vector<Address> servers;
+  /// The job's name without and with Options::name.
+  std::string run;
   std::string job;
   uint32_t rank = 0;
   uint32_t world_size = 1;
   uint32_t timeout_ms = 0;
   uint32_t chunk_bytes = 0;
+  /// This worker's place among those of its host.
+  int local_rank = 0;
+  /// If set, a model on the host trains through a TestDevice.
+  std::optional<int> test_device_seed;
 };
 
 }  // namespace shardstep

@@ -3,37 +3,40 @@
 #include <cstdint>
 #include <optional>
 
-#include "worker/core/tensor_view.h"
+#include "worker/core/packer.h"
 
 namespace shardstep {
 
 /// What a tensor looked like at one moment, to notice edits since. torch's version count misses
-/// edits through `.data` and by fused kernels, so a stamp always hashes a sample of the elements,
-/// and all of them if it is thorough.
+/// edits through `.data` and by fused kernels. So a thorough stamp hashes every element, and any
+/// stamp hashes a sample, except on a device, where even that would stall the stream.
 class Stamp {
  public:
   Stamp() = default;
-  Stamp(const TensorView& tensor, bool thorough)
-      : version_(tensor.version),
-        sample_(hash_sample(tensor)),
-        whole_(thorough ? std::optional(hash_all(tensor)) : std::nullopt) {}
+  /// Loops do the same at every step, so it is enough to be thorough before the first few and then
+  /// now and again. Each step samples other elements.
+  Stamp(Packer& packer, const TensorView& tensor, std::optional<int64_t> step)
+      : version_(tensor.version), salt_(step.value_or(0)), sample_(sample(packer, tensor)) {
+    if (step && (*step < 3 || *step % 100 == 0)) whole_ = hash_all(packer.whole_on_host(tensor));
+  }
 
-  bool matches(const TensorView& tensor) const {
-    return tensor.version == version_ && hash_sample(tensor) == sample_ &&
-           (!whole_ || hash_all(tensor) == *whole_);
+  bool matches(Packer& packer, const TensorView& tensor) const {
+    return tensor.version == version_ && sample(packer, tensor) == sample_ &&
+           (!whole_ || hash_all(packer.whole_on_host(tensor)) == *whole_);
   }
 
   /// Makes later comparisons cheap.
   void relax() { whole_.reset(); }
 
  private:
+  uint64_t sample(const Packer& packer, const TensorView& tensor) const {
+    return packer.is_host() ? hash_sample(tensor, salt_) : 0;
+  }
+
   int64_t version_ = 0;
+  uint64_t salt_ = 0;
   uint64_t sample_ = 0;
   std::optional<uint64_t> whole_;
 };
-
-/// Loops do the same at every step, so it is enough to hash everything at the first few and then
-/// now and again.
-inline bool is_audited(int64_t step) { return step < 3 || step % 100 == 0; }
 
 }  // namespace shardstep

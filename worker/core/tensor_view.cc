@@ -129,15 +129,17 @@ uint64_t hash_all(const TensorView& tensor) {
   return XXH3_64bits_digest(&state);
 }
 
-uint64_t hash_sample(const TensorView& tensor) {
+uint64_t hash_sample(const TensorView& tensor, uint64_t salt) {
   constexpr size_t kRuns = 8;
   constexpr size_t kRunBytes = 32;
   if (tensor.elements == 0) return 0;
   const size_t width = dtype_size(tensor.dtype);
   const size_t length = std::min<uint64_t>(kRunBytes / width, tensor.elements);
   std::array<std::byte, kRuns * kRunBytes> sample{};
+  const uint64_t starts = tensor.elements - length + 1;
+  const uint64_t shift = XXH3_64bits(&salt, sizeof salt) % starts;
   for (size_t run = 0; run < kRuns; ++run) {
-    const uint64_t first = (tensor.elements - length) * run / (kRuns - 1);
+    const uint64_t first = (shift + starts * run / kRuns) % starts;
     read_elements(tensor, first, length, tensor.dtype, &sample[run * kRunBytes]);
   }
   return XXH3_64bits(sample.data(), sample.size());
@@ -153,15 +155,13 @@ bool all_zero(const TensorView& tensor) {
 }
 
 bool all_finite(std::span<const float> values) {
-  // Adding one to a full exponent carries into the sign bit, so the loops need no branch.
-  const auto carry = [](float value) { return (bits_of(value) & kFloatInfinity) + (1U << 23U); };
   const size_t length = values.size() / kStreams;
   uint32_t carries = 0;
   for (size_t i = 0; i < length; ++i) {
     for (size_t stream = 0; stream < kStreams; ++stream)
-      carries |= carry(values[stream * length + i]);
+      carries |= exponent_carry(values[stream * length + i]);
   }
-  for (const float value : values.subspan(kStreams * length)) carries |= carry(value);
+  for (const float value : values.subspan(kStreams * length)) carries |= exponent_carry(value);
   return (carries & kFloatSign) == 0;
 }
 

@@ -22,10 +22,16 @@ struct TensorView {
   /// Both are empty for a contiguous tensor. Strides are in elements.
   std::vector<int64_t> shape;
   std::vector<int64_t> strides;
+  /// The CUDA device that has the memory, or -1 for the host.
+  int device = -1;
+  /// The stream on which the program works with it. On a device, work may still be queued there.
+  void* stream = nullptr;
 
   explicit operator bool() const { return owner != nullptr; }
   bool contiguous() const { return strides.empty(); }
 };
+
+// The functions below are for tensors on the host.
 
 /// Copies elements out of or into a tensor. `flat_dtype` is the tensor's own, or float32 for a
 /// 16-bit floating tensor.
@@ -36,8 +42,8 @@ void write_elements(const TensorView& to, uint64_t first, size_t count, DType fl
 
 /// A hash of every element that does not depend on the strides.
 uint64_t hash_all(const TensorView& tensor);
-/// A hash of a few elements spread over the tensor: nearly free, and changed by most edits.
-uint64_t hash_sample(const TensorView& tensor);
+/// A hash of a few elements, which `salt` picks: nearly free, and changed by most edits.
+uint64_t hash_sample(const TensorView& tensor, uint64_t salt);
 
 bool all_zero(const TensorView& tensor);
 bool all_finite(std::span<const float> values);

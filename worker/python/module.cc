@@ -47,6 +47,12 @@ class PythonReplica {
 
   Replica& core() const { return *replica_; }
 
+  void before_gradient(uint32_t tensor, nb::handle parameter, nb::handle /*increment*/) const {
+    const TensorView gradient = model_.view(parameter.attr("grad"), tensor);
+    const WithoutGil released;
+    replica_->before_gradient(tensor, gradient);
+  }
+
   void on_gradient(uint32_t tensor, nb::handle parameter) const {
     TensorView gradient = model_.view(parameter.attr("grad"), tensor);
     const WithoutGil released;
@@ -129,6 +135,8 @@ void define(nb::module_& module) {
       .def("digest", forward(&Replica::digest))
       .def("join", forward(&Replica::join))
       .def("push_weights", forward(&Replica::push_weights))
+      .def("before_gradient", &PythonReplica::before_gradient, nb::arg(), nb::arg(),
+           nb::arg().none())
       .def("on_gradient", &PythonReplica::on_gradient)
       .def("hold_gradients", forward(&Replica::hold_gradients))
       .def("forget_gradients", forward(&Replica::forget_gradients))

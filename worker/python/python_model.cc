@@ -61,7 +61,7 @@ PythonModel::PythonModel(nb::object model) : model_(std::move(model)) {
 
 DType PythonModel::checked_dtype(nb::handle tensor, const std::string& name) const {
   if (!tensor.attr(names_.layout).is(strided_)) throw unsupported_sparse(name);
-  if (!nb::cast<bool>(tensor.attr(names_.is_cpu))) {
+  if (!nb::cast<bool>(tensor.attr(names_.is_cpu)) && !nb::cast<bool>(tensor.attr(names_.is_cuda))) {
     throw unsupported_device(name, text_of(tensor.attr("device")));
   }
   const nb::object dtype = tensor.attr(names_.dtype);
@@ -87,6 +87,11 @@ TensorView PythonModel::view(nb::handle of, size_t tensor) const {
   if (!nb::cast<bool>(of.attr(names_.is_contiguous)())) {
     view.shape = nb::cast<std::vector<int64_t>>(of.attr("shape"));
     view.strides = nb::cast<std::vector<int64_t>>(of.attr("stride")());
+  }
+  if (nb::cast<bool>(of.attr(names_.is_cuda))) {
+    // In a hook this is the stream on which autograd made the gradient.
+    view.device = nb::cast<int>(of.attr(names_.get_device)());
+    view.stream = PyLong_AsVoidPtr(model_.attr(names_.current_stream)(view.device).ptr());
   }
   return view;
 }
@@ -128,6 +133,7 @@ Groups PythonModel::groups() {
       }
     }
   }
+  groups.strays = nb::cast<std::vector<uint32_t>>(model_.attr("strays")());
   return groups;
 }
 

@@ -49,6 +49,9 @@ class PythonModel final : public Model {
     nb::object dtype = intern("dtype");
     nb::object layout = intern("layout");
     nb::object is_cpu = intern("is_cpu");
+    nb::object is_cuda = intern("is_cuda");
+    nb::object get_device = intern("get_device");
+    nb::object current_stream = intern("current_stream");
     nb::object storage = intern("untyped_storage");
     nb::object data_ptr = intern("data_ptr");
     nb::object numel = intern("numel");

@@ -8,13 +8,13 @@ target_link_libraries(shardstep_torch PUBLIC shardstep_core shardstep_storage Li
 # LibTorch's include folder has a newer fmt than the system's, and no library for it.
 target_compile_definitions(shardstep_torch PUBLIC FMT_HEADER_ONLY)
 
-# The parts of the trainer that need no LibTorch, and so compile quickly.
-add_library(shardstep_trainer_io STATIC trainer/idx.cc trainer/reporter.cc)
+# The parts of the trainer that need no LibTorch, which deploy/bundle.sh ships compiled.
+add_library(shardstep_trainer_io STATIC trainer/idx.cc trainer/main.cc trainer/reporter.cc)
 target_link_libraries(shardstep_trainer_io
-  PUBLIC shardstep_core PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)
+  PUBLIC shardstep_core PRIVATE shardstep_program nlohmann_json::nlohmann_json ZLIB::ZLIB)
 
 add_executable(shardstep-worker
-  trainer/image_task.cc trainer/main.cc trainer/script_task.cc trainer/text_task.cc
+  trainer/device_choice.cc trainer/image_task.cc trainer/script_task.cc trainer/text_task.cc
   trainer/train.cc)
 target_link_libraries(shardstep-worker PRIVATE
-  shardstep_torch shardstep_trainer_io shardstep_program)
+  shardstep_torch shardstep_trainer_io)

@@ -30,7 +30,8 @@ struct DistributedOptimizer::Parts {
         const ParameterState parameter_state = stock.read(*found->second);
         state.steps[tensor] = parameter_state.step;
         for (size_t array = 0; array < kStateArrays; ++array) {
-          state.arrays[array][tensor] = model.view(parameter_state.arrays[array], tensor);
+          const at::Tensor& values = parameter_state.arrays[array];
+          if (values.defined()) state.arrays[array][tensor] = model.view(values.cpu(), tensor);
         }
       }
     }
@@ -57,9 +58,7 @@ DistributedOptimizer::DistributedOptimizer(ModelTensors model, Optimizer&& optim
   parts_ = std::make_unique<Parts>(std::move(model), *this, StockOptimizer::of(optimizer), options);
   parts_->write_state(*this, optimizer);
   optimizer.state().clear();
-  parts_->model.hook([this](uint32_t tensor, TensorView gradient) {
-    parts_->replica.on_gradient(tensor, std::move(gradient));
-  });
+  parts_->model.hook(parts_->replica);
 }
 
 DistributedOptimizer::~DistributedOptimizer() {

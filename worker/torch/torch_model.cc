@@ -1,6 +1,7 @@
 #include "worker/torch/torch_model.h"
 
 #include <ATen/ops/empty_like.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -30,7 +31,7 @@ DType checked_dtype(const at::Tensor& tensor, const std::string& name) {
   const auto dtype = to_dtype(tensor.scalar_type());
   if (!dtype) throw unsupported_dtype(name, c10::toString(tensor.scalar_type()));
   if (tensor.layout() != c10::kStrided) throw unsupported_sparse(name);
-  if (!tensor.is_cpu()) throw unsupported_device(name, tensor.device().str());
+  if (!tensor.is_cpu() && !tensor.is_cuda()) throw unsupported_device(name, tensor.device().str());
   return *dtype;
 }
 
@@ -86,6 +87,11 @@ TensorView TorchModel::view(const at::Tensor& of, size_t tensor) const {
     view.shape = of.sizes().vec();
     view.strides = of.strides().vec();
   }
+  if (of.is_cuda()) {
+    // In a hook this is the stream on which autograd made the gradient.
+    view.device = of.get_device();
+    view.stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(of.device()).native_handle();
+  }
   return view;
 }
 
@@ -120,31 +126,42 @@ Groups TorchModel::groups() {
       const uint32_t tensor = index_of(parameter);
       if (groups.of_tensor[tensor] >= 0) throw listed_twice(manifest_[tensor].name);
       groups.of_tensor[tensor] = static_cast<int32_t>(groups.settings.size());
-      if (on_gradient_ && !unhooks_[tensor] && parameter.requires_grad()) hook_parameter(tensor);
+      if (replica_ != nullptr && !unhooks_[tensor] && parameter.requires_grad())
+        hook_parameter(tensor);
     }
     groups.settings.push_back(stock_.settings(group.options()));
+  }
+  for (uint32_t i = 0; i < parameters_.size(); ++i) {
+    if (groups.of_tensor[i] < 0 && parameters_[i].grad().defined()) groups.strays.push_back(i);
   }
   return groups;
 }
 
-void TorchModel::hook(OnGradient on_gradient) {
-  on_gradient_ = std::move(on_gradient);
+void TorchModel::hook(Replica& replica) {
+  replica_ = &replica;
   groups();
 }
 
 void TorchModel::hook_parameter(uint32_t tensor) {
+  const at::Tensor& parameter = parameters_[tensor];
+  const auto gradient = [this, tensor] { return view(parameters_[tensor].grad(), tensor); };
+  const unsigned before = parameter.register_hook(
+      [=, this](const at::Tensor&) { replica_->before_gradient(tensor, gradient()); });
   // The parameter holds its accumulator only weakly, so the remover keeps it alive.
-  const auto accumulator = torch::autograd::impl::grad_accumulator(parameters_[tensor]);
-  const uintptr_t key = accumulator->add_post_hook(std::make_unique<AfterAccumulation>(
-      [this, tensor] { on_gradient_(tensor, view(parameters_[tensor].grad(), tensor)); }));
-  unhooks_[tensor] = [accumulator, key] { accumulator->del_post_hook(key); };
+  const auto accumulator = torch::autograd::impl::grad_accumulator(parameter);
+  const uintptr_t after = accumulator->add_post_hook(std::make_unique<AfterAccumulation>(
+      [=, this] { replica_->on_gradient(tensor, gradient()); }));
+  unhooks_[tensor] = [=] {
+    parameter.remove_hook(before);
+    accumulator->del_post_hook(after);
+  };
 }
 
 void TorchModel::unhook() {
   for (auto& unhook : unhooks_) {
     if (unhook) std::exchange(unhook, nullptr)();
   }
-  on_gradient_ = nullptr;
+  replica_ = nullptr;
 }
 
 TensorView TorchModel::create_gradient(uint32_t tensor) {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "shardstep/distributed_optimizer.h"
-#include "worker/core/model.h"
+#include "worker/core/replica.h"
 #include "worker/torch/stock_optimizer.h"
 
 namespace shardstep {
@@ -13,8 +13,6 @@ namespace shardstep {
 /// Shows the core a LibTorch model and optimizer, and hooks into autograd for it.
 class TorchModel final : public Model {
  public:
-  using OnGradient = std::function<void(uint32_t, TensorView)>;
-
   /// `optimizer` must outlive it.
   TorchModel(ModelTensors tensors, bool with_buffers, const torch::optim::Optimizer& optimizer,
              const StockOptimizer& stock);
@@ -29,7 +27,7 @@ class TorchModel final : public Model {
 
   /// From now on reports each gradient of the optimizer's parameters, also of those that it gains
   /// or that are unfrozen later.
-  void hook(OnGradient on_gradient);
+  void hook(Replica& replica);
   void unhook();
 
   std::vector<TensorView> values() override;
@@ -52,7 +50,7 @@ class TorchModel final : public Model {
   std::vector<at::Tensor> parameters_;
   /// For each listed buffer, whether it is the first name of its tensor.
   std::vector<bool> is_first_name_;
-  OnGradient on_gradient_;
+  Replica* replica_ = nullptr;
   /// Per parameter: removes its hook, if it has one.
   std::vector<std::function<void()>> unhooks_;
 };

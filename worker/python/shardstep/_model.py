@@ -1,13 +1,13 @@
 """A model and its optimizer, as the core sees them."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn, optim
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from . import _core
 from ._errors import UsageError
 
 _OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
@@ -43,6 +43,11 @@ def _check_modules(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(
             f"the model must be a torch.nn.Module, and it is a {type(model).__name__}."
+        )
+    if ignored := getattr(model, "_ddp_params_and_buffers_to_ignore", None):
+        raise UsageError(
+            f"the model tells DDP to ignore {sorted(ignored)}, and Shardstep has no such list. "
+            "Pass a module that does not hold them."
         )
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -96,8 +101,8 @@ class Model:
             for key, buffer in module._buffers.items()
             if buffer is not None
         ]
-        self._on_gradient: Callable[[int, Tensor], None] | None = None
-        self._hooks: dict[int, RemovableHandle] = {}
+        self._replica: _core.Replica | None = None
+        self._hooks: dict[int, list[RemovableHandle]] = {}
 
     def _add(self, name: str, tensor: Tensor, is_buffer: bool) -> bool:
         """Returns False for a further name of a tensor that is already there."""
@@ -125,15 +130,25 @@ class Model:
         """The optimizer's parameters, in its own order."""
         return [p for group in self._optimizer.param_groups for p in group["params"]]
 
-    def hook(self, on_gradient: Callable[[int, Tensor], None]) -> None:
+    def hook(self, replica: _core.Replica) -> None:
         """Reports the gradients of the optimizer's parameters, also of later ones."""
-        self._on_gradient = on_gradient
+        self._replica = replica
         self.groups()
 
+    def _hook_parameter(self, replica: _core.Replica, index: int) -> None:
+        parameter = self.parameters[index]
+        before = functools.partial(replica.before_gradient, index, parameter)
+        after = functools.partial(replica.on_gradient, index)
+        self._hooks[index] = [
+            parameter.register_hook(unserializable_hook(before)),
+            parameter.register_post_accumulate_grad_hook(after),
+        ]
+
     def unhook(self) -> None:
-        self._on_gradient = None
+        self._replica = None
         while self._hooks:
-            self._hooks.popitem()[1].remove()
+            for hook in self._hooks.popitem()[1]:
+                hook.remove()
 
     # The core calls the rest: see worker/core/model.h.
 
@@ -156,14 +171,16 @@ class Model:
             Group([self.index_of(p) for p in group["params"]], self._settings(group))
             for group in self._optimizer.param_groups
         ]
-        if self._on_gradient is not None:
+        if self._replica is not None:
             for index in {i for group in groups for i in group.members} - self._hooks.keys():
                 if self.parameters[index].requires_grad:
-                    hook = functools.partial(self._on_gradient, index)
-                    self._hooks[index] = self.parameters[index].register_post_accumulate_grad_hook(
-                        hook
-                    )
+                    self._hook_parameter(self._replica, index)
         return groups
+
+    def strays(self) -> list[int]:
+        optimized = set(map(id, self.optimized()))
+        numbered = enumerate(self.parameters)
+        return [i for i, p in numbered if id(p) not in optimized and p.grad is not None]
 
     def _settings(self, group: dict[str, Any]) -> dict[str, float]:
         # Only the optimizer's own options: a group also carries its scheduler's and its user's.
@@ -176,6 +193,11 @@ class Model:
         if isinstance(self._optimizer, optim.Adagrad):  # It ignores a group's own.
             options["initial_accumulator_value"] = defaults["initial_accumulator_value"]
         return {name: float(value) for name, value in options.items() if value is not None}
+
+    @staticmethod
+    def current_stream(device: int) -> int:
+        # As torch.cuda.current_stream(device).cuda_stream, which is too slow to call per tensor.
+        return torch._C._cuda_getCurrentRawStream(device)
 
     def create_gradient(self, index: int) -> Tensor:
         gradient = self.parameters[index].grad = torch.empty_like(self.parameters[index])

@@ -73,6 +73,8 @@ class DistributedOptimizer(optim.Optimizer):
         self._stock: Any = SimpleNamespace()
         super().__init__([{"params": []}], optimizer.defaults)
         self._stock = optimizer
+        # One set of hooks, so that it does not matter on which of the two a script puts one.
+        vars(self).update({k: v for k, v in vars(optimizer).items() if k.endswith("_hooks")})
 
         if servers is not None and not isinstance(servers, str):
             servers = ",".join(servers)
@@ -91,7 +93,7 @@ class DistributedOptimizer(optim.Optimizer):
         self.job = Job(self._replica)
         """This worker's view of the job."""
         state = StateBridge(optimizer, adapter, self._replica)
-        adapter.hook(self._replica.on_gradient)
+        adapter.hook(self._replica)
         self._leave = weakref.finalize(self, _leave, self._replica, adapter, state)
 
     # A property, because load_state_dict() rebinds the wrapped optimizer's list.

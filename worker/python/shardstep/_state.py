@@ -1,7 +1,7 @@
 """Optimizer state between torch's format and the servers."""
 
 from collections import defaultdict
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, optim
@@ -21,6 +21,7 @@ class StateBridge:
     """
 
     def __init__(self, optimizer: optim.Optimizer, model: Model, replica: _core.Replica) -> None:
+        self._optimizer = optimizer
         self._model = model
         self._replica = replica
         self._counts_steps = not isinstance(optimizer, optim.SGD)
@@ -30,7 +31,7 @@ class StateBridge:
         self._upload([optimizer.state.get(p, {}) for p in model.optimized()])
         optimizer.state.clear()
         self._hooks = [
-            optimizer.register_state_dict_pre_hook(self._download),
+            optimizer.register_state_dict_pre_hook(self._download, prepend=True),
             optimizer.register_state_dict_post_hook(lambda stock, _: stock.state.clear()),
             optimizer.register_load_state_dict_pre_hook(self._set_state_aside),
             optimizer.register_load_state_dict_post_hook(self._finish_loading),
@@ -95,7 +96,9 @@ class StateBridge:
                     array[index] = state[name].to("cpu", torch.float32)
         self._replica.write_state(steps, arrays)
 
-    def _refuse_step(self, *_: object) -> NoReturn:
+    def _refuse_step(self, stepping: optim.Optimizer, *_: object) -> None:
+        if stepping is not self._optimizer:  # The DistributedOptimizer runs the same hooks.
+            return
         raise UsageError(
             "step() was called on the wrapped optimizer, which would train this rank alone. Call "
             "it on the DistributedOptimizer."

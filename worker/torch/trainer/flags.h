@@ -16,6 +16,9 @@ struct Flags {
   int64_t heads = 4;
   int64_t context = 64;
 
+  std::string device = "auto";
+  bool autocast = false;
+
   int64_t epochs = 1;
   /// 0: as many as the epochs take.
   int64_t steps = 0;

@@ -26,6 +26,8 @@ int main(int argc, char** argv) {
   app.add_option("--context", flags.context, "Bytes of text that gpt sees")->check(size);
 
   app.option_defaults()->group("Training");
+  app.add_option("--device", flags.device, "auto, cpu, cuda or cuda:N. LOCAL_RANK picks the GPU");
+  app.add_flag("--autocast", flags.autocast, "Run forward in bfloat16, over float32 weights");
   auto* epochs = app.add_option("--epochs", flags.epochs, "Passes over the data")->check(size);
   app.add_option("--steps", flags.steps, "Steps, in place of --epochs")
       ->check(positive)

@@ -10,12 +10,12 @@
 namespace shardstep::trainer {
 namespace {
 
-torch::jit::Module load_module(const std::string& path) {
+torch::jit::Module load_module(const std::string& path, c10::Device device) {
   if (!std::filesystem::is_regular_file(path)) {
     throw UsageError(fmt::format("--model {} is not mlp, cnn, gpt or a file.", quote(path)));
   }
   try {
-    return torch::jit::load(path, c10::kCPU);
+    return torch::jit::load(path, device);
   } catch (const std::exception&) {
     throw DataError(fmt::format(
         "{} is not a whole TorchScript file. Write it with torch.jit.script(model).save(path); "
@@ -53,8 +53,8 @@ NamedTensors to_named_tensors(const Slots& slots) {
 
 }  // namespace
 
-Task script_task(const Flags& flags) {
-  torch::jit::Module module = load_module(flags.model);  // Copies share the model.
+Task script_task(const Flags& flags, c10::Device device) {
+  torch::jit::Module module = load_module(flags.model, device);  // Copies share the model.
   const TensorMap data = load_tensors(flags.data);
   Task task{.train = find_examples(data, "", flags)};
   if (data.contains("test_inputs") || data.contains("test_targets")) {

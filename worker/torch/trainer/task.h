@@ -35,6 +35,6 @@ struct Task {
 // Each throws DataError for a bad file, and UsageError for bad flags.
 Task image_task(const Flags& flags);
 Task text_task(const Flags& flags);
-Task script_task(const Flags& flags);
+Task script_task(const Flags& flags, c10::Device device);
 
 }  // namespace shardstep::trainer

@@ -5,6 +5,7 @@
 #include <set>
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/core/DeviceGuard.h>
 #include <fmt/format.h>
 #include <torch/optim.h>
 #include <torch/utils.h>
@@ -12,6 +13,7 @@
 #include "common/text.h"
 #include "worker/core/settings.h"
 #include "worker/torch/safetensors_io.h"
+#include "worker/torch/trainer/device_choice.h"
 #include "worker/torch/trainer/reporter.h"
 #include "worker/torch/trainer/task.h"
 
@@ -93,7 +95,8 @@ class DataOrder {
   at::Tensor shuffle_;
 };
 
-at::Tensor mean_loss(const at::Tensor& outputs, const at::Tensor& targets) {
+at::Tensor mean_loss(const at::Tensor& outputs, const at::Tensor& host_targets) {
+  const at::Tensor targets = host_targets.to(outputs.device());
   const bool classes = !targets.is_floating_point();
   if (outputs.dim() < (classes ? 2 : 1) ||
       outputs.numel() != targets.numel() * (classes ? outputs.size(-1) : 1)) {
@@ -117,7 +120,9 @@ Evaluation evaluate(const Task& task, const Examples& examples, int64_t batch_si
   double correct = 0;
   const bool classes = !examples.targets.is_floating_point();
   for (int64_t first = 0; first < examples.inputs.size(0); first += batch_size) {
-    const at::Tensor outputs = task.forward(examples.inputs.slice(0, first, first + batch_size));
+    // On the host, where a class that is out of range is an error and no device assertion.
+    const at::Tensor outputs =
+        task.forward(examples.inputs.slice(0, first, first + batch_size)).cpu();
     const at::Tensor targets = examples.targets.slice(0, first, first + batch_size);
     loss += mean_loss(outputs, targets).item<double>() * static_cast<double>(targets.numel());
     if (classes) correct += outputs.argmax(-1).flatten().eq(targets.flatten()).sum().item<double>();
@@ -150,11 +155,20 @@ void check_fit(const Flags& flags, const Task& task, const Examples& examples) {
   }
 }
 
-Task load_task(const Flags& flags) {
+/// The data stays on the host, and each batch goes to the model's device.
+Task load_task(const Flags& flags, c10::Device device) {
   const bool images = flags.model == "mlp" || flags.model == "cnn";
   Task task = images                 ? image_task(flags)
               : flags.model == "gpt" ? text_task(flags)
-                                     : script_task(flags);
+                                     : script_task(flags, device);
+  for (const NamedTensors& tensors : {task.tensors.parameters, task.tensors.buffers()}) {
+    for (const auto& [name, tensor] : tensors) tensor.set_data(tensor.detach().to(device));
+  }
+  task.forward = [forward = task.forward, device,
+                  enabled = flags.autocast](const at::Tensor& inputs) {
+    const Autocast autocast(device, enabled);
+    return forward(inputs.to(device));
+  };
   check_fit(flags, task, task.train);
   if (task.test) check_fit(flags, task, *task.test);
   return task;
@@ -172,7 +186,9 @@ void save_weights(const std::string& path, const ModelTensors& model) {
 void train(const Flags& flags) {
   const Settings settings(flags.options);
   torch::manual_seed(flags.seed);
-  const Task task = load_task(flags);
+  const c10::Device device = choose_device(flags.device, settings.local_rank);
+  const c10::DeviceGuard on_device(device);
+  const Task task = load_task(flags, device);
   DataOrder order(flags, settings, task.train.inputs.size(0));
   const int64_t total_steps =
       flags.steps > 0 ? flags.steps : flags.epochs * order.steps_per_epoch();
@@ -191,6 +207,7 @@ void train(const Flags& flags) {
     reporter->on_evaluation(job.step(), evaluation, Clock::now() - began);
   };
 
+  fmt::print("rank {} of {} trains on {}\n", job.rank(), job.world_size(), device.str());
   if (reporter) reporter->start();
   while (job.step() < total_steps) {
     const double lr = learning_rate(flags, job.step(), total_steps);

@@ -75,7 +75,7 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   /// changes no result.
   [[nodiscard]] std::shared_ptr<void> no_sync();
 
-  /// A stock optimizer over the same parameters, with the servers' state in float32.
+  /// A stock optimizer over the same parameters, with the servers' state in float32 on the CPU.
   /// One rank alone may call this, or save().
   std::unique_ptr<torch::optim::Optimizer> state_dict() const;
   /// Takes the settings of `stock`, and makes rank 0's state the servers'.

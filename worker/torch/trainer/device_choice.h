@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include <c10/core/Device.h>
+
+namespace shardstep::trainer {
+
+/// The device that --device names. Throws UsageError, or UnavailableError if it is not there.
+c10::Device choose_device(const std::string& flag, int local_rank);
+
+/// Turns bfloat16 autocast on for as long as it lives, if `enabled`.
+class Autocast {
+ public:
+  Autocast(c10::Device device, bool enabled);
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+  ~Autocast();
+
+ private:
+  c10::DeviceType type_;
+};
+
+}  // namespace shardstep::trainer
