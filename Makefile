@@ -9,9 +9,13 @@ PYTHON_BIN := $(CURDIR)/.venv/bin/python
 # A file that includes LibTorch takes up to 2 GB to compile.
 JOBS ?= $(shell awk -v cores="$$(nproc)" '/MemAvailable/ { n = int($$2 / 2e6); print (n < 1 ? 1 : n < cores ? n : cores) }' /proc/meminfo)
 
+# From `deploy/setup.sh cuda`, if that was run.
+VENV_NVCC = $(abspath $(wildcard .venv/lib/*/site-packages/nvidia/cu*/bin/nvcc))
+
 define compile
 	@cmake -S . -B build -G Ninja -DPython_EXECUTABLE="$(PYTHON_BIN)" -DSHARDSTEP_TORCH=ON \
-	  -DSHARDSTEP_PYTHON=ON -DSHARDSTEP_TESTS=$(1) $(CMAKE_FLAGS) --log-level=WARNING >/dev/null
+	  -DSHARDSTEP_PYTHON=ON -DSHARDSTEP_TESTS=$(1) $(VENV_NVCC:%=-DCMAKE_CUDA_COMPILER=%) $(CMAKE_FLAGS) \
+	  --log-level=WARNING >/dev/null
 	@cmake --build build --parallel $(JOBS)
 endef
 

@@ -63,7 +63,7 @@ cp -r "$(pkg-config --variable=includedir flatbuffers)/flatbuffers" "$root/sdk/i
 cp build/{common,storage,worker/core,worker/cuda}/*.a build/worker/torch/*trainer*.a "$root/sdk/lib/"
 if [[ $nvcc ]]; then
   rm "$root/sdk/lib/libshardstep_no_cuda.a"
-  find -L "$(dirname "$nvcc")"/../lib* -maxdepth 1 -name libcudart_static.a -exec cp {} "$root/sdk/lib/" \;
+  find -L "$(dirname "$(readlink -f "$nvcc")")"/../lib* -maxdepth 1 -name libcudart_static.a -exec cp {} "$root/sdk/lib/" \;
 else
   echo "bundle: warning: this build has no CUDA, so the bundle trains on CPUs only" >&2
 fi

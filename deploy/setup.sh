@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian or Ubuntu, and does nothing the second time.
 #
-#     deploy/setup.sh build|demo|test|lint
+#     deploy/setup.sh build|demo|test|lint|cuda
 #
 # System packages come from apt, through sudo unless run as root. Python packages go into .venv.
 # PYTHON names the interpreter to base that on; if it already imports torch, that torch is used.
+# `cuda` adds a CUDA compiler to .venv if there is none on PATH. The other purposes do without.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -20,6 +21,9 @@ packages=(
 requirements=(deploy/requirements.txt)
 case $purpose in
   build) ;;
+  cuda)
+    if ! command -v nvcc >/dev/null; then requirements+=(deploy/requirements-cuda.txt); fi
+    ;;
   demo) packages+=(dataset-fashion-mnist) ;;
   test | lint)
     packages+=(dataset-fashion-mnist libgmock-dev libgtest-dev patchelf)
@@ -27,7 +31,7 @@ case $purpose in
     if [[ $purpose == lint ]]; then packages+=(clang-format clang-tidy git shellcheck); fi
     ;;
   *)
-    echo "usage: $0 build|demo|test|lint" >&2
+    echo "usage: $0 build|demo|test|lint|cuda" >&2
     exit 64
     ;;
 esac

@@ -17,8 +17,11 @@ def _serve(connection, rank, world_size, store, variables):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world_size)
     # Plain pickle throughout: multiprocessing's own would put tensors in shared memory.
-    while request := pickle.loads(connection.recv_bytes()):
-        os.environ["SHARDSTEP_JOB"], function, arguments = request
+    while True:
+        try:
+            os.environ["SHARDSTEP_JOB"], function, arguments = pickle.loads(connection.recv_bytes())
+        except EOFError:
+            return dist.destroy_process_group()
         try:
             reply = (function(*arguments), None)
         except BaseException:
@@ -58,7 +61,7 @@ class Ranks:
                 connection.send_bytes(request)
             return self._collect()
         except BaseException:
-            self.close()  # The other ranks may be stuck in a collective.
+            self.close(patience=0)  # The other ranks may be stuck in a collective.
             raise
 
     def _collect(self):
@@ -73,9 +76,11 @@ class Ranks:
                 assert failure is None, f"on rank {rank}:\n{failure}"
         return results
 
-    def close(self):
-        for process, connection in self._members:
+    def close(self, patience=PATIENCE):
+        for _, connection in self._members:
+            connection.close()
+        for process, _ in self._members:
+            process.join(patience)
             process.kill()
             process.join()
-            connection.close()
         self._members = []

@@ -1,7 +1,7 @@
 """What a host with no GPU can show about the CUDA path."""
 
 import re
-import shutil
+import struct
 import subprocess
 import sys
 import tarfile
@@ -24,13 +24,19 @@ def train(host, images, *flags, folder=BIN):
 
 @with_cuda
 def test_the_worker_has_machine_code_and_ptx_for_sm_80_and_sm_90():
-    tool = shutil.which("cuobjdump", path=NVCC[1].removesuffix("nvcc"))
-    if tool is None:
-        pytest.skip("this CUDA toolkit has no cuobjdump")
-    listing = subprocess.check_output([tool, "-lelf", "-lptx", BIN / "shardstep-worker"], text=True)
-    assert set(re.findall(r"sm_\d+\.\w+", listing)) == {
-        f"sm_{architecture}.{kind}" for architecture in (80, 90) for kind in ("cubin", "ptx")
-    }
+    """Reads the fat binary's table, since not every toolkit has cuobjdump."""
+    program = (BIN / "shardstep-worker").read_bytes()
+    found = set()
+    for header in re.finditer(re.escape(struct.pack("<IHH", 0xBA55ED50, 1, 16)), program):
+        entry = header.start() + 16
+        end = entry + struct.unpack_from("<Q", program, header.end())[0]
+        while entry < end:
+            kind, header_bytes, size, architecture = struct.unpack_from(
+                "<H2xIQ12xI", program, entry
+            )
+            found.add(({1: "ptx", 2: "cubin"}[kind], architecture))
+            entry += header_bytes + size
+    assert found == {("ptx", 80), ("cubin", 80), ("ptx", 90), ("cubin", 90)}
 
 
 @without_gpu

@@ -20,7 +20,10 @@ std::unique_ptr<Packer> make_packer(const Settings& settings, int device,
                                     const std::shared_ptr<const Placement>& placement) {
   if (device >= 0) return std::make_unique<StagedPacker>(placement, open_cuda_device(device));
   if (!settings.test_device_seed) return std::make_unique<HostPacker>(placement);
-  say("SHARDSTEP_TEST_DEVICE is set, so tensors take a slow path that is only for tests.");
+  static std::once_flag warned;
+  std::call_once(
+      warned, say,
+      "SHARDSTEP_TEST_DEVICE is set, so tensors take a slow path that is only for tests.");
   return std::make_unique<StagedPacker>(
       placement, std::make_shared<TestDevice>(*settings.test_device_seed + settings.rank));
 }
