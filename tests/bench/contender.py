@@ -4,9 +4,9 @@ Rank 0 prints the seconds that each step took, and every process its peak memory
 """
 
 import os
-import resource
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -84,7 +84,8 @@ def main(kind, workload, warm_up, steps):
                 print("step_seconds", time.perf_counter() - began)
 
     KINDS[kind](WORKLOADS[workload], measure)
-    print("peak_kib", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    # For its VmHWM. getrusage() would also count the parent that this process was forked from.
+    print(Path("/proc/self/status").read_text())
 
 
 if __name__ == "__main__":

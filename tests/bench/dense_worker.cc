@@ -1,7 +1,6 @@
 // contender.py's "shardstep" on a chain of layers, in C++: bench-dense LAYERS WIDTH WARM_UP STEPS.
 
-#include <sys/resource.h>
-
+#include <fstream>
 #include <iostream>
 
 #include <torch/nn.h>
@@ -38,7 +37,5 @@ int main(int argc, char** argv) {
     }
   }
   optimizer.close();
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  std::cout << "peak_kib " << usage.ru_maxrss << '\n';
+  std::cout << std::ifstream("/proc/self/status").rdbuf();  // For its peak memory.
 }

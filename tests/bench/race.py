@@ -51,7 +51,7 @@ class Result:
 
 
 def numbers(label, output):
-    return [float(value) for value in re.findall(rf"^{label} (\S+)$", output, re.MULTILINE)]
+    return [float(value) for value in re.findall(rf"^{label}\s+(\S+)", output, re.MULTILINE)]
 
 
 def run_once(kind, name, steps, result, device):
@@ -78,7 +78,7 @@ def run_once(kind, name, steps, result, device):
         output = "".join(process.succeeds(PATIENCE) for process in processes)
         server_peak = server.memory("VmHWM") if server else 0
     result.seconds += numbers("step_seconds", output)
-    result.peak = max(result.peak, sum(numbers("peak_kib", output)) * 1024 + server_peak)
+    result.peak = max(result.peak, sum(numbers("VmHWM:", output)) * 1024 + server_peak)
     result.server_peak = max(result.server_peak, server_peak)
 
 
