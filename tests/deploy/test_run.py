@@ -14,6 +14,7 @@ from tests.processes import BIN, wait_until
 def run(host, tmp_path):
     def start(script, *flags, **variables):
         command = (BIN / "shardstep", "run", "--servers", 2, "--workers", 2, *flags)
+        command = ("env", "--default-signal=HUP", *command)  # The tests may run under nohup.
         return host.start(*command, "--", "bash", "-c", script, TMPDIR=tmp_path, **variables)
 
     return start

@@ -31,8 +31,7 @@ Client::Client(JobSpec spec, std::shared_ptr<const Placement> placement, uint32_
   begin_waiting(Phase::kGreeting, now);
 }
 
-// ---- Events from the network
-// ---------------------------------------------------------------------
+// ---- Events from the network ----
 
 void Client::on_connected(size_t link) {
   if (phase_ != Phase::kGreeting) return;
@@ -202,8 +201,7 @@ void Client::on_tick(Time now) {
   }
 }
 
-// ---- Calls from the training thread
-// --------------------------------------------------------------
+// ---- Calls from the training thread ----
 
 void Client::push(OutgoingChunk chunk) {
   if (phase_ >= Phase::kLeaving) return;
@@ -251,8 +249,7 @@ void Client::stop(ClientEvent last_event) {
   effects_.events.push_back(std::move(last_event));
 }
 
-// ---- Saying what it waits for
-// --------------------------------------------------------------------
+// ---- Saying what it waits for ----
 
 void Client::begin_waiting(Phase phase, Time now) {
   phase_ = phase;

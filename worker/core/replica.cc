@@ -101,8 +101,7 @@ std::string Replica::digest() {
       hash_all({.data = hashes.data(), .dtype = DType::Int64, .elements = hashes.size()}));
 }
 
-// ---- Between steps
-// -------------------------------------------------------------------------------
+// ---- Between steps ----
 
 void Replica::before_gradient(uint32_t tensor, const TensorView& gradient) {
   if (is_forked()) return;
@@ -150,8 +149,7 @@ void Replica::unscale(double loss_scale) {
   requests_.loss_scale = requests_.averaged ? 1 : loss_scale;
 }
 
-// ---- Rounds
-// --------------------------------------------------------------------------------------
+// ---- Rounds ----
 
 void Replica::take_step(std::optional<int64_t> samples) {
   const auto lock = enter();
@@ -306,8 +304,7 @@ void Replica::write_state(const OptimizerState& state) {
   }
 }
 
-// ---- Parts of a round
-// ----------------------------------------------------------------------------
+// ---- Parts of a round ----
 
 std::vector<TensorView> Replica::checked_values() {
   std::vector<TensorView> values = model_.values();
