@@ -89,7 +89,7 @@ TensorView TorchModel::view(const at::Tensor& of, size_t tensor) const {
   }
   if (of.is_cuda()) {
     // In a hook this is the stream on which autograd made the gradient.
-    view.device = of.get_device();
+    view.device = static_cast<uint8_t>(of.get_device());
     view.stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(of.device()).native_handle();
   }
   return view;
