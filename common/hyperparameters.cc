@@ -42,6 +42,10 @@ std::array<std::string_view, kStateArrays> state_array_names(OptimizerKind optim
       return {"sum"};
     case OptimizerKind::RMSprop:
       return {"square_avg", "momentum_buffer", "grad_avg"};
+    case OptimizerKind::SparseAdam:
+      return {"exp_avg", "exp_avg_sq"};
+    case OptimizerKind::RowwiseAdagrad:
+      return {"sum"};
   }
   return {};
 }
@@ -53,7 +57,10 @@ uint8_t state_arrays_used(OptimizerKind optimizer, const Hyperparameters& settin
     case OptimizerKind::Adam:
     case OptimizerKind::AdamW:
       return settings.amsgrad ? 0b111 : 0b011;
+    case OptimizerKind::SparseAdam:
+      return 0b011;
     case OptimizerKind::Adagrad:
+    case OptimizerKind::RowwiseAdagrad:
       return 0b001;
     case OptimizerKind::RMSprop:
       return 0b001U | (settings.momentum > 0 ? 0b010U : 0) | (settings.centered ? 0b100U : 0);
@@ -69,6 +76,14 @@ bool set_hyperparameter(Hyperparameters& settings, std::string_view name, double
     found = true;
   });
   return found;
+}
+
+std::vector<std::pair<std::string_view, double>> fields_of(const Hyperparameters& settings) {
+  std::vector<std::pair<std::string_view, double>> fields;
+  for_each_field([&](std::string_view field, auto member) {
+    fields.emplace_back(field, static_cast<double>(settings.*member));
+  });
+  return fields;
 }
 
 void validate(const Hyperparameters& settings) {

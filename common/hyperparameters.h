@@ -4,6 +4,8 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "common/manifest.h"
 
@@ -11,6 +13,8 @@ namespace shardstep {
 
 using Hyperparameters = wire::HyperparametersT;
 using StateIndex = wire::StateIndexT;
+using NamedState = wire::NamedStateT;
+using Progress = wire::ProgressT;
 
 /// No optimizer keeps more arrays than this for a tensor.
 constexpr size_t kStateArrays = 3;
@@ -25,6 +29,8 @@ inline bool has_array(uint8_t arrays, size_t array) { return (arrays & (1U << ar
 
 /// Sets a field by its name in torch.optim. Returns false if there is no such field.
 bool set_hyperparameter(Hyperparameters& settings, std::string_view name, double value);
+/// Every field, under that name.
+std::vector<std::pair<std::string_view, double>> fields_of(const Hyperparameters& settings);
 
 /// Throws UsageError for a value that would ruin the weights, such as a rate that is NaN.
 void validate(const Hyperparameters& settings);

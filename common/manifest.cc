@@ -78,7 +78,7 @@ void validate_tensor(const TensorSpec& tensor) {
 }
 
 std::string_view kind_phrase(TensorKind kind) {
-  constexpr std::array kPhrases = {"trained", "frozen", "a buffer", "frozen and local"};
+  constexpr std::array kPhrases = {"trained", "frozen", "a buffer", "frozen and local", "sparse", "a table"};
   return kPhrases.at(static_cast<size_t>(kind));
 }
 

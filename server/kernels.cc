@@ -188,6 +188,9 @@ bool step(const UpdateRule& rule, const GradientSum& gradient, const Parameters&
       return step_with<Adagrad>(rule, gradient, parameters, count);
     case OptimizerKind::RMSprop:
       return step_with<RmsProp>(rule, gradient, parameters, count);
+    case OptimizerKind::SparseAdam:
+    case OptimizerKind::RowwiseAdagrad:
+      break;  // Only for rows.
   }
   return false;
 }

@@ -45,6 +45,9 @@ UpdateRule make_rule(OptimizerKind optimizer, const Hyperparameters& settings, u
       rule.square_decay = rounded(settings.alpha);
       rule.square_rate = rule.mean_rate = rounded(1 - settings.alpha);
       break;
+    case OptimizerKind::SparseAdam:
+    case OptimizerKind::RowwiseAdagrad:
+      break;  // Only for rows.
   }
   return rule;
 }

@@ -7,7 +7,7 @@
 #include <c10/util/Half.h>
 
 #include "tests/support.h"
-#include "worker/core/half.h"
+#include "common/half.h"
 
 namespace shardstep {
 namespace {

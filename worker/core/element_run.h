@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "worker/core/half.h"
+#include "common/half.h"
 
 // What a device's pack and unpack kernels do for one element. The CUDA kernels and the test device
 // are both loops around these functions. nvcc reads this file, so it keeps to plain C++17.

@@ -7,7 +7,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "worker/core/half.h"
+#include "common/half.h"
 
 namespace shardstep {
 namespace {

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "common/hyperparameters.h"
+#include "common/rows.h"
+
+namespace shardstep {
+
+/// The rows of all tables at one moment. Any one thread may read it, while the TableSet changes
+/// and after it is gone.
+class RowSnapshot {
+ public:
+  virtual ~RowSnapshot() = default;
+  /// Every row that was ever written, in rising order of tensor and id.
+  virtual void read_all(const std::function<void(const RowSpan&)>& on_rows) = 0;
+};
+
+/// One shard's rows of a job's Sparse and Table tensors. Hot rows are in memory, and the rest in a
+/// scratch RocksDB. Where a row is changes no result. A row never written is a function of its
+/// tensor's seed and its id.
+///
+/// Tensors are numbered as in the manifest. One thread at a time may call it. Calls throw DataError
+/// if the disk fails.
+class TableSet {
+ public:
+  struct Options {
+    /// For hot rows and their index, over all tables.
+    uint64_t memory_bytes = 0;
+    /// Made when first needed, and removed when the set and its snapshots are gone.
+    std::filesystem::path scratch;
+  };
+  /// Since the start. A lookup of a row that was never written is neither a hit nor a miss.
+  struct Counters {
+    uint64_t hits = 0;
+    uint64_t misses = 0;
+    uint64_t rows = 0;
+  };
+
+  TableSet(const JobSpec& spec, const Options& options);
+  ~TableSet();
+
+  /// Writes row_dim() weights for each id to `out`. It makes no row.
+  void read_weights(uint32_t tensor, std::span<const int64_t> ids, float* out);
+  /// The same for whole stored rows, of row_width() floats.
+  void read_rows(uint32_t tensor, std::span<const int64_t> ids, float* out);
+  /// Sets stored rows, whose ids are distinct.
+  void write_rows(const RowSpan& rows);
+
+  /// Applies the tensor's optimizer to the rows `ids`, which are distinct, with row_dim() gradients
+  /// for each. `count` is the tensor's update number, from 1. Unless `out` is null, it gets the new
+  /// weights.
+  void step(uint32_t tensor, const Hyperparameters& settings, uint64_t count,
+            std::span<const int64_t> ids, const float* gradients, float* out);
+
+  /// From now on remembers what each row was before it first changes, and forgets what it
+  /// remembered before.
+  void keep_version();
+  /// Stops remembering.
+  void drop_version();
+  /// The rows as they are, or with `kept` as they were at keep_version(). One at a time.
+  std::unique_ptr<RowSnapshot> snapshot(bool kept);
+
+  Counters counters() const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace shardstep
