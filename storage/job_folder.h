@@ -51,17 +51,21 @@ class JobFolder {
 
   const std::filesystem::path& path() const { return path_; }
   rocksdb::Env& env() const { return *env_; }
+  bool belongs_to(const std::string& job) const;
   std::filesystem::path part_path(const CheckpointName& name, uint32_t shard) const;
+  /// The part's name while it is being written.
+  std::filesystem::path partial_path(const CheckpointName& name, uint32_t shard) const;
 
   Listing list() const;
   /// From the newest part whose header can be read.
   std::optional<std::string> job_name() const;
 
-  /// Returns once the mark is durable.
+  /// Makes the folder if it is missing. Returns once the mark is durable.
   void mark(const CheckpointName& name) const;
   /// Removes, durably, the marks that are not in `keep` and have a serial of at most `newest`.
   void unmark_others(std::span<const CheckpointName> keep, uint64_t newest) const;
-  /// As unmark_others(), and then removes those parts and what interrupted writers left.
+  /// As unmark_others(), and then removes those parts and what interrupted writers left. A
+  /// writer with a serial above `newest` is not disturbed.
   void prune(std::span<const CheckpointName> keep, uint64_t newest) const;
   /// After a crash the folder is either whole or gone. Returns false if there was none.
   bool remove() const;

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "common/bytes.h"
 #include "common/hyperparameters.h"
@@ -42,6 +44,8 @@ struct PartHeader {
 
 /// Stands for the weights where a state array's number is expected.
 constexpr int kWeights = -1;
+/// Likewise for the stored rows of a tensor with has_rows().
+constexpr int kRows = -2;
 
 /// Consecutive elements of one array of a tensor, in its wire_dtype(). It starts at a multiple of
 /// kBlockElements, and ends at one or at the tensor's end.
@@ -51,6 +55,29 @@ struct Run {
   uint64_t first = 0;
   Bytes data;
 };
+
+/// Stored rows of one tensor, in rising order of id.
+struct RowBatch {
+  uint32_t tensor = 0;
+  std::vector<int64_t> ids;
+  std::vector<float> values;
+
+  RowSpan span() const { return {tensor, ids, values}; }
+};
+
+/// What a part holds of one array of a tensor.
+struct Section {
+  uint32_t tensor = 0;
+  /// kRows, kWeights or a state array's number.
+  int32_t array = kWeights;
+  /// Values in the file, and the elements or rows in them.
+  uint64_t values = 0;
+  uint64_t items = 0;
+};
+
+/// Gives the next piece at each call, and nothing after the last. It keeps its files open.
+template <typename Piece>
+using Stream = std::function<std::optional<Piece>()>;
 
 /// Writes a part as a stream. Unless finish() returns, it leaves nothing. Throws DataError, naming
 /// the file and the system's reason.
@@ -77,7 +104,11 @@ class PartWriter {
 /// tensor concerned.
 class PartReader {
  public:
-  PartReader(const JobFolder& folder, const CheckpointName& name, uint32_t shard);
+  /// `progress.states` may be large. With kSkip the header has their names and empty values.
+  enum class States { kRead, kSkip };
+
+  PartReader(const JobFolder& folder, const CheckpointName& name, uint32_t shard,
+             States states = States::kRead);
   ~PartReader();
 
   const PartHeader& header() const;
@@ -87,9 +118,19 @@ class PartReader {
   void read_all(const std::function<void(const Run&)>& on_run,
                 const std::function<void(const RowSpan&)>& on_rows) const;
 
+  /// In the order in which they were written.
+  const std::vector<Section>& sections() const;
+  /// Null if the part holds nothing of that array.
+  const Section* section(uint32_t tensor, int array) const;
+  /// One section, in rising order. Damage elsewhere in the part does not stop it.
+  Stream<Run> runs(uint32_t tensor, int array) const;
+  Stream<RowBatch> rows(uint32_t tensor) const;
+  /// The value of `header().progress.states[index]`.
+  std::string state_value(size_t index) const;
+
  private:
   struct State;
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace shardstep
