@@ -58,24 +58,57 @@ Bytes map_file(const std::filesystem::path& path) {
   return {std::shared_ptr<void>(data, [size](void* start) { munmap(start, size); }), data, size};
 }
 
-void replace_file(const std::filesystem::path& path, std::span<const std::string_view> pieces) {
-  const Checker check("write", path);
-  const std::filesystem::path partial = fmt::format("{}.partial-{}", path.string(), getpid());
-  try {
-    const Descriptor file = check.open(partial, O_WRONLY | O_CREAT | O_TRUNC);
-    for (std::string_view piece : pieces) {
-      while (!piece.empty()) {
-        const ssize_t written = write(file.get(), piece.data(), piece.size());
-        check.require(written >= 0 || errno == EINTR);
-        if (written > 0) piece.remove_prefix(written);
-      }
-    }
-    check.require(fsync(file.get()) == 0 && rename(partial.c_str(), path.c_str()) == 0);
-  } catch (const DataError&) {
-    unlink(partial.c_str());
-    throw;
+InputFile::InputFile(std::filesystem::path path)
+    : path_(std::move(path)), file_(Checker("read", path_).open(path_, O_RDONLY | O_NONBLOCK)) {}
+
+Bytes InputFile::read(uint64_t offset, size_t size) const {
+  const Checker check("read", path_);
+  void* data = ::operator new(size);
+  Bytes bytes(std::shared_ptr<void>(data, [](void* block) { ::operator delete(block); }), data,
+              size);
+  for (size_t done = 0; done < size;) {
+    const ssize_t count = pread(file_.get(), bytes.data() + done, size - done, offset + done);
+    check.require(count >= 0 || errno == EINTR);
+    if (count == 0) check.fail("it has been cut short");
+    if (count > 0) done += count;
   }
-  check.require(fsync(check.open(absolute(path).parent_path(), O_RDONLY).get()) == 0);
+  return bytes;
+}
+
+FileReplacement::FileReplacement(std::filesystem::path path)
+    : path_(std::move(path)), partial_(fmt::format("{}.partial-{}", path_.string(), getpid())) {
+  const Checker check("write", path_);
+  if (struct stat status{}; stat(path_.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
+    check.fail(S_ISDIR(status.st_mode) ? "it is a folder" : "it is not a regular file");
+  }
+  file_ = check.open(partial_, O_WRONLY | O_CREAT | O_TRUNC);
+}
+
+FileReplacement::~FileReplacement() { unlink(partial_.c_str()); }
+
+void FileReplacement::write(uint64_t offset, std::string_view bytes) const {
+  const Checker check("write", path_);
+  for (size_t done = 0; done < bytes.size();) {
+    const ssize_t count = pwrite(file_.get(), &bytes[done], bytes.size() - done, offset + done);
+    check.require(count >= 0 || errno == EINTR);
+    if (count > 0) done += count;
+  }
+}
+
+void FileReplacement::commit() const {
+  const Checker check("write", path_);
+  check.require(fsync(file_.get()) == 0 && rename(partial_.c_str(), path_.c_str()) == 0);
+  check.require(fsync(check.open(absolute(path_).parent_path(), O_RDONLY).get()) == 0);
+}
+
+void replace_file(const std::filesystem::path& path, std::span<const std::string_view> pieces) {
+  const FileReplacement file(path);
+  uint64_t offset = 0;
+  for (const std::string_view piece : pieces) {
+    file.write(offset, piece);
+    offset += piece.size();
+  }
+  file.commit();
 }
 
 }  // namespace shardstep

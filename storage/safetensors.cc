@@ -20,20 +20,31 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 constexpr uint64_t kLongestHeader = 100'000'000;
+constexpr const char* kMetadata = "__metadata__";
 
 // In the order of DType. The format has no name for complex128.
 constexpr std::array<std::string_view, 11> kDTypeNames = {
     "F32", "F16", "BF16", "F64", "I64", "I32", "I16", "I8", "U8", "BOOL", "C64"};
 
+bool is_utf8(const std::string& text) {
+  try {
+    return !nlohmann::json(text).dump().empty();
+  } catch (const nlohmann::json::type_error&) {
+    return false;
+  }
+}
+
 class Reader {
  public:
   explicit Reader(const std::filesystem::path& path) : path_(path), file_(map_file(path)) {}
 
-  StoredTensors read() {
-    StoredTensors tensors;
+  const Bytes& file() const { return file_; }
+
+  TensorExtents read() {
+    TensorExtents tensors;
     const nlohmann::json table = read_table();
     for (const auto& [name, entry] : table.items()) {
-      if (name == "__metadata__") continue;
+      if (name == kMetadata) continue;
       try {
         tensors.emplace(name, read_tensor(name, entry));
       } catch (const nlohmann::json::exception&) {
@@ -59,6 +70,12 @@ class Reader {
     uint64_t length = 0;
     if (file_.size() <= kLengthBytes) fail("is too short to be a safetensors file");
     std::memcpy(&length, file_.data(), kLengthBytes);
+    if (std::string_view(file_.at<char>(), file_.size()).starts_with("PK\3\4") &&
+        *file_.at<char>(kLengthBytes) != '{') {
+      fail(
+          "is a zip archive, as torch.save writes, and not a safetensors file. Save it with "
+          "safetensors.torch.save_file");
+    }
     if (length > kLongestHeader || *file_.at<char>(kLengthBytes) != '{') {
       fail("is not a safetensors file");
     }
@@ -70,13 +87,13 @@ class Reader {
     return table;
   }
 
-  StoredTensor read_tensor(const std::string& name, const nlohmann::json& entry) {
+  TensorExtent read_tensor(const std::string& name, const nlohmann::json& entry) {
     const std::string type = entry.at("dtype");
     const auto* known = std::find(kDTypeNames.begin(), kDTypeNames.end(), type);
     if (known == kDTypeNames.end()) {
       fail(fmt::format("has {} with the unsupported dtype {}", quote(name), quote(type)));
     }
-    StoredTensor tensor{static_cast<DType>(known - kDTypeNames.begin()),
+    TensorExtent tensor{static_cast<DType>(known - kDTypeNames.begin()),
                         entry.at("shape").get<std::vector<int64_t>>()};
     const auto [begin, end] = extents_.emplace_back(entry.at("data_offsets").get<Extent>());
     uint64_t size = dtype_size(tensor.dtype);
@@ -92,10 +109,7 @@ class Reader {
       fail(fmt::format("is cut short: {} ends at byte {}, and the file has {}", quote(name),
                        data_start_ + end, file_.size()));
     }
-    const uint64_t offset = data_start_ + begin;
-    tensor.data = offset % dtype_size(tensor.dtype) == 0
-                      ? file_.slice(offset, size)
-                      : Bytes::copy_of(file_.data() + offset, size);
+    tensor.offset = data_start_ + begin;
     return tensor;
   }
 
@@ -109,37 +123,67 @@ class Reader {
 
 }  // namespace
 
-StoredTensors read_safetensors(const std::filesystem::path& path) { return Reader(path).read(); }
+TensorExtents read_safetensors_header(const std::filesystem::path& path) {
+  return Reader(path).read();
+}
 
-void write_safetensors(const std::filesystem::path& path, const StoredTensors& tensors) {
+StoredTensors read_safetensors(const std::filesystem::path& path) {
+  Reader reader(path);
+  StoredTensors tensors;
+  for (const auto& [name, extent] : reader.read()) {
+    const Bytes data = reader.file().slice(extent.offset, extent.bytes());
+    const bool aligned = extent.offset % dtype_size(extent.dtype) == 0;
+    tensors[name] = {extent.dtype, extent.shape,
+                     aligned ? data : Bytes::copy_of(data.data(), data.size())};
+  }
+  return tensors;
+}
+
+std::string lay_out_safetensors(TensorExtents& tensors,
+                                const std::map<std::string, std::string>& metadata) {
   // With the widest types first, every tensor is aligned.
-  std::vector<const StoredTensors::value_type*> order;
-  for (const auto& entry : tensors) order.push_back(&entry);
+  std::vector<TensorExtents::value_type*> order;
+  for (auto& entry : tensors) order.push_back(&entry);
   std::stable_sort(order.begin(), order.end(), [](const auto* a, const auto* b) {
     return dtype_size(a->second.dtype) > dtype_size(b->second.dtype);
   });
 
-  nlohmann::json table = {{"__metadata__", {{"format", "pt"}}}};
-  std::vector<std::string_view> pieces(1);
+  nlohmann::json table = {{kMetadata, metadata}};
+  table[kMetadata]["format"] = "pt";
   uint64_t offset = 0;
-  for (const auto* entry : order) {
-    const auto& [name, tensor] = *entry;
+  for (auto* entry : order) {
+    auto& [name, tensor] = *entry;
     if (static_cast<size_t>(tensor.dtype) >= kDTypeNames.size()) {
       throw DataError(fmt::format("safetensors cannot hold {}, which is {}.", quote(name),
                                   dtype_name(tensor.dtype)));
     }
+    if (name == kMetadata || !is_utf8(name)) {
+      throw DataError(fmt::format("safetensors cannot hold a tensor named {}.", quote(name)));
+    }
     table[name] = {{"dtype", kDTypeNames.at(static_cast<size_t>(tensor.dtype))},
                    {"shape", tensor.shape},
-                   {"data_offsets", {offset, offset + tensor.data.size()}}};
-    pieces.emplace_back(tensor.data.at<char>(), tensor.data.size());
-    offset += tensor.data.size();
+                   {"data_offsets", {offset, offset + tensor.bytes()}}};
+    tensor.offset = offset;
+    offset += tensor.bytes();
   }
   std::string header = std::string(kLengthBytes, '\0') + table.dump();
   header.resize(round_up(header.size(), kLengthBytes), ' ');
   const uint64_t length = header.size() - kLengthBytes;
   std::memcpy(header.data(), &length, kLengthBytes);
-  pieces.front() = header;
-  replace_file(path, pieces);
+  for (auto* entry : order) entry->second.offset += header.size();
+  return header;
+}
+
+void write_safetensors(const std::filesystem::path& path, const StoredTensors& tensors) {
+  TensorExtents extents;
+  for (const auto& [name, tensor] : tensors) extents[name] = {tensor.dtype, tensor.shape};
+  const std::string header = lay_out_safetensors(extents);
+  const FileReplacement file(path);
+  file.write(0, header);
+  for (const auto& [name, tensor] : tensors) {
+    file.write(extents[name].offset, {tensor.data.at<char>(), tensor.data.size()});
+  }
+  file.commit();
 }
 
 }  // namespace shardstep

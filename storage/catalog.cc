@@ -1,0 +1,195 @@
+#include "storage/catalog.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <tuple>
+
+#include <fmt/format.h>
+
+#include "common/text.h"
+#include "storage/part.h"
+
+namespace shardstep {
+namespace {
+
+namespace fs = std::filesystem;
+using Status = StoredCheckpoint::Status;
+
+bool is_data_dir(const fs::path& path) {
+  std::error_code ignored;
+  return exists(path / "server.json", ignored) || is_directory(path / "jobs", ignored);
+}
+
+/// `path` and the folders in it, as far as they are data folders.
+std::vector<fs::path> data_dirs_at(const fs::path& path) {
+  std::vector<fs::path> found;
+  if (is_data_dir(path)) found.push_back(path);
+  std::error_code error;
+  for (fs::directory_iterator entry(path, error), end; !error && entry != end;
+       entry.increment(error)) {
+    if (is_data_dir(entry->path())) found.push_back(entry->path());
+  }
+  if (error) {
+    throw DataError(
+        fmt::format("cannot read the folder {}: {}.", quote(path.string()), error.message()));
+  }
+  if (found.empty()) {
+    throw DataError(
+        fmt::format("{} is not a server's data folder, and has none in it.", quote(path.string())));
+  }
+  // By length first, which puts server-9 before server-10.
+  std::sort(found.begin(), found.end(), [](const fs::path& a, const fs::path& b) {
+    return std::pair(a.native().size(), a.native()) < std::pair(b.native().size(), b.native());
+  });
+  return found;
+}
+
+}  // namespace
+
+std::vector<fs::path> find_data_dirs(std::span<const fs::path> paths) {
+  std::vector<fs::path> data_dirs;
+  std::set<fs::path> seen;
+  for (const fs::path& path : paths) {
+    for (const fs::path& found : data_dirs_at(path)) {
+      std::error_code error;
+      const fs::path real = canonical(found, error);
+      if (seen.insert(error ? found : real).second) data_dirs.push_back(found);
+    }
+  }
+  return data_dirs;
+}
+
+fs::path server_dir(const fs::path& parent, uint32_t shard) {
+  return parent / fmt::format("server-{}", shard);
+}
+
+uint64_t StoredCheckpoint::bytes() const {
+  uint64_t total = 0;
+  for (const Part& part : parts) total += part.bytes;
+  return total;
+}
+
+std::vector<uint32_t> StoredCheckpoint::missing_shards() const {
+  std::vector<bool> present(name.shards);
+  for (const Part& part : parts) present[part.shard] = true;
+  std::vector<uint32_t> missing;
+  for (uint32_t shard = 0; shard < name.shards; ++shard) {
+    if (!present[shard]) missing.push_back(shard);
+  }
+  return missing;
+}
+
+std::optional<int64_t> StoredCheckpoint::time_ms() const {
+  for (const Part& part : parts) {
+    try {
+      return PartReader(part.folder, name, part.shard, PartReader::States::kSkip).header().time_ms;
+    } catch (const DataError&) {
+      continue;
+    }
+  }
+  return std::nullopt;
+}
+
+StoredJob::StoredJob(std::vector<JobFolder> job_folders) : folders(std::move(job_folders)) {
+  std::map<std::tuple<uint64_t, uint64_t, uint32_t>, StoredCheckpoint, std::greater<>> by_name;
+  const auto entry = [&](const CheckpointName& name) -> StoredCheckpoint& {
+    return by_name.try_emplace({name.serial, name.step, name.shards}, StoredCheckpoint{name})
+        .first->second;
+  };
+  for (const JobFolder& folder : folders) {
+    const JobFolder::Listing listing = folder.list();
+    for (const CheckpointName& name : listing.marks) ++entry(name).marks;
+    for (const JobFolder::Part& part : listing.parts) {
+      entry(part.name).parts.push_back({folder, part.shard, part.bytes});
+    }
+  }
+  std::optional<uint64_t> newest_marked;
+  for (auto& [key, checkpoint] : by_name) {
+    std::stable_sort(checkpoint.parts.begin(), checkpoint.parts.end(),
+                     [](const auto& a, const auto& b) { return a.shard < b.shard; });
+    const CheckpointName& name = checkpoint.name;
+    const bool replaced = newest_marked && *newest_marked > name.serial;
+    if (checkpoint.marks == 0) {
+      checkpoint.status = replaced ? Status::kPartlyPruned : Status::kUnfinished;
+    } else if (checkpoint.missing_shards().empty()) {
+      checkpoint.status = Status::kComplete;
+    } else {
+      // Each shard prunes by itself, and removes its mark before its part.
+      const bool pruned = replaced && checkpoint.marks <= checkpoint.parts.size();
+      checkpoint.status = pruned ? Status::kPartlyPruned : Status::kMissingShards;
+    }
+    if (checkpoint.marks > 0 && !newest_marked) newest_marked = name.serial;
+    checkpoints.push_back(std::move(checkpoint));
+  }
+}
+
+std::optional<std::string> StoredJob::name() const {
+  for (const JobFolder& folder : folders) {
+    if (auto found = folder.job_name()) return found;
+  }
+  return std::nullopt;
+}
+
+const StoredCheckpoint* StoredJob::find(const CheckpointName& name) const {
+  for (const StoredCheckpoint& checkpoint : checkpoints) {
+    if (checkpoint.name == name) return &checkpoint;
+  }
+  return nullptr;
+}
+
+const StoredCheckpoint* StoredJob::newest(std::optional<uint64_t> step) const {
+  const StoredCheckpoint* best = nullptr;
+  for (const StoredCheckpoint& checkpoint : checkpoints) {
+    if (!checkpoint.retained() || (step && checkpoint.name.step != *step)) continue;
+    // While a job is resharded, two have the same serial.
+    if (best == nullptr || (!best->complete() && checkpoint.name.serial == best->name.serial)) {
+      best = &checkpoint;
+    }
+  }
+  return best;
+}
+
+StoredJob find_job(std::span<const fs::path> data_dirs, const std::string& job, rocksdb::Env* env) {
+  std::vector<JobFolder> folders;
+  for (const fs::path& data_dir : data_dirs) folders.emplace_back(data_dir, job, env);
+  return StoredJob(std::move(folders));
+}
+
+std::vector<StoredJob> find_jobs(std::span<const fs::path> data_dirs, rocksdb::Env* env) {
+  std::map<fs::path, std::vector<JobFolder>> by_hash;
+  for (const fs::path& data_dir : data_dirs) {
+    for (const JobFolder& folder : JobFolder::all_in(data_dir, env)) {
+      by_hash[folder.path().filename()].push_back(folder);
+    }
+  }
+  std::vector<StoredJob> jobs;
+  jobs.reserve(by_hash.size());
+  for (auto& [hash, folders] : by_hash) jobs.emplace_back(std::move(folders));
+  return jobs;
+}
+
+JobSummary summarize(const StoredJob& job) {
+  JobSummary summary{
+      job.name().value_or(fmt::format("[{}]", job.folders.at(0).path().filename().string()))};
+  for (const StoredCheckpoint& checkpoint : job.checkpoints) {
+    summary.bytes += checkpoint.bytes();
+    if (!checkpoint.complete() || ++summary.checkpoints > 1) continue;
+    summary.step = checkpoint.name.step;
+    summary.time_ms = checkpoint.time_ms().value_or(0);
+    summary.shards = checkpoint.name.shards;
+  }
+  return summary;
+}
+
+std::vector<JobSummary> summarize_jobs(std::span<const fs::path> data_dirs) {
+  std::vector<JobSummary> summaries;
+  for (const StoredJob& job : find_jobs(data_dirs)) {
+    if (!job.checkpoints.empty()) summaries.push_back(summarize(job));
+  }
+  std::sort(summaries.begin(), summaries.end(),
+            [](const JobSummary& a, const JobSummary& b) { return a.name < b.name; });
+  return summaries;
+}
+
+}  // namespace shardstep

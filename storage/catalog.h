@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "storage/job_folder.h"
+
+// What a set of data folders holds. Nothing here takes a lock, so beside a live server a listing
+// may be out of date as soon as it is made. Every call throws DataError.
+
+namespace shardstep {
+
+/// Each path is a data folder or the folder above some. The result has each data folder once.
+std::vector<std::filesystem::path> find_data_dirs(std::span<const std::filesystem::path> paths);
+
+/// The data folder that `shardstep run` gives to a server.
+std::filesystem::path server_dir(const std::filesystem::path& parent, uint32_t shard);
+
+/// The files of one checkpoint, from all data folders.
+struct StoredCheckpoint {
+  enum class Status {
+    /// It has a mark and every part.
+    kComplete,
+    /// It has no mark: it is being written, or its writer died.
+    kUnfinished,
+    /// A newer one has replaced it, and some of its files are gone.
+    kPartlyPruned,
+    /// It has a mark, and a part is not in these folders.
+    kMissingShards,
+  };
+  struct Part {
+    JobFolder folder;
+    uint32_t shard = 0;
+    uint64_t bytes = 0;
+  };
+
+  CheckpointName name;
+  Status status = Status::kUnfinished;
+  size_t marks = 0;
+  /// By shard. Copies of one data folder give a shard more than one.
+  std::vector<Part> parts;
+
+  bool complete() const { return status == Status::kComplete; }
+  /// It was reported durable, and has not been pruned.
+  bool retained() const { return complete() || status == Status::kMissingShards; }
+  uint64_t bytes() const;
+  std::vector<uint32_t> missing_shards() const;
+  /// From the first part whose header can be read.
+  std::optional<int64_t> time_ms() const;
+};
+
+/// One job's checkpoints, from all data folders.
+struct StoredJob {
+  /// Lists `job_folders`, which are of one job.
+  explicit StoredJob(std::vector<JobFolder> job_folders);
+
+  /// Nothing if no header can be read.
+  std::optional<std::string> name() const;
+  const StoredCheckpoint* find(const CheckpointName& name) const;
+  /// The newest retained checkpoint, of `step` if that is given. May be null.
+  const StoredCheckpoint* newest(std::optional<uint64_t> step = {}) const;
+
+  std::vector<JobFolder> folders;
+  /// The highest serial first.
+  std::vector<StoredCheckpoint> checkpoints;
+};
+
+/// It has no checkpoints if there is no such job.
+StoredJob find_job(std::span<const std::filesystem::path> data_dirs, const std::string& job,
+                   rocksdb::Env* env = nullptr);
+
+/// Every job that has a folder, which may hold no checkpoint.
+std::vector<StoredJob> find_jobs(std::span<const std::filesystem::path> data_dirs,
+                                 rocksdb::Env* env = nullptr);
+
+struct JobSummary {
+  /// The name of its folder, in brackets, if no header can be read.
+  std::string name;
+  /// Of the newest complete checkpoint. If there is none, `step` is empty and the others are 0.
+  std::optional<uint64_t> step;
+  int64_t time_ms = 0;
+  uint32_t shards = 0;
+  /// Of all its parts.
+  uint64_t bytes = 0;
+  /// The complete ones.
+  size_t checkpoints = 0;
+};
+
+JobSummary summarize(const StoredJob& job);
+
+/// The jobs that have a part or a mark, in order of name.
+std::vector<JobSummary> summarize_jobs(std::span<const std::filesystem::path> data_dirs);
+
+}  // namespace shardstep

@@ -1,0 +1,103 @@
+#include "storage/tool/selection.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "common/text.h"
+
+namespace shardstep::ckpt {
+namespace {
+
+/// Lists again if nothing is complete. Folders are read one after the other, so a server that saves
+/// and prunes in between can hide every checkpoint.
+StoredJob settled(StoredJob job) {
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    const StoredCheckpoint* newest = job.newest();
+    if (newest != nullptr && newest->complete()) break;
+    const auto changed = [&](const StoredCheckpoint& each) { return has_changed(job, each); };
+    const bool stale = std::any_of(job.checkpoints.begin(), job.checkpoints.end(), changed);
+    job = StoredJob(job.folders);
+    if (!stale) break;
+  }
+  return job;
+}
+
+std::vector<NamedJob> all_jobs(const Paths& data_dirs) {
+  std::vector<NamedJob> jobs;
+  for (StoredJob& listed : find_jobs(data_dirs)) {
+    StoredJob job = settled(std::move(listed));
+    if (!job.checkpoints.empty()) jobs.push_back({summarize(job).name, std::move(job)});
+  }
+  std::sort(jobs.begin(), jobs.end(), [](const auto& a, const auto& b) { return a.name < b.name; });
+  return jobs;
+}
+
+std::string names_of(const std::vector<NamedJob>& jobs) {
+  std::vector<std::string> names;
+  names.reserve(jobs.size());
+  for (const NamedJob& job : jobs) names.push_back(quote(job.name));
+  return fmt::to_string(fmt::join(names, ", "));
+}
+
+std::string place_of(const Selection& selection) {
+  return selection.paths.size() == 1 ? quote(selection.paths.front().string()) : "these folders";
+}
+
+}  // namespace
+
+std::vector<NamedJob> select_jobs(const Selection& selection) {
+  const Paths data_dirs = find_data_dirs(selection.paths);
+  if (!selection.job) return all_jobs(data_dirs);
+  StoredJob job = settled(find_job(data_dirs, *selection.job));
+  if (job.checkpoints.empty()) {
+    const std::vector<NamedJob> others = all_jobs(data_dirs);
+    throw DataError(fmt::format("there is no job {} in {}{}.", quote(*selection.job),
+                                place_of(selection),
+                                others.empty() ? "" : ", only " + names_of(others)));
+  }
+  return {{*selection.job, std::move(job)}};
+}
+
+NamedJob select_job(const Selection& selection) {
+  std::vector<NamedJob> jobs = select_jobs(selection);
+  if (jobs.empty()) throw DataError(fmt::format("there is no job in {}.", place_of(selection)));
+  if (jobs.size() > 1) {
+    throw UsageError(fmt::format("there are {} jobs in {}: {}. Choose one with --job.", jobs.size(),
+                                 place_of(selection), names_of(jobs)));
+  }
+  return std::move(jobs.front());
+}
+
+const StoredCheckpoint& select_checkpoint(const NamedJob& job, std::optional<uint64_t> step) {
+  if (const StoredCheckpoint* found = job.stored.newest(step)) return *found;
+  std::vector<uint64_t> steps;
+  for (const StoredCheckpoint& checkpoint : job.stored.checkpoints) {
+    if (checkpoint.complete()) steps.insert(steps.begin(), checkpoint.name.step);
+  }
+  throw DataError(fmt::format("job {} has no complete checkpoint{}{}{}.", quote(job.name),
+                              step ? fmt::format(" at step {}", *step) : "",
+                              steps.empty() ? "" : ", only at ", fmt::join(steps, ", ")));
+}
+
+bool has_changed(const StoredJob& job, const StoredCheckpoint& checkpoint) {
+  const StoredJob now(job.folders);
+  const StoredCheckpoint* same = now.find(checkpoint.name);
+  return same == nullptr || same->status != checkpoint.status || same->marks != checkpoint.marks ||
+         same->missing_shards() != checkpoint.missing_shards();
+}
+
+std::shared_ptr<const Checkpoint> open_checkpoint(const Selection& selection) {
+  for (int attempt = 1;; ++attempt) {
+    const NamedJob job = select_job(selection);
+    const StoredCheckpoint& stored = select_checkpoint(job, selection.step);
+    try {
+      return std::make_shared<const Checkpoint>(stored);
+    } catch (const DataError&) {
+      if (attempt == kAttempts || !has_changed(job.stored, stored)) throw;
+    }
+  }
+}
+
+}  // namespace shardstep::ckpt

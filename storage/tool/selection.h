@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "storage/checkpoint.h"
+#include "storage/tool/commands.h"
+
+// From what the user typed to jobs and checkpoints. Every call throws DataError or UsageError.
+
+namespace shardstep::ckpt {
+
+/// How often to look again at folders in which a server keeps saving and pruning.
+constexpr int kAttempts = 100;
+
+struct NamedJob {
+  std::string name;
+  StoredJob stored;
+};
+
+/// The job that is named, or else all that have a part or a mark, in order of name.
+std::vector<NamedJob> select_jobs(const Selection& selection);
+
+/// The job that is named, or else the only one.
+NamedJob select_job(const Selection& selection);
+
+/// The newest retained checkpoint, of `step` if that is given.
+const StoredCheckpoint& select_checkpoint(const NamedJob& job, std::optional<uint64_t> step);
+
+/// Whether a server has added to or taken from the checkpoint's files since `job` was listed.
+bool has_changed(const StoredJob& job, const StoredCheckpoint& checkpoint);
+
+/// If the checkpoint is pruned before all its parts are open, this selects again.
+std::shared_ptr<const Checkpoint> open_checkpoint(const Selection& selection);
+
+}  // namespace shardstep::ckpt

@@ -1,0 +1,79 @@
+#include "storage/verify.h"
+
+#include <fmt/format.h>
+
+#include "common/text.h"
+#include "storage/tool/report.h"
+#include "storage/tool/selection.h"
+
+namespace shardstep::ckpt {
+namespace {
+
+Json verdict(const std::string& job, const StoredCheckpoint& checkpoint,
+             const std::vector<Damage>& found) {
+  Json faults = Json::array();
+  for (const Damage& damage : found) {
+    faults.push_back({{"shard", or_null(damage.shard)},
+                      {"tensor", or_null(damage.tensor)},
+                      {"message", damage.text}});
+  }
+  return {{"job", job},
+          {"step", checkpoint.name.step},
+          {"serial", checkpoint.name.serial},
+          {"shards", checkpoint.name.shards},
+          {"bytes", checkpoint.bytes()},
+          {"ok", found.empty()},
+          {"faults", std::move(faults)}};
+}
+
+/// Adds a verdict on each retained checkpoint that a server does not prune meanwhile.
+void verify_job(NamedJob job, std::optional<uint64_t> step, Json& verdicts) {
+  const size_t before = verdicts.size();
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    bool stale = false;
+    for (const StoredCheckpoint& checkpoint : job.stored.checkpoints) {
+      if (!checkpoint.retained() || (step && checkpoint.name.step != *step)) continue;
+      const std::vector<Damage> found = find_damage(checkpoint);
+      if (!found.empty() && has_changed(job.stored, checkpoint)) {
+        stale = true;
+      } else {
+        verdicts.push_back(verdict(job.name, checkpoint, found));
+      }
+    }
+    if (!stale || verdicts.size() > before) return;
+    job.stored = StoredJob(job.stored.folders);
+  }
+}
+
+void print_text(const Json& verdicts) {
+  for (const Json& each : verdicts) {
+    fmt::print("job \"{}\" at step {}: {} ({}, {})\n", cell(each["job"]), cell(each["step"]),
+               each["ok"] ? "ok" : "FAILED", counted(each["shards"], "shard"),
+               format_bytes(each["bytes"]));
+    for (const Json& fault : each["faults"]) {
+      const Json& shard = fault["shard"];
+      fmt::print("  {}{}\n", shard.is_null() ? "" : fmt::format("shard {}: ", cell(shard)),
+                 cell(fault["message"]));
+    }
+  }
+}
+
+}  // namespace
+
+int verify(const Options& options) {
+  const Selection& selection = options.selection;
+  const std::vector<NamedJob> jobs = select_jobs(selection);
+  Json verdicts = Json::array();
+  for (const NamedJob& job : jobs) verify_job(job, selection.step, verdicts);
+  if (verdicts.empty()) {
+    if (jobs.size() == 1)
+      select_checkpoint(jobs.front(), selection.step);  // It says what there is.
+    throw DataError("there is no complete checkpoint to verify.");
+  }
+  bool ok = true;
+  for (const Json& each : verdicts) ok = ok && each["ok"].get<bool>();
+  options.json ? print_json({{"ok", ok}, {"checkpoints", verdicts}}) : print_text(verdicts);
+  return ok ? 0 : static_cast<int>(ExitCode::kBadData);
+}
+
+}  // namespace shardstep::ckpt
