@@ -6,12 +6,13 @@ add_custom_command(
   DEPENDS wire.fbs)
 
 add_library(shardstep_common STATIC
-  address.cc bytes.cc error.cc hyperparameters.cc manifest.cc message.cc placement.cc posix.cc
+  address.cc bytes.cc error.cc hyperparameters.cc link.cc manifest.cc message.cc placement.cc posix.cc
   text.cc transport.cc ${generated}/common/wire_generated.h)
 target_include_directories(shardstep_common PUBLIC include ${PROJECT_SOURCE_DIR})
 target_include_directories(shardstep_common SYSTEM PUBLIC ${generated})
 target_link_libraries(shardstep_common PUBLIC
-  cppzmq flatbuffers::flatbuffers fmt::fmt Threads::Threads)
+  cppzmq flatbuffers::flatbuffers fmt::fmt Threads::Threads
+  PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(shardstep_program STATIC program.cc)
 target_compile_definitions(shardstep_program PRIVATE SHARDSTEP_VERSION="${PROJECT_VERSION}")

@@ -41,6 +41,9 @@ void validate_name(std::string_view what, const std::string& name) {
     throw UsageError(fmt::format("a {} name must have 1 to {} bytes, and {} has {}.", what,
                                  limits::kNameBytes, quote(name.substr(0, 60)), name.size()));
   }
+  if (!is_utf8(name)) {
+    throw UsageError(fmt::format("the {} name {} is not UTF-8.", what, quote(name)));
+  }
 }
 
 void validate_range(std::string_view what, uint64_t value, uint64_t lowest, uint64_t highest) {
@@ -52,6 +55,7 @@ void validate_range(std::string_view what, uint64_t value, uint64_t lowest, uint
 
 void validate_tensor(const TensorSpec& tensor) {
   validate_name("tensor", tensor.name);
+  for (const std::string& alias : tensor.aliases) validate_name("tensor", alias);
   const auto reject = [&](std::string_view why) {
     throw UsageError(fmt::format("tensor {} {}.", quote(tensor.name), why));
   };
@@ -77,12 +81,13 @@ void validate_tensor(const TensorSpec& tensor) {
   }
 }
 
+}  // namespace
+
 std::string_view kind_phrase(TensorKind kind) {
-  constexpr std::array kPhrases = {"trained", "frozen", "a buffer", "frozen and local", "sparse", "a table"};
+  constexpr std::array kPhrases = {"trained",          "frozen", "a buffer",
+                                   "frozen and local", "sparse", "a table"};
   return kPhrases.at(static_cast<size_t>(kind));
 }
-
-}  // namespace
 
 size_t dtype_size(DType dtype) { return kDTypes.at(static_cast<size_t>(dtype)).size; }
 
@@ -112,6 +117,10 @@ void validate(const JobSpec& spec) {
                  limits::kMaxChunkBytes);
   validate_range("the timeout in milliseconds", spec.timeout_ms, limits::kMinTimeoutMs, UINT32_MAX);
   if (spec.optimizer > OptimizerKind::MAX) throw UsageError("the optimizer is of an unknown type.");
+  if (spec.mode > Mode::MAX || spec.resume > Resume::MAX || !(spec.checkpoint_seconds >= 0)) {
+    throw UsageError("the mode, resume or checkpoint_seconds has an unknown value.");
+  }
+  validate_range("checkpoint_keep", spec.checkpoint_keep, 1, limits::kCheckpointsKept);
   for (const auto& address : spec.addresses) validate_name("server", address);
 
   std::unordered_set<std::string_view> names;
@@ -148,8 +157,15 @@ std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, c
     return differs("the optimizer is", EnumNameOptimizerKind(a.optimizer),
                    EnumNameOptimizerKind(b.optimizer));
   }
-  if (a.chunk_bytes != b.chunk_bytes)
-    return differs("chunk_bytes is", a.chunk_bytes, b.chunk_bytes);
+  std::optional<std::string> setting;
+  const auto compare = [&](std::string_view what, const auto& in_a, const auto& in_b) {
+    if (!setting && in_a != in_b) setting = differs(what, in_a, in_b);
+  };
+  compare("chunk_bytes is", a.chunk_bytes, b.chunk_bytes);
+  compare("checkpoint_every is", a.checkpoint_every, b.checkpoint_every);
+  compare("checkpoint_seconds is", a.checkpoint_seconds, b.checkpoint_seconds);
+  compare("checkpoint_keep is", a.checkpoint_keep, b.checkpoint_keep);
+  if (setting) return setting;
 
   for (size_t i = 0; i < std::max(a.tensors.size(), b.tensors.size()); ++i) {
     if (i >= a.tensors.size() || i >= b.tensors.size() || a.tensors[i].name != b.tensors[i].name) {
@@ -171,6 +187,9 @@ std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, c
     if (x.aliases != y.aliases) {
       return differs(it + " is tied to", printable(fmt::format("[{}]", fmt::join(x.aliases, ", "))),
                      printable(fmt::format("[{}]", fmt::join(y.aliases, ", "))));
+    }
+    if (x.transient != y.transient) {
+      return differs(it + " has persistent", !x.transient, !y.transient);
     }
     return differs(it + " is frozen and local, and its hash is", fmt::format("{:016x}", x.hash),
                    fmt::format("{:016x}", y.hash)) +

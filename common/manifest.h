@@ -12,7 +12,9 @@
 namespace shardstep {
 
 using wire::DType;
+using wire::Mode;
 using wire::OptimizerKind;
+using wire::Resume;
 using wire::TensorKind;
 using TensorSpec = wire::TensorSpecT;
 using JobSpec = wire::JobSpecT;
@@ -30,12 +32,18 @@ constexpr uint32_t kMinChunkBytes = 16U << 10U;
 constexpr uint32_t kMaxChunkBytes = 32U << 20U;
 constexpr int64_t kFrameBytes = int64_t{256} << 20U;
 constexpr uint32_t kMinTimeoutMs = 100;
+/// Of all the register_state() objects of a job.
+constexpr size_t kStateBytes = size_t{128} << 20U;
+constexpr uint32_t kCheckpointsKept = 100'000;
 }  // namespace limits
 
 size_t dtype_size(DType dtype);
 /// torch's name: "float32", "bfloat16", "int64".
 std::string_view dtype_name(DType dtype);
 std::optional<DType> dtype_named(std::string_view name);
+
+/// Completes "the tensor is ...".
+std::string_view kind_phrase(TensorKind kind);
 
 uint64_t element_count(std::span<const int64_t> shape);
 inline uint64_t element_count(const TensorSpec& tensor) { return element_count(tensor.shape); }

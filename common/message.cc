@@ -26,6 +26,24 @@ void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
     for (size_t i = 0; i < length_of(strings); ++i) add(1 + strings->Get(i)->size());
   };
 
+  const auto add_states = [&](const auto* holder) {
+    for (size_t i = 0; holder != nullptr && i < length_of(holder->states()); ++i) {
+      const wire::NamedState* state = holder->states()->Get(i);
+      add(1 + length_of(state->name()) + length_of(state->value()));
+    }
+  };
+
+  add_states(envelope.body_as_Report());
+  if (const auto* commit = envelope.body_as_Commit()) add_states(commit->report());
+  if (const auto* request = envelope.body_as_Checkpoint()) add_states(request->report());
+  if (const auto* started = envelope.body_as_Started()) add_states(started->progress());
+  if (const auto* loaded = envelope.body_as_Loaded()) add_states(loaded->progress());
+  if (const auto* save = envelope.body_as_Save()) add_states(save->progress());
+  if (const auto* list = envelope.body_as_Jobs()) {
+    for (size_t i = 0; i < length_of(list->jobs()); ++i)
+      add(length_of(list->jobs()->Get(i)->name()));
+  }
+
   const wire::JobSpec* spec = nullptr;
   if (const auto* attach = envelope.body_as_Attach()) spec = attach->spec();
   if (const auto* open = envelope.body_as_Open()) spec = open->spec();

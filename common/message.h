@@ -14,6 +14,7 @@ namespace shardstep {
 constexpr uint32_t kWireVersion = 1;
 
 using wire::Operation;
+using wire::Origin;
 
 /// The bodies of messages, as plain structs. wire.fbs describes them.
 namespace msg {
@@ -22,12 +23,18 @@ using Welcome = wire::WelcomeT;
 using Heartbeat = wire::HeartbeatT;
 using Failure = wire::FailureT;
 using Attach = wire::AttachT;
+using Busy = wire::BusyT;
 using Admitted = wire::AdmittedT;
 using Started = wire::StartedT;
+using Notice = wire::NoticeT;
 using Commit = wire::CommitT;
 using SendBuffers = wire::SendBuffersT;
 using Abort = wire::AbortT;
 using Closed = wire::ClosedT;
+using Report = wire::ReportT;
+using AskReport = wire::AskReportT;
+using Checkpoint = wire::CheckpointT;
+using Checkpointed = wire::CheckpointedT;
 using Open = wire::OpenT;
 using Push = wire::PushT;
 using Credit = wire::CreditT;
@@ -36,28 +43,43 @@ using Data = wire::DataT;
 using Done = wire::DoneT;
 using Register = wire::RegisterT;
 using WorkerLost = wire::WorkerLostT;
-using Contribution = wire::ContributionT;
 using Decision = wire::DecisionT;
 using PartialNorm = wire::PartialNormT;
 using Norm = wire::NormT;
+using Survey = wire::SurveyT;
+using Surveyed = wire::SurveyedT;
+using Load = wire::LoadT;
+using Move = wire::MoveT;
+using Misplaced = wire::MisplacedT;
+using WantCheckpoint = wire::WantCheckpointT;
+using Seal = wire::SealT;
+using Loaded = wire::LoadedT;
+using Save = wire::SaveT;
+using Mark = wire::MarkT;
+using Saved = wire::SavedT;
+using Halt = wire::HaltT;
+using Halted = wire::HaltedT;
 using End = wire::EndT;
 using Ended = wire::EndedT;
+using ListJobs = wire::ListJobsT;
+using Jobs = wire::JobsT;
+using DeleteJob = wire::DeleteJobT;
+using Deleted = wire::DeletedT;
+using Contribution = wire::ContributionT;
+using StoredPart = wire::StoredPartT;
+using JobInfo = wire::JobInfoT;
 }  // namespace msg
 
-/// The job and the generation of it that a message belongs to. All zero before a job exists.
-struct JobKey {
-  uint64_t id = 0;
-  uint64_t epoch = 0;
-  bool operator==(const JobKey&) const = default;
-};
+/// Names one run of a job, from its start or restore to its end. It is random, so it needs no disk
+/// to be unlike every earlier one. A message of another epoch changes nothing.
+enum class Epoch : uint64_t { kNone = 0 };
 
 class Message {
  public:
   template <typename Body>
-  Message(JobKey job, Body body, Bytes payload = {}) : payload_(std::move(payload)) {
+  Message(Epoch epoch, Body body, Bytes payload = {}) : payload_(std::move(payload)) {
     envelope_.version = kWireVersion;
-    envelope_.job_id = job.id;
-    envelope_.epoch = job.epoch;
+    envelope_.epoch = static_cast<uint64_t>(epoch);
     envelope_.body.Set(std::move(body));
   }
 
@@ -65,7 +87,7 @@ class Message {
   static Message decode(const Bytes& header, Bytes payload);
   Bytes encode_header() const;
 
-  JobKey job() const { return {envelope_.job_id, envelope_.epoch}; }
+  Epoch epoch() const { return Epoch{envelope_.epoch}; }
   wire::Body type() const { return envelope_.body.type; }
   const char* type_name() const { return EnumNameBody(type()); }
   const Bytes& payload() const { return payload_; }

@@ -81,21 +81,19 @@ std::optional<std::string> resolve(const std::string& host) {
   return std::nullopt;
 }
 
-zmq::socket_t dial(zmq::context_t& context, const Address& address, const std::string& monitor) {
-  zmq::socket_t socket = make_socket(context, zmq::socket_type::dealer);
+zmq::socket_t make_dealer(zmq::context_t& context) {
+  return make_socket(context, zmq::socket_type::dealer);
+}
+
+void dial(zmq::socket_t& socket, const Address& address) {
   // With IPv6 on, ZeroMQ prefers a name's IPv6 address, and listen() prefers its IPv4 one.
   socket.set(zmq::sockopt::ipv6, is_ipv6(resolve(address.host).value_or("")));
-  if (!monitor.empty() &&
-      zmq_socket_monitor(socket.handle(), monitor.c_str(), ZMQ_EVENT_ALL) != 0) {
-    throw zmq::error_t();
-  }
   try {
     // By name, so that every new attempt looks it up again.
     uninterrupted([&] { socket.connect("tcp://" + address.str()); });
   } catch (const zmq::error_t& error) {
     throw UnavailableError(fmt::format("cannot connect to {}: {}.", address.str(), error.what()));
   }
-  return socket;
 }
 
 zmq::socket_t listen(zmq::context_t& context, Address& address) {

@@ -17,10 +17,9 @@
 
 namespace shardstep {
 
-/// A DEALER that keeps trying to reach `address`. Given a `monitor` address, it publishes its
-/// connection events there, and the caller must already have a PAIR socket connected to it.
-zmq::socket_t dial(zmq::context_t& context, const Address& address,
-                   const std::string& monitor = {});
+zmq::socket_t make_dealer(zmq::context_t& context);
+/// Makes a DEALER keep trying to reach `address`. Throws UnavailableError.
+void dial(zmq::socket_t& socket, const Address& address);
 
 /// A ROUTER bound to `address`, whose port is filled in if it was 0. Throws UnavailableError.
 zmq::socket_t listen(zmq::context_t& context, Address& address);

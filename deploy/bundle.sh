@@ -49,7 +49,7 @@ if [[ $version != "$(.venv/bin/python -c 'import sys; print("%d.%d" % sys.versio
 fi
 cp -rL "$package" "$root/python/"
 
-cp build/bin/{shardstep,shardstep-server,device-tests,bench-copy} "$root/bin/"
+cp build/bin/{shardstep,shardstep-server,shardstep-ckpt,device-tests,bench-copy} "$root/bin/"
 cp deploy/bundle/{gpu-check,build-worker} "$root/"
 cp docs/gpu.md "$root/README.md"
 cp --parents tests/{processes,ranks}.py tests/{bench,gpu,parity}/*.py examples/*.py "$root/"
@@ -60,7 +60,7 @@ find common storage worker/core worker/torch \( -name '*.h' -o -path 'worker/tor
   ! -name idx.cc ! -name reporter.cc ! -name main.cc -exec cp --parents -t "$root/sdk" {} +
 cp build/generated/common/wire_generated.h "$root/sdk/include/common/"
 cp -r "$(pkg-config --variable=includedir flatbuffers)/flatbuffers" "$root/sdk/include/"
-cp build/{common,storage,worker/core,worker/cuda}/*.a build/worker/torch/*trainer*.a "$root/sdk/lib/"
+cp build/{common,worker/core,worker/cuda}/*.a build/storage/libshardstep_storage.a build/worker/torch/*trainer*.a "$root/sdk/lib/"
 if [[ $nvcc ]]; then
   rm "$root/sdk/lib/libshardstep_no_cuda.a"
   find -L "$(dirname "$(readlink -f "$nvcc")")"/../lib* -maxdepth 1 -name libcudart_static.a -exec cp {} "$root/sdk/lib/" \;

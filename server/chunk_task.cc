@@ -60,47 +60,56 @@ void average(ChunkTask& task) {
   }
 }
 
-std::array<float*, kStateArrays> prepare_state(ChunkTask& task, const Segment& segment,
-                                               const UpdateRule& rule) {
-  std::array<float*, kStateArrays> state{};
+/// Points the kernel at a segment's arrays, and carries over those that it will not write.
+kernels::Parameters prepare(const ChunkValues& from, const ChunkValues& to, const Segment& segment,
+                            const UpdateRule* rule) {
+  kernels::Parameters parameters{from.weights.at<float>(segment.offset),
+                                 to.weights.at<float>(segment.offset)};
+  if (rule == nullptr) std::copy_n(parameters.weights, segment.count, parameters.new_weights);
   for (size_t array = 0; array < kStateArrays; ++array) {
-    if (!has_array(rule.arrays, array)) continue;
-    Bytes& block = task.values.state[array];
-    if (block.empty()) block = task.plan->pool.take_zeroed(task.layout().bytes);
-    state[array] = block.at<float>(segment.offset);
-    if (has_array(rule.new_arrays, array)) {
-      std::fill_n(state[array], segment.count, rule.initial_state);
+    if (to.state[array].data() == from.state[array].data()) continue;
+    float* target = parameters.new_state[array] = to.state[array].at<float>(segment.offset);
+    const bool used = rule != nullptr && has_array(rule->arrays, array);
+    if (from.state[array].empty() || (used && has_array(rule->new_arrays, array))) {
+      std::fill_n(target, segment.count, used ? rule->initial_state : 0);
+      parameters.state[array] = target;
+      continue;
     }
+    parameters.state[array] = from.state[array].at<float>(segment.offset);
+    if (!used) std::copy_n(parameters.state[array], segment.count, target);
   }
-  return state;
+  return parameters;
 }
 
 void step(ChunkTask& task) {
   const msg::Decision& decision = task.plan->decision;
   const bool clipped = !task.average.empty();
-  const Bytes new_weights = new_block(task);
-  for (const Segment& segment : task.layout().segments) {
-    const auto& rule = task.plan->rules[segment.tensor];
+  ChunkValues next{new_block(task), task.values.state};
+  for (size_t array = 0; array < kStateArrays; ++array) {
+    const auto uses = [&](const auto& rule) { return rule && has_array(rule->arrays, array); };
+    if (std::any_of(task.rules.begin(), task.rules.end(), uses))
+      next.state[array] = new_block(task);
+  }
+  for (size_t i = 0; i < task.rules.size(); ++i) {
+    const Segment& segment = task.layout().segments[i];
+    const auto& rule = task.rules[i];
     const auto gradients = clipped
                                ? std::vector<const float*>{task.average.at<float>(segment.offset)}
                                : gradients_of(task, segment);
-    const auto* from = task.values.weights.at<float>(segment.offset);
-    auto* to = new_weights.at<float>(segment.offset);
     if (!rule || gradients.empty()) {
-      std::copy_n(from, segment.count, to);
+      prepare(task.values, next, segment, nullptr);
       task.unchanged.push_back(segment.tensor);
       continue;
     }
     const kernels::GradientSum sum{gradients, clipped ? 1 : decision.slot_scale,
                                    clipped ? task.clip_factor : decision.unscale};
-    if (!kernels::step(*rule, sum, {from, to, prepare_state(task, segment, *rule)},
-                       segment.count)) {
+    if (!kernels::step(*rule, sum, prepare(task.values, next, segment, &*rule), segment.count)) {
       task.non_finite = segment.tensor;
       return;
     }
   }
   task.average = {};
-  task.values.weights = new_weights;  // The old block is warm, and the next task will get it.
+  task.values = std::move(next);
 }
 
 }  // namespace

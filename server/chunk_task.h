@@ -12,11 +12,11 @@
 
 namespace shardstep {
 
-/// What a shard holds for one chunk.
+/// What a shard holds for one chunk. A block is never written once it is set: a step fills new
+/// ones, so sends, checkpoints and the restore point may go on reading the old.
 struct ChunkValues {
-  /// Never written once set: a step fills a new block, so sends may go on reading the old one.
   Bytes weights;
-  /// Each is empty until a step needs it, and is then updated in place.
+  /// Each is empty until a step needs it.
   std::array<Bytes, kStateArrays> state;
 };
 
@@ -25,8 +25,6 @@ struct RoundPlan {
   std::shared_ptr<const Placement> placement;
   BytePool pool;
   msg::Decision decision;
-  /// Per tensor. Nothing where no slot has a gradient.
-  std::vector<std::optional<UpdateRule>> rules;
 };
 
 /// The work on one chunk. It owns all that it touches, so any thread may run it, and it may
@@ -44,12 +42,14 @@ struct ChunkTask {
   };
 
   Kind kind = Kind::kStep;
-  JobKey job;
+  Epoch epoch = Epoch::kNone;
   uint32_t chunk = 0;
   std::shared_ptr<const RoundPlan> plan;
   /// One for each of the decision's contributions. Empty where the slot pushed nothing.
   std::vector<Bytes> inputs;
   ChunkValues values;
+  /// For kStep, per segment. Nothing where no slot has a gradient.
+  std::vector<std::optional<UpdateRule>> rules;
   Bytes average;
   float clip_factor = 1;
 

@@ -14,8 +14,10 @@ namespace {
 constexpr uint32_t kInlineBytes = 64U << 10U;
 /// Messages read from one socket before the others have a turn.
 constexpr int kBatch = 256;
-/// How long a last message to a coordinator may take to leave.
+/// How long a last message may take to leave.
 constexpr int kLingerMs = 1000;
+/// Schedulers commonly kill a process 30 s after they have asked it to stop.
+constexpr std::chrono::seconds kTimeToSave(24);
 
 // A ROUTER names each connection with a zero byte and a 32-bit count, which serves as the Peer.
 using Route = std::array<char, 1 + sizeof(uint32_t)>;
@@ -36,35 +38,75 @@ Route route_of(Peer peer) {
 
 }  // namespace
 
-Daemon::Daemon(Address address, unsigned threads, const Node::Options& options)
+Daemon::Daemon(Address address, unsigned threads, const Node::Options& options, Host host)
     : address_(std::move(address)),
-      node_(options),
+      node_(options, std::move(host)),
       router_(listen(context_, address_)),
-      pool_(threads) {}
+      closings_(context_, router_, ZMQ_EVENT_DISCONNECTED),
+      tasks_(threads) {
+  router_.set(zmq::sockopt::linger, kLingerMs);
+}
 
-void Daemon::run(int stop_fd) {
-  enum Item { kStop, kPool };
-  std::vector<zmq::pollitem_t> items;
-  for (;;) {
-    items = {{nullptr, stop_fd, ZMQ_POLLIN},
-             {nullptr, pool_.fd(), ZMQ_POLLIN},
-             {router_.handle(), 0, ZMQ_POLLIN}};
-    for (auto& [peer, socket] : dialled_) items.push_back({socket.handle(), 0, ZMQ_POLLIN});
-    poll(items, gone_.empty() ? node_.next_tick() : Clock::now());
-    if (items[kStop].revents != 0) return;
-
+bool Daemon::run(const SignalQueue& signals) {
+  while (!exit_by_ || !node_.idle()) {
+    if (exit_by_ && Clock::now() >= *exit_by_) return false;
+    wait(signals.fd());
     const size_t shards_before = node_.shard_count();
-    if (items[kPool].revents != 0) {
-      for (ChunkTask& task : pool_.take_done()) node_.on_task_done(std::move(task));
+    if (items_[kTasks].revents != 0) {
+      for (ChunkTask& task : tasks_.take_done()) node_.on_task_done(std::move(task));
     }
-    for (auto& [peer, socket] : dialled_) read_from(socket, peer);
-    if (read_from(router_, std::nullopt)) {
-      for (const Peer peer : std::exchange(gone_, {})) node_.on_disconnect(peer);
+    if (items_[kErrands].revents != 0) {
+      for (const Errand& errand : errands_.take_done()) node_.on_errand_done(errand, Clock::now());
+    }
+    read_sockets();
+    if (items_[kSignals].revents != 0) {
+      while (const auto signal = signals.take()) on_signal(*signal);
     }
     node_.on_tick(Clock::now());
     apply_effects();
     if (node_.shard_count() < shards_before) malloc_trim(0);
   }
+  return true;
+}
+
+void Daemon::wait(int signal_fd) {
+  items_ = {{nullptr, signal_fd, ZMQ_POLLIN},
+            {nullptr, tasks_.fd(), ZMQ_POLLIN},
+            {nullptr, errands_.fd(), ZMQ_POLLIN},
+            {router_.handle(), 0, ZMQ_POLLIN},
+            closings_.poll_item()};
+  for (auto& [peer, link] : dialled_) {
+    items_.push_back(link.message_item());
+    items_.push_back(link.news_item());
+  }
+  poll(items_, gone_.empty() ? node_.next_tick() : Clock::now());
+}
+
+void Daemon::on_signal(int signal) {
+  if (signal == SIGUSR1) {
+    spdlog::info("saving every job, on SIGUSR1");
+    node_.request_checkpoints(Clock::now());
+  } else if (!exit_by_) {
+    if (!node_.idle()) spdlog::info("saving every job before stopping");
+    exit_by_ = Clock::now() + kTimeToSave;
+    node_.shut_down(Clock::now());
+  }
+}
+
+void Daemon::read_sockets() {
+  size_t item = kFirstLink;
+  for (auto& [peer, link] : dialled_) {
+    const bool has_messages = items_[item++].revents != 0;
+    const bool has_news = items_[item++].revents != 0;
+    if (!(has_messages || has_news) || !read_from(link.socket(), peer) || !has_news) continue;
+    while (const auto news = link.next_news()) {
+      if (news == Link::News::kBroken) gone_.push_back(peer);
+    }
+  }
+  if (read_from(router_, std::nullopt)) {
+    for (const Peer peer : std::exchange(gone_, {})) node_.on_disconnect(peer);
+  }
+  while (items_[kClosings].revents != 0 && closings_.next()) node_.suspect_disconnect();
 }
 
 bool Daemon::read_from(zmq::socket_t& socket, std::optional<Peer> dialled) {
@@ -90,10 +132,11 @@ void Daemon::apply_effects() {
     for (const auto& request : effects.dials) connect(request);
     for (const auto& request : effects.sends) transmit(request);
     for (const Peer peer : effects.hangups) dialled_.erase(peer);
+    for (Errand& errand : effects.errands) errands_.submit(std::move(errand));
     for (ChunkTask& task : effects.tasks) {
       if (task.layout().bytes * std::max<size_t>(task.inputs.size(), 2) >
           size_t{2} * kInlineBytes) {
-        pool_.submit(std::move(task));
+        tasks_.submit(std::move(task));
       } else {
         task.run();
         node_.on_task_done(std::move(task));
@@ -104,9 +147,8 @@ void Daemon::apply_effects() {
 
 void Daemon::connect(const Effects::Dial& request) {
   try {
-    zmq::socket_t socket = dial(context_, request.address);
-    socket.set(zmq::sockopt::linger, kLingerMs);
-    dialled_.emplace(request.peer, std::move(socket));
+    Link& link = dialled_.try_emplace(request.peer, context_, request.address).first->second;
+    link.socket().set(zmq::sockopt::linger, kLingerMs);
   } catch (const std::exception& error) {
     spdlog::warn("cannot dial the coordinator at {}: {}", request.address.str(), error.what());
     gone_.push_back(request.peer);
@@ -118,8 +160,8 @@ void Daemon::transmit(const Effects::Send& request) {
     const Route route = route_of(request.peer);
     if (!send(router_, request.message, {route.data(), route.size()}))
       gone_.push_back(request.peer);
-  } else if (const auto socket = dialled_.find(request.peer); socket != dialled_.end()) {
-    if (!send(socket->second, request.message)) gone_.push_back(request.peer);
+  } else if (const auto link = dialled_.find(request.peer); link != dialled_.end()) {
+    if (!send(link->second.socket(), request.message)) gone_.push_back(request.peer);
   }
 }
 

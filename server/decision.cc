@@ -111,6 +111,17 @@ void check_groups(const JobSpec& spec, std::span<const int32_t> group_of,
   for (const Hyperparameters& group : groups) validate(group);
 }
 
+void check_report(const JobSpec& spec, const msg::Report* report) {
+  expect(report != nullptr, "a worker's report is missing");
+  check_groups(spec, report->group_of, report->groups);
+  size_t bytes = 0;
+  for (const NamedState& state : report->states) {
+    expect(state.name.size() <= limits::kNameBytes && is_utf8(state.name), "a state is misnamed");
+    bytes += state.name.size() + state.value.size();
+  }
+  expect(bytes <= limits::kStateBytes / spec.world_size, "a worker's states are too large");
+}
+
 void check_state(const JobSpec& spec, size_t array, const StateIndex* index) {
   expect(array < kStateArrays && index != nullptr && index->steps.size() == spec.tensors.size() &&
              index->arrays.size() == spec.tensors.size(),
@@ -119,8 +130,6 @@ void check_state(const JobSpec& spec, size_t array, const StateIndex* index) {
 
 void check_commit(const JobSpec& spec, const Placement& placement, const msg::Commit& commit) {
   expect(commit.operation <= Operation::MAX, "a commit has an unknown operation");
-  expect(commit.round > 0 || commit.operation == Operation::SetWeights,
-         "a job must begin with its initial weights");
   if (!is_active(commit)) return;
   expect(commit.revisions.size() == placement.chunks().size() &&
              commit.present.size() == spec.tensors.size() &&

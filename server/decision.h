@@ -13,6 +13,7 @@ namespace shardstep {
 
 /// These throw ProtocolError, or UsageError for a hyperparameter, unless their input fits the job.
 void check_commit(const JobSpec& spec, const Placement& placement, const msg::Commit& commit);
+void check_report(const JobSpec& spec, const msg::Report* report);
 void check_groups(const JobSpec& spec, std::span<const int32_t> group_of,
                   std::span<const Hyperparameters> groups);
 void check_state(const JobSpec& spec, size_t array, const StateIndex* index);
@@ -25,6 +26,12 @@ msg::Decision decide(const JobSpec& spec, const Placement& placement,
 /// `decision` with only the revisions of one shard's chunks.
 msg::Decision narrow_to_shard(const msg::Decision& decision, const Placement& placement,
                               uint32_t shard);
+
+/// Whether such a round changes what the shards hold. A step that is skipped still counts.
+inline bool makes_version(Operation operation) {
+  return operation == Operation::Step || operation == Operation::SetWeights ||
+         operation == Operation::SetState;
+}
 
 /// The call that makes a worker commit `operation`, as "step()".
 const char* call_name(Operation operation);

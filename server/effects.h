@@ -7,6 +7,7 @@
 #include "common/address.h"
 #include "common/message.h"
 #include "server/chunk_task.h"
+#include "server/errand.h"
 
 namespace shardstep {
 
@@ -40,9 +41,11 @@ struct Effects {
   std::vector<Peer> hangups;
   /// To be run in any order, on any thread, and handed back.
   std::vector<ChunkTask> tasks;
+  std::vector<Errand> errands;
 
   bool empty() const {
-    return notes.empty() && dials.empty() && sends.empty() && hangups.empty() && tasks.empty();
+    return notes.empty() && dials.empty() && sends.empty() && hangups.empty() && tasks.empty() &&
+           errands.empty();
   }
 };
 

@@ -4,8 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/message.h"
-#include "server/effects.h"
+#include "server/outbox.h"
 
 namespace shardstep {
 
@@ -13,14 +12,13 @@ namespace shardstep {
 /// peers for them, and drops them once they are finished.
 class JobRole {
  public:
-  JobRole(JobKey key, JobSpec spec, Effects& effects)
-      : key_(key), spec_(std::move(spec)), effects_(effects) {}
+  JobRole(Host& host, Epoch epoch, JobSpec spec) : out_(host, epoch, std::move(spec)) {}
   JobRole(const JobRole&) = delete;
   JobRole& operator=(const JobRole&) = delete;
   virtual ~JobRole() = default;
 
-  JobKey key() const { return key_; }
-  const JobSpec& spec() const { return spec_; }
+  Epoch epoch() const { return out_.epoch(); }
+  const JobSpec& spec() const { return out_.spec(); }
   bool finished() const { return finished_; }
 
   virtual std::vector<Peer> peers() const = 0;
@@ -28,24 +26,15 @@ class JobRole {
   virtual void on_message(Peer from, Message& message) = 0;
   /// `what` completes "the peer ...". Does nothing if `peer` is not one of peers().
   virtual void on_peer_lost(Peer peer, const std::string& what) = 0;
-  /// What heartbeats tell the peers.
-  virtual std::string waiting_for() const { return {}; }
+  virtual void on_tick() {}
+  virtual msg::Heartbeat heartbeat() const { return {}; }
 
  protected:
-  template <typename Body>
-  void send(Peer to, Body body, Bytes payload = {}) {
-    effects_.sends.push_back({to, Message(key_, std::move(body), std::move(payload))});
-  }
-  void note(const std::string& text) { effects_.notes.push_back({false, labelled(text)}); }
-  void warn(const std::string& text) { effects_.notes.push_back({true, labelled(text)}); }
-  std::string labelled(const std::string& text) const { return job_label(spec_) + ": " + text; }
-  Effects& effects() { return effects_; }
+  const Outbox& out() const { return out_; }
   void set_finished() { finished_ = true; }
 
  private:
-  JobKey key_;
-  JobSpec spec_;
-  Effects& effects_;
+  Outbox out_;
   bool finished_ = false;
 };
 

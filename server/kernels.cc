@@ -19,12 +19,36 @@ namespace hn = hwy::HWY_NAMESPACE;
 /// The hardware's prefetcher stops at every page and follows few streams. Asking this far ahead
 /// keeps enough loads in flight for one core to fill its share of the memory bus.
 constexpr size_t kPrefetchElements = 256;
+/// A smaller tensor's state may well stay in the cache until the next step.
+constexpr size_t kStreamElements = size_t{1} << 16U;
 
 template <class D>
 HWY_INLINE hn::Vec<D> load(D d, const float* from) {
   hwy::Prefetch(from + kPrefetchElements);
   return hn::LoadU(d, from);
 }
+
+/// The optimizer's state at one place in a tensor.
+struct State {
+  const Parameters& parameters;
+  size_t i;
+  /// Whether to write past the cache. That saves reading the old contents of a block which nobody
+  /// looks at before the next step.
+  bool stream;
+
+  template <class D>
+  HWY_INLINE hn::Vec<D> get(D d, size_t array) const {
+    return load(d, parameters.state[array] + i);
+  }
+  template <class D>
+  HWY_INLINE void set(D d, size_t array, hn::Vec<D> value) const {
+    float* to = parameters.new_state[array] + i;
+    if constexpr (hn::MaxLanes(D()) > 1) {
+      if (stream) return hn::Stream(value, d, to);
+    }
+    hn::StoreU(value, d, to);
+  }
+};
 
 /// a * b + c with one rounding, even on targets where MulAdd has two.
 template <class D, class V>
@@ -61,12 +85,13 @@ HWY_INLINE V lerp(D d, V from, V to, float weight) {
                                  : add_scaled(d, to, difference, weight - 1);
 }
 
-/// Updates the running mean of squared gradients at `square`, and returns it.
+/// Updates the running mean of squared gradients in `array`, and returns it.
 template <class D, class V>
-HWY_INLINE V update_square(D d, const UpdateRule& rule, V gradient, float* square) {
-  const V decayed = hn::Mul(load(d, square), hn::Set(d, rule.square_decay));
+HWY_INLINE V update_square(D d, const UpdateRule& rule, V gradient, const State& state,
+                           size_t array) {
+  const V decayed = hn::Mul(state.get(d, array), hn::Set(d, rule.square_decay));
   const V updated = fused(d, hn::Mul(gradient, hn::Set(d, rule.square_rate)), gradient, decayed);
-  hn::StoreU(updated, d, square);
+  state.set(d, array, updated);
   return updated;
 }
 
@@ -76,16 +101,13 @@ HWY_INLINE V descend(D d, const UpdateRule& rule, V weight, V direction, V denom
   return hn::Add(weight, hn::Div(hn::Mul(direction, hn::Set(d, rule.step_size)), denominator));
 }
 
-using State = std::array<float*, kStateArrays>;
-
 struct Sgd {
   template <class D, class V>
-  static HWY_INLINE V apply(D d, const UpdateRule& rule, V weight, V gradient, const State& state,
-                            size_t i) {
+  static HWY_INLINE V apply(D d, const UpdateRule& rule, V weight, V gradient, const State& state) {
     if (has_array(rule.arrays, 0)) {
-      const V decayed = hn::Mul(load(d, state[0] + i), hn::Set(d, rule.momentum));
+      const V decayed = hn::Mul(state.get(d, 0), hn::Set(d, rule.momentum));
       const V velocity = add_scaled(d, decayed, gradient, rule.mean_rate);
-      hn::StoreU(velocity, d, state[0] + i);
+      state.set(d, 0, velocity);
       gradient = rule.nesterov ? add_scaled(d, gradient, velocity, rule.momentum) : velocity;
     }
     return add_scaled(d, weight, gradient, rule.step_size);
@@ -94,14 +116,13 @@ struct Sgd {
 
 struct Adam {
   template <class D, class V>
-  static HWY_INLINE V apply(D d, const UpdateRule& rule, V weight, V gradient, const State& state,
-                            size_t i) {
-    const V mean = lerp(d, load(d, state[0] + i), gradient, rule.mean_rate);
-    hn::StoreU(mean, d, state[0] + i);
-    V square = update_square(d, rule, gradient, state[1] + i);
+  static HWY_INLINE V apply(D d, const UpdateRule& rule, V weight, V gradient, const State& state) {
+    const V mean = lerp(d, state.get(d, 0), gradient, rule.mean_rate);
+    state.set(d, 0, mean);
+    V square = update_square(d, rule, gradient, state, 1);
     if (has_array(rule.arrays, 2)) {
-      square = hn::Max(square, load(d, state[2] + i));
-      hn::StoreU(square, d, state[2] + i);
+      square = hn::Max(square, state.get(d, 2));
+      state.set(d, 2, square);
     }
     const V root = hn::Div(hn::Sqrt(square), hn::Set(d, rule.root_correction));
     return descend(d, rule, hn::Mul(weight, hn::Set(d, rule.shrink)), mean,
@@ -111,28 +132,26 @@ struct Adam {
 
 struct Adagrad {
   template <class D, class V>
-  static HWY_INLINE V apply(D d, const UpdateRule& rule, V weight, V gradient, const State& state,
-                            size_t i) {
-    const V root = hn::Sqrt(update_square(d, rule, gradient, state[0] + i));
+  static HWY_INLINE V apply(D d, const UpdateRule& rule, V weight, V gradient, const State& state) {
+    const V root = hn::Sqrt(update_square(d, rule, gradient, state, 0));
     return descend(d, rule, weight, gradient, hn::Add(root, hn::Set(d, rule.eps)));
   }
 };
 
 struct RmsProp {
   template <class D, class V>
-  static HWY_INLINE V apply(D d, const UpdateRule& rule, V weight, V gradient, const State& state,
-                            size_t i) {
-    V variance = update_square(d, rule, gradient, state[0] + i);
+  static HWY_INLINE V apply(D d, const UpdateRule& rule, V weight, V gradient, const State& state) {
+    V variance = update_square(d, rule, gradient, state, 0);
     if (has_array(rule.arrays, 2)) {
-      const V mean = lerp(d, load(d, state[2] + i), gradient, rule.mean_rate);
-      hn::StoreU(mean, d, state[2] + i);
+      const V mean = lerp(d, state.get(d, 2), gradient, rule.mean_rate);
+      state.set(d, 2, mean);
       variance = fused(d, hn::Neg(mean), mean, variance);
     }
     const V denominator = hn::Add(hn::Sqrt(variance), hn::Set(d, rule.eps));
     if (!has_array(rule.arrays, 1)) return descend(d, rule, weight, gradient, denominator);
-    const V decayed = hn::Mul(load(d, state[1] + i), hn::Set(d, rule.momentum));
+    const V decayed = hn::Mul(state.get(d, 1), hn::Set(d, rule.momentum));
     const V velocity = hn::Add(decayed, hn::Div(gradient, denominator));
-    hn::StoreU(velocity, d, state[1] + i);
+    state.set(d, 1, velocity);
     return add_scaled(d, weight, velocity, rule.step_size);
   }
 };
@@ -150,14 +169,14 @@ HWY_INLINE hn::Vec<D> sum_at(D d, const GradientSum& gradient, size_t i) {
 // The structs come by value, so that the compiler knows that no store changes them.
 template <class Optimizer, class D>
 HWY_NOINLINE bool step_range(D d, const UpdateRule rule, const GradientSum sum,
-                             const Parameters parameters, size_t begin, size_t end) {
+                             const Parameters parameters, bool stream, size_t begin, size_t end) {
   for (size_t i = begin; i < end; i += hn::Lanes(d)) {
     auto gradient = sum_at(d, sum, i);
     if (HWY_UNLIKELY(!hn::AllTrue(d, hn::IsFinite(gradient)))) return false;
     const auto weight = load(d, parameters.weights + i);
     if (rule.maximize) gradient = hn::Neg(gradient);
     if (rule.l2 != 0) gradient = add_scaled(d, gradient, weight, rule.l2);
-    hn::StoreU(Optimizer::apply(d, rule, weight, gradient, parameters.state, i), d,
+    hn::StoreU(Optimizer::apply(d, rule, weight, gradient, State{parameters, i, stream}), d,
                parameters.new_weights + i);
   }
   return true;
@@ -170,8 +189,17 @@ template <class Optimizer>
 bool step_with(const UpdateRule& rule, const GradientSum& sum, const Parameters& parameters,
                size_t count) {
   const size_t whole = count - count % hn::Lanes(Full());
-  return step_range<Optimizer>(Full(), rule, sum, parameters, 0, whole) &&
-         step_range<Optimizer>(Single(), rule, sum, parameters, whole, count);
+  bool stream = count >= kStreamElements;
+  for (size_t array = 0; array < kStateArrays; ++array) {
+    const float* to = parameters.new_state[array];
+    if (!has_array(rule.arrays, array)) continue;
+    stream = stream && to != parameters.state[array] &&
+             reinterpret_cast<uintptr_t>(to) % (hn::Lanes(Full()) * sizeof(float)) == 0;
+  }
+  const bool finite = step_range<Optimizer>(Full(), rule, sum, parameters, stream, 0, whole) &&
+                      step_range<Optimizer>(Single(), rule, sum, parameters, false, whole, count);
+  if (stream) hwy::FlushStream();
+  return finite;
 }
 
 }  // namespace

@@ -23,8 +23,9 @@ struct Parameters {
   const float* weights = nullptr;
   /// May be `weights` itself.
   float* new_weights = nullptr;
-  /// Updated in place. Only those in UpdateRule::arrays are touched.
-  std::array<float*, kStateArrays> state{};
+  /// Only those in UpdateRule::arrays are touched. These too may be the same.
+  std::array<const float*, kStateArrays> state{};
+  std::array<float*, kStateArrays> new_state{};
 };
 
 /// Sums the gradients and applies `rule`, in one pass. Stops, and returns false, before it would

@@ -29,21 +29,28 @@ void allow_many_connections() {
   }
 }
 
+int64_t wall_clock() {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::milliseconds>(now).count();
+}
+
 int serve(const Flags& flags) {
   // Daemon trims when a job ends. Only malloc's main arena keeps a whole step's worth.
   keep_freed_memory(UINT64_MAX);
   mallopt(M_ARENA_MAX, 1);
   allow_many_connections();
-  const SignalQueue signals({SIGINT, SIGTERM});
+  const SignalQueue signals({SIGINT, SIGTERM, SIGUSR1});
+  // A file size limit is then an error of the write, as a full disk is.
+  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
   spdlog::set_default_logger(spdlog::stderr_logger_st("server"));
   spdlog::set_pattern("%Y-%m-%d %T %l: %v");
 
   const Address address = parse_listen_address(flags.listen);
   const DataDir data_dir(flags.data_dir);
-  Daemon daemon(address, flags.threads,
-                {.server_id = data_dir.server_id(),
-                 .first_job_id = random_id(),
-                 .memory_limit = flags.memory});
+  Daemon daemon(
+      address, flags.threads,
+      {.server_id = data_dir.server_id(), .first_epoch = random_id(), .memory_limit = flags.memory},
+      {.data_dir = flags.data_dir, .wall_clock = wall_clock});
   const std::string numeric = resolve(address.host).value_or("");
   if (!numeric.starts_with("127.") && numeric != "::1") {
     spdlog::warn("there is no access control: whoever reaches {} can read and change its jobs",
@@ -51,8 +58,10 @@ int serve(const Flags& flags) {
   }
   // Launchers read this line to learn the port.
   fmt::print("listening on {}\n", daemon.address().str());
-  daemon.run(signals.fd());
-  return 0;
+  if (daemon.run(signals)) return 0;
+  spdlog::error("stopping with a job's last steps unsaved. Its older checkpoints are intact.");
+  // A thread may be stuck in a write, and what it leaves is never taken for a checkpoint.
+  std::_Exit(static_cast<int>(ExitCode::kRunAgain));
 }
 
 }  // namespace

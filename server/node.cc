@@ -1,33 +1,41 @@
 #include "server/node.h"
 
 #include <algorithm>
+#include <array>
 #include <new>
+#include <set>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "common/text.h"
+#include "server/job_admin.h"
 
 namespace shardstep {
 namespace {
 
-constexpr uint64_t kFirstEpoch = 1;
-
 bool is_local(Peer peer) { return peer == kLocalCoordinator || peer == kLocalShard; }
 
-/// The role for exactly this job and epoch, if it is still going.
+/// The role for this epoch, if it is still going.
 template <typename Role>
-Role* find_role(const std::map<uint64_t, std::unique_ptr<Role>>& roles, JobKey key) {
-  const auto found = roles.find(key.id);
-  const bool live =
-      found != roles.end() && found->second->key() == key && !found->second->finished();
+Role* find_role(const std::map<Epoch, std::unique_ptr<Role>>& roles, Epoch epoch) {
+  const auto found = roles.find(epoch);
+  const bool live = found != roles.end() && !found->second->finished();
   return live ? found->second.get() : nullptr;
 }
 
 bool is_for_coordinator(wire::Body type) {
   using wire::Body;
-  return type == Body::Commit || type == Body::Abort || type == Body::Register ||
-         type == Body::WorkerLost || type == Body::PartialNorm || type == Body::Ended;
+  constexpr std::array kTypes = {
+      Body::Commit,     Body::Report,      Body::Checkpoint, Body::Abort,         Body::Register,
+      Body::WorkerLost, Body::PartialNorm, Body::Surveyed,   Body::Misplaced,     Body::Loaded,
+      Body::Saved,      Body::Halted,      Body::Ended,      Body::WantCheckpoint};
+  return std::find(kTypes.begin(), kTypes.end(), type) != kTypes.end();
+}
+
+Error shutdown_error(const JobSpec& spec, size_t shard) {
+  return PeerLostError(fmt::format("{}: server {} is shutting down, and is saving the last step.",
+                                   job_label(spec), printable(spec.addresses[shard])));
 }
 
 const JobSpec& checked_spec(const std::unique_ptr<JobSpec>& spec, uint32_t rank) {
@@ -40,6 +48,7 @@ const JobSpec& checked_spec(const std::unique_ptr<JobSpec>& spec, uint32_t rank)
 }  // namespace
 
 void Node::on_message(Peer from, Message message, Time now) {
+  host_.now = now;
   if (const auto heard = last_heard_.find(from); heard != last_heard_.end()) heard->second = now;
   dispatch(from, message);
   settle();
@@ -48,73 +57,110 @@ void Node::on_message(Peer from, Message message, Time now) {
 void Node::dispatch(Peer from, Message& message) try {
   if (message.as<msg::Heartbeat>() != nullptr) return;
   if (message.as<msg::Hello>() != nullptr) {
-    effects_.sends.push_back({from, Message({}, msg::Welcome{.server_id = options_.server_id})});
+    host_.effects.sends.push_back(
+        {from, Message({}, msg::Welcome{.server_id = options_.server_id})});
     return;
   }
   if (const auto* attach = message.as<msg::Attach>()) return on_attach(from, *attach);
-  if (const auto* open = message.as<msg::Open>()) return on_open(from, message.job(), *open);
+  if (const auto* open = message.as<msg::Open>()) return on_open(from, message.epoch(), *open);
+  if (const auto* request = message.as<msg::DeleteJob>()) return on_delete(from, request->name);
+  if (message.as<msg::ListJobs>() != nullptr) {
+    std::set<std::string> running;
+    for (const JobRole* role : live_roles()) running.insert(role->spec().name);
+    return list_jobs(host_, from, std::move(running));
+  }
 
-  JobRole* role = find_role(shards_, message.job());
-  if (is_for_coordinator(message.type())) role = find_role(coordinators_, message.job());
+  JobRole* role = find_role(shards_, message.epoch());
+  if (is_for_coordinator(message.type())) role = find_role(coordinators_, message.epoch());
   if (role != nullptr) {
     role->on_message(from, message);
+    if (message.as<msg::Survey>() != nullptr) drop_older_runs(*shards_.at(message.epoch()));
   } else if (message.as<msg::Register>() != nullptr) {
     const PeerLostError over("a job was over before this server could join it.");
-    effects_.sends.push_back({from, Message(message.job(), to_failure(over))});
+    host_.effects.sends.push_back({from, Message(message.epoch(), to_failure(over))});
   }
   // Anything else for a job that is over is a straggler, whose sender has been told why.
 } catch (const Error& error) {
-  refuse(from, message.job(), error);
+  refuse(from, message.epoch(), error);
 } catch (const std::bad_alloc&) {
-  refuse(from, message.job(), UnavailableError("the server ran out of memory."));
+  refuse(from, message.epoch(), UnavailableError("the server ran out of memory."));
 }
 
 void Node::on_attach(Peer from, const msg::Attach& request) {
   const JobSpec& spec = checked_spec(request.spec, request.rank);
   expect(spec.server_ids[0] == options_.server_id, "a worker attached to the wrong server");
+  if (shutting_down_) {
+    host_.effects.sends.push_back(
+        {from, Message({}, msg::Busy{.why = "its first server is shutting down"})});
+    return;
+  }
   next_tick_ = {};  // So that those who wait hear who is still missing.
-  for (const auto& [id, coordinator] : coordinators_) {
+  for (const auto& [epoch, coordinator] : coordinators_) {
     if (coordinator->spec().name == spec.name) return coordinator->attach(from, request);
   }
-  const JobKey key{next_job_id_++, kFirstEpoch};
-  auto coordinator = std::make_unique<Coordinator>(key, spec, request.rank, effects_);
+  const Epoch epoch{next_epoch_++};
+  auto coordinator = std::make_unique<Coordinator>(host_, epoch, request);
   coordinator->attach(from, request);
-  coordinators_[key.id] = std::move(coordinator);
+  coordinators_[epoch] = std::move(coordinator);
 }
 
-void Node::on_open(Peer from, JobKey key, const msg::Open& request) {
+void Node::on_open(Peer from, Epoch epoch, const msg::Open& request) {
   const JobSpec& spec = checked_spec(request.spec, request.rank);
   expect(request.shard < spec.server_ids.size() &&
              spec.server_ids[request.shard] == options_.server_id,
          "a worker opened a shard on the wrong server");
-  if (!shards_.contains(key.id)) {
+  if (!shards_.contains(epoch)) {
+    if (shutting_down_) throw shutdown_error(spec, request.shard);
     refuse_other_server_list(spec);
-    shards_.emplace(key.id, make_shard(key, request));
+    shards_.emplace(epoch, make_shard(epoch, request));
     next_tick_ = {};
   }
-  if (Shard* shard = find_role(shards_, key)) shard->open(from, request);
+  if (Shard* shard = find_role(shards_, epoch)) shard->open(from, request);
 }
 
 // Ranks whose lists begin with different servers reach different coordinators, and each would
 // wait for the other. They meet here, as two jobs of one name.
 void Node::refuse_other_server_list(const JobSpec& spec) {
-  for (const auto& [id, shard] : shards_) {
+  for (const auto& [epoch, shard] : shards_) {
     const JobSpec& other = shard->spec();
     if (other.name != spec.name || other.server_ids == spec.server_ids) continue;
     const std::string text = printable(fmt::format(
         "{}: one worker has the server list {} and another has {}. Every rank needs the same "
         "servers in the same order.",
         job_label(spec), fmt::join(other.addresses, ","), fmt::join(spec.addresses, ",")));
-    if (!shard->started()) shard->fail(MismatchError(text));
+    if (!shard->started()) shard->abandon(MismatchError(text));
     throw MismatchError(text);
   }
 }
 
-std::unique_ptr<Shard> Node::make_shard(JobKey key, const msg::Open& request) {
+// A coordinator has one run of a job at a time, so any other has lost its own.
+void Node::drop_older_runs(const Shard& newest) {
+  for (const auto& [epoch, shard] : shards_) {
+    if (epoch == newest.epoch() || shard->finished() || !newest.started() ||
+        shard->spec().name != newest.spec().name) {
+      continue;
+    }
+    shard->abandon(PeerLostError(job_label(shard->spec()) + ": a new run has taken its place."));
+  }
+}
+
+void Node::on_delete(Peer from, const std::string& name) {
+  for (const auto& [epoch, coordinator] : coordinators_) {
+    if (coordinator->spec().name != name) continue;
+    if (!coordinator->stuck()) {
+      throw UnavailableError(job_label(coordinator->spec()) +
+                             " is running. Stop its workers first.");
+    }
+    coordinator->abandon(DataError(job_label(coordinator->spec()) + " was deleted."));
+  }
+  delete_job(host_, from, name);
+}
+
+std::unique_ptr<Shard> Node::make_shard(Epoch epoch, const msg::Open& request) {
   const JobSpec& spec = *request.spec;
   auto placement = std::make_shared<const Placement>(spec);
   uint64_t free = options_.memory_limit;
-  for (const auto& [id, shard] : shards_) free -= shard->reserved_bytes();
+  for (const auto& [epoch, shard] : shards_) free -= shard->reserved_bytes();
   if (const uint64_t needed = ShardStore::bytes_needed(spec, *placement, request.shard);
       needed > free) {
     throw UnavailableError(fmt::format(
@@ -125,10 +171,10 @@ std::unique_ptr<Shard> Node::make_shard(JobKey key, const msg::Open& request) {
   Peer coordinator = kLocalCoordinator;
   if (request.shard != 0) {
     coordinator = next_dialled_peer_++;
-    effects_.dials.push_back({coordinator, parse_address(spec.addresses[0])});
+    host_.effects.dials.push_back({coordinator, parse_address(spec.addresses[0])});
   }
-  return std::make_unique<Shard>(key, spec, std::move(placement), request.shard, coordinator,
-                                 effects_);
+  return std::make_unique<Shard>(host_, epoch, spec, std::move(placement), request.shard,
+                                 coordinator);
 }
 
 void Node::on_bad_message(Peer from, const Error& error) {
@@ -136,15 +182,16 @@ void Node::on_bad_message(Peer from, const Error& error) {
   settle();
 }
 
-void Node::refuse(Peer from, JobKey job, const Error& error) {
-  effects_.notes.push_back({true, fmt::format("refused a request: {}", error.what())});
+void Node::refuse(Peer from, Epoch epoch, const Error& error) {
+  host_.effects.notes.push_back({true, fmt::format("refused a request: {}", error.what())});
   // Answering a server that we dialled could start an exchange of refusals without end.
-  if (from < kLocalCoordinator) effects_.sends.push_back({from, Message({}, to_failure(error))});
+  if (from < kLocalCoordinator)
+    host_.effects.sends.push_back({from, Message({}, to_failure(error))});
   const std::string what = fmt::format("was refused: {}", error.what());
   if (!is_local(from)) return lose(from, what);
   // All jobs share the local peers, and only this one is at fault.
-  if (JobRole* role = find_role(coordinators_, job)) role->on_peer_lost(from, what);
-  if (JobRole* role = find_role(shards_, job)) role->on_peer_lost(from, what);
+  if (JobRole* role = find_role(coordinators_, epoch)) role->on_peer_lost(from, what);
+  if (JobRole* role = find_role(shards_, epoch)) role->on_peer_lost(from, what);
 }
 
 void Node::on_disconnect(Peer peer) {
@@ -157,18 +204,55 @@ void Node::lose(Peer peer, const std::string& what) {
 }
 
 void Node::on_task_done(ChunkTask task) {
-  if (Shard* shard = find_role(shards_, task.job)) shard->on_task_done(std::move(task));
+  if (Shard* shard = find_role(shards_, task.epoch)) shard->on_task_done(std::move(task));
   settle();
+}
+
+void Node::on_errand_done(const Errand& errand, Time now) {
+  host_.now = now;
+  if (!errand.owner.expired()) errand.then(errand.failure);
+  settle();
+}
+
+void Node::request_checkpoints(Time now) {
+  host_.now = now;
+  for (const auto& [epoch, shard] : shards_) shard->want_checkpoint();
+  settle();
+}
+
+void Node::shut_down(Time now) {
+  host_.now = now;
+  shutting_down_ = true;
+  for (const auto& [epoch, coordinator] : coordinators_) {
+    coordinator->stop(shutdown_error(coordinator->spec(), 0));
+  }
+  for (const auto& [epoch, shard] : shards_) {
+    const Error why = shutdown_error(shard->spec(), shard->index());
+    if (!shard->started()) {
+      shard->abandon(why);
+    } else if (!shard->halted()) {
+      shard->abort(why);
+    }
+  }
+  settle();
+}
+
+void Node::suspect_disconnect() {
+  next_tick_ = {};
+  probe_interval_ = std::chrono::milliseconds(1);
 }
 
 // A heartbeat is also how a dropped connection is found: the shell's send fails.
 void Node::on_tick(Time now) {
   if (idle() || now < next_tick_) return;
-  next_tick_ = Time::max();
+  host_.now = now;
+  next_tick_ = now + probe_interval_;
+  probe_interval_ = std::min<Duration>(4 * probe_interval_, std::chrono::hours(1));
   std::unordered_map<Peer, Time> watched;
   for (JobRole* role : live_roles()) {
     next_tick_ = std::min(next_tick_, now + heartbeat_interval(role->spec()));
-    const msg::Heartbeat heartbeat{.waiting_for = role->waiting_for()};
+    role->on_tick();
+    const msg::Heartbeat heartbeat = role->heartbeat();
     for (const Peer peer : role->peers()) {
       if (is_local(peer) || role->finished()) continue;
       const Time heard = watched[peer] = last_heard_.try_emplace(peer, now).first->second;
@@ -176,7 +260,7 @@ void Node::on_tick(Time now) {
         role->on_peer_lost(peer, fmt::format("has been silent for {}. It is stopped or cut off.",
                                              format_duration(timeout_of(role->spec()))));
       } else {
-        effects_.sends.push_back({peer, Message(role->key(), heartbeat)});
+        host_.effects.sends.push_back({peer, Message(role->epoch(), heartbeat)});
       }
     }
   }
@@ -189,7 +273,7 @@ std::optional<Time> Node::next_tick() const {
 }
 
 void Node::settle() {
-  auto& sends = effects_.sends;
+  auto& sends = host_.effects.sends;
   for (size_t i = 0; i < sends.size(); ++i) {
     if (!is_local(sends[i].peer)) continue;
     const Peer from = sends[i].peer == kLocalShard ? kLocalCoordinator : kLocalShard;
@@ -205,8 +289,8 @@ void Node::settle() {
 
 std::vector<JobRole*> Node::live_roles() const {
   std::vector<JobRole*> roles;
-  for (const auto& [id, coordinator] : coordinators_) roles.push_back(coordinator.get());
-  for (const auto& [id, shard] : shards_) roles.push_back(shard.get());
+  for (const auto& [epoch, coordinator] : coordinators_) roles.push_back(coordinator.get());
+  for (const auto& [epoch, shard] : shards_) roles.push_back(shard.get());
   std::erase_if(roles, [](const JobRole* role) { return role->finished(); });
   return roles;
 }

@@ -7,8 +7,7 @@
 #include <unordered_map>
 
 #include "common/clock.h"
-#include "server/coordinator.h"
-#include "server/effects.h"
+#include "server/coordinator/coordinator.h"
 #include "server/shard.h"
 
 namespace shardstep {
@@ -20,50 +19,63 @@ class Node {
  public:
   struct Options {
     uint64_t server_id = 0;
-    /// Random. Job ids count up from it.
-    uint64_t first_job_id = 1;
+    /// Random. Epochs count up from it.
+    uint64_t first_epoch = 1;
     /// For all jobs together.
     uint64_t memory_limit = UINT64_MAX;
   };
 
-  explicit Node(const Options& options) : options_(options), next_job_id_(options.first_job_id) {}
+  Node(const Options& options, Host host)
+      : options_(options), host_(std::move(host)), next_epoch_(options.first_epoch) {}
 
   void on_message(Peer from, Message message, Time now);
   /// `from` sent something that does not decode.
   void on_bad_message(Peer from, const Error& error);
   void on_disconnect(Peer peer);
+  /// Some connection has closed, and the shell cannot tell which.
+  void suspect_disconnect();
   void on_task_done(ChunkTask task);
+  void on_errand_done(const Errand& errand, Time now);
   /// Does what is due at `now`. Calling it early is harmless.
   void on_tick(Time now);
+
+  /// Has every job that it coordinates or holds a shard of saved.
+  void request_checkpoints(Time now);
+  /// Ends and saves every job, and takes no more. It is done once it is idle().
+  void shut_down(Time now);
 
   /// When on_tick() next has work. Never, on a server without jobs.
   std::optional<Time> next_tick() const;
   size_t shard_count() const { return shards_.size(); }
   bool idle() const { return coordinators_.empty() && shards_.empty(); }
-  Effects take_effects() { return std::exchange(effects_, {}); }
+  Effects take_effects() { return std::exchange(host_.effects, {}); }
 
  private:
   void dispatch(Peer from, Message& message);
   void on_attach(Peer from, const msg::Attach& request);
-  void on_open(Peer from, JobKey key, const msg::Open& request);
+  void on_open(Peer from, Epoch epoch, const msg::Open& request);
+  void on_delete(Peer from, const std::string& name);
   void refuse_other_server_list(const JobSpec& spec);
-  std::unique_ptr<Shard> make_shard(JobKey key, const msg::Open& request);
-  void refuse(Peer from, JobKey job, const Error& error);
+  void drop_older_runs(const Shard& newest);
+  std::unique_ptr<Shard> make_shard(Epoch epoch, const msg::Open& request);
+  void refuse(Peer from, Epoch epoch, const Error& error);
   void lose(Peer peer, const std::string& what);
   /// Delivers messages between this server's own coordinators and shards, and drops finished ones.
   void settle();
   std::vector<JobRole*> live_roles() const;
 
   Options options_;
-  uint64_t next_job_id_;
+  Host host_;
+  uint64_t next_epoch_;
   Peer next_dialled_peer_ = kFirstDialledPeer;
-  Effects effects_;
-  /// By job id.
-  std::map<uint64_t, std::unique_ptr<Coordinator>> coordinators_;
-  std::map<uint64_t, std::unique_ptr<Shard>> shards_;
+  bool shutting_down_ = false;
+  std::map<Epoch, std::unique_ptr<Coordinator>> coordinators_;
+  std::map<Epoch, std::unique_ptr<Shard>> shards_;
   /// Only for the peers of jobs.
   std::unordered_map<Peer, Time> last_heard_;
   Time next_tick_;
+  /// While it is shorter than a job's heartbeat interval, heartbeats look for a closed connection.
+  Duration probe_interval_ = std::chrono::hours(1);
 };
 
 }  // namespace shardstep

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
+#include "server/archivist.h"
 #include "server/job_role.h"
 #include "server/roster.h"
 #include "server/shard_store.h"
@@ -14,17 +16,22 @@ namespace shardstep {
 /// all of them hear the same first cause.
 class Shard final : public JobRole, private ShardStore::Listener {
  public:
-  Shard(JobKey key, JobSpec job, std::shared_ptr<const Placement> placement, uint32_t index,
-        Peer coordinator, Effects& effects);
+  Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
+        uint32_t index, Peer coordinator);
 
   /// Adds a worker. Throws if it does not belong here.
   void open(Peer worker, const msg::Open& request);
   void on_task_done(ChunkTask task);
-  /// Gives up the job.
-  void fail(const Error& error);
+  void want_checkpoint() const { out().send(coordinator_, msg::WantCheckpoint{}); }
+  /// Asks the coordinator to end the run. What the shard holds stays, to be saved.
+  void abort(const Error& error);
+  /// Gives up the job at once.
+  void abandon(const Error& error);
 
-  /// Whether every worker has opened it.
+  /// Whether the coordinator has turned to it, as it does once every worker is there.
   bool started() const { return started_; }
+  bool halted() const { return halted_; }
+  uint32_t index() const { return share_.shard; }
   uint64_t reserved_bytes() const { return reserved_bytes_; }
 
   std::vector<Peer> peers() const override;
@@ -33,7 +40,11 @@ class Shard final : public JobRole, private ShardStore::Listener {
 
  private:
   void on_coordinator_message(Message& message);
+  /// Returns false if the message is about something else.
+  bool on_checkpoint_message(Message& message);
   void on_worker_message(Peer from, uint32_t slot, Message& message);
+  void save_when_ready();
+  void halt();
   std::string address() const;
   void leave();
 
@@ -42,14 +53,18 @@ class Shard final : public JobRole, private ShardStore::Listener {
   void report(msg::PartialNorm norm) override;
   void finish(const msg::Done& done) override;
 
-  uint32_t index_;
+  Share share_;
   Peer coordinator_;
   uint64_t reserved_bytes_;
   Roster workers_;
   bool started_ = false;
+  bool halted_ = false;
   /// Per slot: bytes that have arrived and whose credit has not gone back yet.
   std::vector<uint64_t> credit_owed_;
   ShardStore store_;
+  Archivist archivist_;
+  /// For the version that the present round is making.
+  std::optional<msg::Save> pending_save_;
 };
 
 }  // namespace shardstep

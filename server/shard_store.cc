@@ -9,17 +9,18 @@
 
 namespace shardstep {
 
-ShardStore::ShardStore(const JobSpec& spec, std::shared_ptr<const Placement> placement,
-                       uint32_t shard, Listener& listener)
-    : spec_(spec),
-      placement_(std::move(placement)),
-      shard_(shard),
+ShardStore::ShardStore(Share share, Listener& listener)
+    : share_(std::move(share)),
+      spec_(*share_.spec),
       listener_(listener),
-      values_(chunk_ids().size()),
-      averages_(chunk_ids().size()),
-      staging_(chunk_ids().size(), spec.world_size) {
-  index_.steps.resize(spec.tensors.size());
-  index_.arrays.resize(spec.tensors.size());
+      contents_(share_.chunk_ids().size(), spec_.tensors.size()),
+      averages_(share_.chunk_ids().size()),
+      staging_(share_.chunk_ids().size(), spec_.world_size) {}
+
+const Contents* ShardStore::contents(uint64_t version) const {
+  if (restore_point_ && restore_point_->first == version) return &restore_point_->second;
+  const bool changing = plan_ && makes_version(plan_->decision.operation);
+  return version == version_ && !changing ? &contents_ : nullptr;
 }
 
 uint64_t ShardStore::bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t shard) {
@@ -30,15 +31,16 @@ uint64_t ShardStore::bytes_needed(const JobSpec& spec, const Placement& placemen
   for (const uint32_t id : placement.of_shard(shard)) {
     const Chunk& chunk = placement.chunks()[id];
     const bool trained = spec.tensors[chunk.segments[0].tensor].kind == TensorKind::Parameter;
-    bytes += chunk.bytes * (2 + (trained ? usual_state_arrays + spec.world_size : 0));
+    bytes += chunk.bytes * (2 + (trained ? 2 * usual_state_arrays + spec.world_size : 0));
   }
   return bytes;
 }
 
 void ShardStore::on_push(uint32_t slot, const msg::Push& push, Bytes payload) {
-  expect(push.chunk < placement_->chunks().size(), "a push names a chunk that does not exist");
-  const Chunk& chunk = placement_->chunks()[push.chunk];
-  expect(chunk.shard == shard_, "a push went to the wrong shard");
+  expect(push.chunk < share_.placement->chunks().size(),
+         "a push names a chunk that does not exist");
+  const Chunk& chunk = share_.placement->chunks()[push.chunk];
+  expect(chunk.shard == share_.shard, "a push went to the wrong shard");
   expect(payload.size() == chunk.bytes, "a push has the wrong size");
   expect(push.round <= round_, "a push is for a round that has not begun");
   // A superseded push, or one for a skipped step, may arrive after its round is over.
@@ -55,7 +57,7 @@ void ShardStore::check(const msg::Decision& decision) const {
   int64_t previous_slot = -1;
   for (const msg::Contribution& contribution : decision.contributions) {
     expect(contribution.slot > previous_slot && contribution.slot < spec_.world_size &&
-               contribution.revisions.size() == chunk_ids().size() &&
+               contribution.revisions.size() == share_.chunk_ids().size() &&
                contribution.present.size() == spec_.tensors.size(),
            "a decision does not fit the job");
     previous_slot = contribution.slot;
@@ -74,12 +76,13 @@ void ShardStore::on_decision(msg::Decision decision) {
   outcome_.round = round_;
   outcome_.operation = decision.operation;
   outcome_.skipped = decision.skip;
-  auto rules = advance_state(decision);
-  plan_ = std::make_shared<RoundPlan>(
-      RoundPlan{placement_, pool_, std::move(decision), std::move(rules)});
+  if (decision.keep) restore_point_.emplace(version_, contents_);
+  advance_state(decision);
+  plan_ =
+      std::make_shared<RoundPlan>(RoundPlan{share_.placement, share_.pool, std::move(decision)});
   phase_ = clipping() ? Phase::kMeasuring : Phase::kApplying;
   squares_ = {};
-  unfinished_ = chunk_ids().size();
+  unfinished_ = share_.chunk_ids().size();
   for (const uint32_t index : staging_.decide(plan_->decision)) start_chunk(index);
   advance();
 }
@@ -89,32 +92,36 @@ bool ShardStore::clipping() const {
   return decision.operation == Operation::Step && decision.skip.empty() && decision.max_norm >= 0;
 }
 
-std::vector<std::optional<UpdateRule>> ShardStore::advance_state(const msg::Decision& decision) {
-  std::vector<std::optional<UpdateRule>> rules(spec_.tensors.size());
-  if (decision.operation == Operation::SetState) index_ = *decision.index;
-  if (decision.operation != Operation::Step || !decision.skip.empty()) return rules;
-  for (size_t tensor = 0; tensor < rules.size(); ++tensor) {
+void ShardStore::advance_state(const msg::Decision& decision) {
+  rules_.assign(spec_.tensors.size(), std::nullopt);
+  StateIndex& index = contents_.index;
+  if (decision.operation == Operation::SetState) index = *decision.index;
+  if (decision.operation != Operation::Step || !decision.skip.empty()) return;
+  for (size_t tensor = 0; tensor < rules_.size(); ++tensor) {
     const bool has_gradient =
         std::any_of(decision.contributions.begin(), decision.contributions.end(),
                     [&](const msg::Contribution& slot) { return slot.present[tensor] != 0; });
     if (!has_gradient || decision.group_of[tensor] < 0) continue;
     const UpdateRule rule = make_rule(spec_.optimizer, decision.groups[decision.group_of[tensor]],
-                                      ++index_.steps[tensor], index_.arrays[tensor]);
-    index_.arrays[tensor] |= rule.arrays;
-    rules[tensor] = rule;
+                                      ++index.steps[tensor], index.arrays[tensor]);
+    index.arrays[tensor] |= rule.arrays;
+    rules_[tensor] = rule;
   }
-  return rules;
 }
 
 ChunkTask ShardStore::make_task(ChunkTask::Kind kind, uint32_t index) {
-  expect(kind == ChunkTask::Kind::kAdopt || !values_[index].weights.empty(),
+  expect(kind == ChunkTask::Kind::kAdopt || !contents_.values[index].weights.empty(),
          "a step came before the initial weights");
-  return {.kind = kind,
-          .chunk = chunk_ids()[index],
-          .plan = plan_,
-          .values = std::exchange(values_[index], {}),
-          .average = std::exchange(averages_[index], {}),
-          .clip_factor = outcome_.clip_factor};
+  ChunkTask task{.kind = kind,
+                 .chunk = share_.chunk_ids()[index],
+                 .plan = plan_,
+                 .values = std::exchange(contents_.values[index], {}),
+                 .average = std::exchange(averages_[index], {}),
+                 .clip_factor = outcome_.clip_factor};
+  if (kind != ChunkTask::Kind::kStep) return task;
+  for (const Segment& segment : task.layout().segments)
+    task.rules.push_back(rules_[segment.tensor]);
+  return task;
 }
 
 void ShardStore::start_chunk(uint32_t index) {
@@ -122,12 +129,13 @@ void ShardStore::start_chunk(uint32_t index) {
   const msg::Decision& decision = plan_->decision;
   std::vector<Bytes> inputs = staging_.take(index, decision);
   if (std::all_of(inputs.begin(), inputs.end(), [](const Bytes& input) { return input.empty(); })) {
-    if (decision.operation == Operation::SetState) values_[index].state.at(decision.array) = {};
+    if (decision.operation == Operation::SetState)
+      contents_.values[index].state.at(decision.array) = {};
     --unfinished_;
     return;
   }
   Kind kind = Kind::kAdopt;
-  if (!placement_->chunks()[chunk_ids()[index]].is_buffer) {
+  if (!share_.chunk(index).is_buffer) {
     if (decision.operation == Operation::Average) kind = Kind::kAverage;
     if (decision.operation == Operation::Step) kind = clipping() ? Kind::kMeasure : Kind::kStep;
   }
@@ -152,7 +160,7 @@ void ShardStore::on_task_done(ChunkTask task) {
   } else {
     publish(task);
   }
-  values_[index] = std::move(task.values);
+  contents_.values[index] = std::move(task.values);
   --unfinished_;
   advance();
 }
@@ -198,24 +206,23 @@ void ShardStore::advance() {
     return;
   }
   phase_ = Phase::kCollecting;
+  if (makes_version(plan_->decision.operation)) ++version_;
   plan_.reset();
   staging_.clear();
   ++round_;
   listener_.finish(outcome_);
 }
 
-// No round can be decided without the asking slot's commit, which follows the last of this
-// answer. So state arrays can be sent in place, though steps overwrite them.
 msg::Done ShardStore::fetch(uint32_t slot, const msg::Fetch& request) {
   expect(phase_ == Phase::kCollecting, "a fetch came in the middle of a round");
   expect(request.array < static_cast<int>(kStateArrays), "a fetch names an unknown state array");
-  for (size_t index = 0; index < values_.size(); ++index) {
-    const ChunkValues& values = values_[index];
+  for (size_t index = 0; index < contents_.values.size(); ++index) {
+    const ChunkValues& values = contents_.values[index];
     const Bytes& block = request.array < 0 ? values.weights : values.state.at(request.array);
     if (block.empty()) continue;
-    msg::Data data{.round = round_, .chunk = chunk_ids()[index]};
-    for (const Segment& segment : placement_->chunks()[data.chunk].segments) {
-      if (request.array >= 0 && !has_array(index_.arrays[segment.tensor], request.array)) {
+    msg::Data data{.round = round_, .chunk = share_.chunk_ids()[index]};
+    for (const Segment& segment : share_.placement->chunks()[data.chunk].segments) {
+      if (request.array >= 0 && !has_array(contents_.index.arrays[segment.tensor], request.array)) {
         data.unchanged.push_back(segment.tensor);
       }
     }
@@ -223,7 +230,7 @@ msg::Done ShardStore::fetch(uint32_t slot, const msg::Fetch& request) {
   }
   msg::Done done;
   done.round = round_;
-  done.index = std::make_unique<StateIndex>(index_);
+  done.index = std::make_unique<StateIndex>(contents_.index);
   return done;
 }
 

@@ -4,7 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "server/effects.h"
+#include "server/contents.h"
+#include "server/share.h"
 #include "server/staging.h"
 
 namespace shardstep {
@@ -26,11 +27,10 @@ class ShardStore {
     virtual void finish(const msg::Done& done) = 0;
   };
 
-  /// `spec` and `listener` must outlive it.
-  ShardStore(const JobSpec& spec, std::shared_ptr<const Placement> placement, uint32_t shard,
-             Listener& listener);
+  /// `listener` must outlive it.
+  ShardStore(Share share, Listener& listener);
 
-  /// The memory to set aside: two versions of the weights, optimizer state, and every slot's
+  /// The memory to set aside: two versions of the weights and the optimizer state, and every slot's
   /// pushes.
   static uint64_t bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t shard);
 
@@ -43,34 +43,39 @@ class ShardStore {
   /// Sends `slot` what it asked for, and returns the message that ends the answer.
   msg::Done fetch(uint32_t slot, const msg::Fetch& request);
 
+  /// Before the first round.
+  void install(Contents contents) { contents_ = std::move(contents); }
+  /// The newest version that is whole: see Save in wire.fbs.
+  uint64_t version() const { return version_; }
+  /// Null if the version is gone, or is not finished.
+  const Contents* contents(uint64_t version) const;
+
  private:
-  const std::vector<uint32_t>& chunk_ids() const { return placement_->of_shard(shard_); }
   bool clipping() const;
   void check(const msg::Decision& decision) const;
-  std::vector<std::optional<UpdateRule>> advance_state(const msg::Decision& decision);
+  void advance_state(const msg::Decision& decision);
   void start_chunk(uint32_t index);
   ChunkTask make_task(ChunkTask::Kind kind, uint32_t index);
   void publish(const ChunkTask& task);
   void advance();
 
+  const Share share_;
   const JobSpec& spec_;
-  std::shared_ptr<const Placement> placement_;
-  uint32_t shard_;
   Listener& listener_;
-  BytePool pool_;
 
-  // Indexed by Chunk::index_in_shard.
-  std::vector<ChunkValues> values_;
-  /// Summed gradients that wait for the global norm.
+  Contents contents_;
+  uint64_t version_ = 0;
+  std::optional<std::pair<uint64_t, Contents>> restore_point_;
+  /// Summed gradients that wait for the global norm, by Chunk::index_in_shard.
   std::vector<Bytes> averages_;
   Staging staging_;
-  /// Covers the tensors of all shards, which all see the same decisions.
-  StateIndex index_;
 
   uint64_t round_ = 0;
   enum class Phase { kCollecting, kMeasuring, kAwaitingNorm, kApplying };
   Phase phase_ = Phase::kCollecting;
   std::shared_ptr<const RoundPlan> plan_;
+  /// Per tensor. Nothing where no slot has a gradient.
+  std::vector<std::optional<UpdateRule>> rules_;
   /// Chunks that have yet to finish the current phase.
   size_t unfinished_ = 0;
   ExactSum squares_;

@@ -8,7 +8,7 @@ add_executable(unit-tests
   storage/files_test.cc
   worker/settings_test.cc)
 target_link_libraries(unit-tests PRIVATE
-  shardstep_core shardstep_server shardstep_storage GTest::gmock GTest::gtest_main)
+  shardstep_core shardstep_server shardstep_storage PkgConfig::rocksdb GTest::gmock GTest::gtest_main)
 gtest_discover_tests(unit-tests)
 
 add_executable(device-tests gpu/device_test.cc)

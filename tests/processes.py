@@ -1,6 +1,7 @@
 """Real Shardstep processes for tests and benchmarks."""
 
 import contextlib
+import json
 import os
 import re
 import socket
@@ -118,12 +119,15 @@ class Host(contextlib.ExitStack):
         self.callback(process.kill)
         return process
 
-    def launch_server(self, *flags, listen="127.0.0.1:0"):
-        self._servers += 1
-        folder = self._folder / f"server-{self._servers}"
-        return self.start(
+    def launch_server(self, *flags, listen="127.0.0.1:0", folder=None):
+        if folder is None:
+            folder = self._folder / f"server-{self._servers}"
+            self._servers += 1
+        server = self.start(
             BIN / "shardstep-server", "--listen", listen, "--data-dir", folder, *flags
         )
+        server.folder = folder
+        return server
 
     def server(self, *flags, **keywords):
         """A server that is listening at its `address`."""
@@ -138,3 +142,13 @@ class Host(contextlib.ExitStack):
         return [
             self.start(*command, RANK=rank, WORLD_SIZE=count, **variables) for rank in range(count)
         ]
+
+
+def tool(*arguments, program="shardstep-ckpt", code=0):
+    """Runs a command that ends by itself, and returns what it printed, parsed if it is JSON."""
+    words = [str(word) for word in (BIN / program, *arguments)]
+    result = subprocess.run(
+        words, env=clean_environment(), capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert result.returncode == code, result.stdout + result.stderr
+    return json.loads(result.stdout) if "--json" in words else result.stdout + result.stderr

@@ -108,6 +108,16 @@ void Child::signal(int signal) const {
   if (running_) kill(-pid_, signal);
 }
 
+void Child::signal_if_handled(int signal) const {
+  constexpr std::string_view kField = "SigCgt:";
+  std::ifstream status(fmt::format("/proc/{}/status", pid_));
+  for (std::string line; running_ && std::getline(status, line);) {
+    if (!line.starts_with(kField)) continue;
+    const uint64_t handled = std::stoull(line.substr(kField.size()), nullptr, 16);
+    if ((handled >> static_cast<unsigned>(signal - 1) & 1U) != 0) kill(pid_, signal);
+  }
+}
+
 std::vector<int> Child::fds() const {
   std::vector<int> fds;
   for (const Stream& stream : streams_) {

@@ -39,6 +39,8 @@ class Child {
 
   /// To its whole group, if it is still running.
   void signal(int signal) const;
+  /// Only to the program itself, and only if it has a handler for the signal.
+  void signal_if_handled(int signal) const;
 
   /// The pipes that are still open.
   std::vector<int> fds() const;

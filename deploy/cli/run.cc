@@ -10,6 +10,7 @@
 
 #include "common/text.h"
 #include "shardstep/error.h"
+#include "storage/reshard.h"
 
 // No process may outlive a run, even one that is killed with SIGKILL. So a run is two processes:
 // the one that the user started only passes signals on, and its child is the Supervisor. Each is a
@@ -60,9 +61,17 @@ int relay_signals(const SignalQueue& signals, pid_t supervisor) {
 }  // namespace
 
 int run_locally(RunPlan plan) {
-  if (plan.job.empty()) plan.job = fmt::format("run-{:08x}", static_cast<uint32_t>(random_id()));
+  const bool is_named = !plan.job.empty();
+  if (!is_named) plan.job = fmt::format("run-{:08x}", static_cast<uint32_t>(random_id()));
   std::filesystem::path scratch;
-  if (plan.data_dir.empty()) plan.data_dir = scratch = make_scratch_folder();
+  if (plan.data_dir.empty()) {
+    plan.data_dir = scratch = make_scratch_folder();
+    if (plan.checkpoint_every) announce("without --data-dir the checkpoints go when this run ends");
+  } else if (is_named) {
+    reshard_for_run(plan.data_dir, plan.job, plan.servers, announce);
+  } else {
+    announce(fmt::format("to resume this run, add --job {}", plan.job));
+  }
 
   // Under nohup a hang-up is ignored, and must stay so. Blocking it would deliver it.
   const bool ignores_hangup = std::signal(SIGHUP, SIG_IGN) == SIG_IGN;

@@ -14,6 +14,7 @@
 
 #include "common/text.h"
 #include "shardstep/error.h"
+#include "storage/catalog.h"
 
 namespace shardstep {
 namespace {
@@ -32,8 +33,6 @@ void write_line(int stream, std::string_view label, std::string_view line) {
   std::FILE* file = stream == STDOUT_FILENO ? stdout : stderr;
   static_cast<void>(std::fwrite(text.data(), 1, text.size(), file));
 }
-
-void announce(std::string_view text) { write_line(STDERR_FILENO, "shardstep", text); }
 
 /// Programs that are installed together find one another without PATH.
 std::string beside_this_program(const std::string& name) {
@@ -63,6 +62,8 @@ bool any_running(const std::deque<Child>& children) {
 
 }  // namespace
 
+void announce(std::string_view text) { write_line(STDERR_FILENO, "shardstep", text); }
+
 int Supervisor::run(int lifeline) {
   next_start_report_ = Clock::now() + kStartReports;
   start_servers();
@@ -81,7 +82,7 @@ void Supervisor::start_servers() {
     const std::string label = fmt::format("server {}", i);
     const std::vector<std::string> command = {
         beside_this_program("shardstep-server"), "--listen=127.0.0.1:0",
-        "--data-dir=" + (plan_.data_dir / fmt::format("server-{}", i)).string(),
+        "--data-dir=" + server_dir(plan_.data_dir, i).string(),
         "--threads=" + cores_for_each(plan_.servers)};
     servers_.emplace_back(label, command, Environment(), [=, this](int, std::string_view line) {
       constexpr std::string_view kReady = "listening on ";
@@ -100,6 +101,9 @@ void Supervisor::start_workers() {
                         {"MASTER_PORT", std::to_string(free_port())},
                         {"PYTHONUNBUFFERED", "1"}};
   if (!environment("OMP_NUM_THREADS")) shared["OMP_NUM_THREADS"] = cores_for_each(plan_.workers);
+  if (plan_.checkpoint_every) {
+    shared["SHARDSTEP_CHECKPOINT_EVERY"] = std::to_string(*plan_.checkpoint_every);
+  }
   std::vector<std::string> command = plan_.command;
   command[0] = beside_this_program(command[0]);
   for (unsigned rank = 0; rank < plan_.workers; ++rank) {
@@ -123,7 +127,13 @@ void Supervisor::wait_for_activity(int lifeline) {
 
 void Supervisor::on_signal(int signal) {
   if (signal == SIGCHLD) return reap();
-  if (signal != SIGUSR1 && signal != SIGUSR2) {
+  if (signal == SIGUSR1) {
+    // Every job has a shard on the first server.
+    if (!workers_.empty()) servers_.front().signal(signal);
+    for (const Child& worker : workers_) worker.signal_if_handled(signal);
+    return;
+  }
+  if (signal != SIGUSR2) {
     // An interrupted run has failed even if its workers catch the signal and exit with 0.
     if (failure_ && signal == SIGINT) signal = SIGKILL;
     announce(fmt::format("passing SIG{} on to the workers", sigabbrev_np(signal)));

@@ -16,6 +16,7 @@ struct RunPlan {
   unsigned workers = 1;
   std::filesystem::path data_dir;
   std::string job;
+  std::optional<int64_t> checkpoint_every;
   std::vector<std::string> command;
 };
 
@@ -23,7 +24,8 @@ struct RunPlan {
 /// when the workers are done or anything fails.
 class Supervisor {
  public:
-  /// `signals` must deliver SIGCHLD. Its other signals are passed on to the workers.
+  /// `signals` must deliver SIGCHLD. SIGUSR1 goes to the servers, which save, and to the workers
+  /// that handle it. Other signals go to the workers.
   Supervisor(RunPlan plan, const SignalQueue& signals)
       : plan_(std::move(plan)), signals_(signals) {}
 
@@ -57,5 +59,8 @@ class Supervisor {
   int next_signal_ = SIGTERM;
   Time next_start_report_;
 };
+
+/// Writes one line of the command's own to standard error.
+void announce(std::string_view text);
 
 }  // namespace shardstep

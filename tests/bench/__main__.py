@@ -46,7 +46,8 @@ def memory(_rounds):
         peaks = []
         for steps in (1000, 10000):
             command = [BIN / "bench-dense", 2, 256, steps, 0]
-            for worker in host.workers(WORKERS, *command, SHARDSTEP_SERVERS=server.address):
+            job = {"SHARDSTEP_SERVERS": server.address, "SHARDSTEP_JOB": steps}
+            for worker in host.workers(WORKERS, *command, **job):
                 worker.succeeds(PATIENCE)
             peaks.append(server.memory("VmHWM") / MIB)
     print(f"  peak after a job of 1,000 steps: {peaks[0]:.1f} MiB; of 10,000: {peaks[1]:.1f} MiB")

@@ -28,7 +28,6 @@ class ServerSide {
     plan_->placement = std::make_shared<Placement>(spec);
     plan_->decision.contributions.assign(2, {.present = {1}});
     plan_->decision.slot_scale = 0.5;
-    plan_->rules = {make_rule(OptimizerKind::Adam, kAdam, 1, 0b011)};
     for (const Chunk& chunk : plan_->placement->chunks()) {
       const auto piece = [&](const at::Tensor& of) {
         return Bytes::copy_of(of.data_ptr<float>() + chunk.segments[0].first, chunk.bytes);
@@ -36,12 +35,16 @@ class ServerSide {
       inputs_.push_back({piece(gradients[0]), piece(gradients[1])});
       tasks_.push_back({.chunk = static_cast<uint32_t>(tasks_.size()),
                         .plan = plan_,
-                        .values = {.weights = plan_->pool.take_copy(piece(weights))}});
+                        .values = {.weights = plan_->pool.take_copy(piece(weights))},
+                        .rules = {make_rule(OptimizerKind::Adam, kAdam, 1, 0b011)}});
     }
   }
 
+  /// As a shard does, it keeps the version before as a restore point.
   void step() {
+    std::vector<ChunkValues> restore_point;
     for (ChunkTask& task : tasks_) {
+      restore_point.push_back(task.values);
       task.inputs = inputs_[task.chunk];
       task.run();
     }

@@ -8,14 +8,14 @@ namespace {
 
 Bytes finish(flatbuffers::FlatBufferBuilder& builder, uint32_t version, wire::Body type,
              flatbuffers::Offset<void> body) {
-  FinishEnvelopeBuffer(builder, CreateEnvelope(builder, version, 0, 0, type, body));
+  FinishEnvelopeBuffer(builder, CreateEnvelope(builder, version, 0, type, body));
   return Bytes::copy_of(builder.GetBufferPointer(), builder.GetSize());
 }
 
-TEST(Message, KeepsItsJobEpochAttemptAndRevision) {
+TEST(Message, KeepsItsEpochAttemptAndRevision) {
   const msg::Push push{.round = 3, .attempt = 4, .revision = 5, .chunk = 6};
-  Message decoded = Message::decode(Message({1, 2}, push).encode_header(), {});
-  EXPECT_EQ(decoded.job(), (JobKey{1, 2}));
+  Message decoded = Message::decode(Message(Epoch{2}, push).encode_header(), {});
+  EXPECT_EQ(decoded.epoch(), Epoch{2});
   EXPECT_EQ(*decoded.as<msg::Push>(), push);
   EXPECT_EQ(decoded.as<msg::Data>(), nullptr);
 }

@@ -34,8 +34,8 @@ def test_a_killed_server_is_named_long_before_the_timeout(host, worker, victim):
     for process in workers:
         process.fails(RUN_AGAIN, f"server {servers[victim].address} disconnected")
     survivor = servers[1 - victim]
-    survivor.expect("warning: .*(disconnected|every worker has left)")
-    worker(survivor.address, steps=3).succeeds()
+    survivor.expect("warning: .*disconnected")
+    worker(survivor.address, steps=3, job="new").succeeds()
 
 
 def test_a_stopped_worker_is_named_at_the_timeout(host, worker, still_serves):

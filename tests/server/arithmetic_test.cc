@@ -72,8 +72,9 @@ TEST(Kernels, NeverApplyANonFiniteGradient) {
       std::vector<float> weights(kCount);
       std::vector<float> momentum(kCount);
       const std::array<const float*, 1> slots = {gradient.data()};
-      EXPECT_FALSE(kernels::step(rule, {slots}, {weights.data(), weights.data(), {momentum.data()}},
-                                 kCount));
+      EXPECT_FALSE(kernels::step(
+          rule, {slots}, {weights.data(), weights.data(), {momentum.data()}, {momentum.data()}},
+          kCount));
       EXPECT_EQ(weights[bad], 0);
       EXPECT_EQ(momentum[bad], 0);
     }

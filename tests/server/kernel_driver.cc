@@ -37,7 +37,8 @@ StoredTensors train(OptimizerKind optimizer, const StoredTensors& input) {
       if (!has_array(rule.new_arrays, array)) continue;
       const Bytes block = pool.take(weights.size());
       output[std::string(state_array_names(optimizer)[array])] = {DType::Float32, {count}, block};
-      std::fill_n(parameters.state[array] = block.at<float>(), count, rule.initial_state);
+      parameters.state[array] = parameters.new_state[array] = block.at<float>();
+      std::fill_n(block.at<float>(), count, rule.initial_state);
     }
     std::vector<const float*> inputs;
     for (int64_t slot = 0; slot < slots; ++slot) {

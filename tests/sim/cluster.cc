@@ -6,10 +6,16 @@ Cluster::Cluster(const JobSpec& spec, uint64_t seed)
     : placement_(std::make_shared<Placement>(spec)), random_(seed), events_(spec.world_size) {
   const auto servers = static_cast<uint32_t>(spec.addresses.size());
   for (const uint64_t id : spec.server_ids) {
-    nodes_.emplace_back(Node::Options{.server_id = id, .memory_limit = uint64_t{1} << 30U});
+    nodes_.emplace_back(Node::Options{.server_id = id, .memory_limit = uint64_t{1} << 30U},
+                        Host{.data_dir = "/" + std::to_string(id),
+                             .env = disk_.get(),
+                             .wall_clock = [] { return 0; }});
   }
   for (uint32_t rank = 0; rank < spec.world_size; ++rank) {
-    Client& client = clients_.emplace_back(spec, placement_, rank, now_);
+    msg::Attach request;
+    request.spec = std::make_unique<JobSpec>(spec);
+    request.rank = rank;
+    Client& client = clients_.emplace_back(std::move(request), placement_, now_);
     for (uint32_t link = 0; link <= servers; ++link) {
       connect({true, rank, link}, link % servers);
       client.on_connected(link);
@@ -24,7 +30,15 @@ void Cluster::connect(End dialler, uint32_t server) {
 }
 
 void Cluster::settle() {
-  for (collect_effects(); !in_flight_.empty() || !tasks_.empty(); collect_effects()) {
+  for (collect_effects(); !in_flight_.empty() || !tasks_.empty() || !errands_.empty();
+       collect_effects()) {
+    if (!errands_.empty() && (random_() % 4 == 0 || (in_flight_.empty() && tasks_.empty()))) {
+      auto [server, errand] = std::move(errands_.front());
+      errands_.pop_front();
+      errand.run();
+      nodes_[server].on_errand_done(errand, now_);
+      continue;
+    }
     const size_t choice = random_() % (in_flight_.size() + tasks_.size());
     if (choice < tasks_.size()) {
       std::swap(tasks_[choice], tasks_.back());
@@ -52,6 +66,7 @@ void Cluster::wait(Duration duration) {
 void Cluster::collect_effects() {
   for (uint32_t server = 0; server < nodes_.size(); ++server) {
     Effects effects = nodes_[server].take_effects();
+    for (Errand& errand : effects.errands) errands_.emplace_back(server, std::move(errand));
     for (const auto& dial : effects.dials) connect({false, server, dial.peer}, 0);
     for (const auto& send : effects.sends) transmit({false, server, send.peer}, send.message);
     for (ChunkTask& task : effects.tasks) tasks_.emplace_back(server, std::move(task));

@@ -7,6 +7,8 @@
 #include <tuple>
 #include <vector>
 
+#include <rocksdb/env.h>
+
 #include "server/node.h"
 #include "worker/core/client.h"
 
@@ -61,6 +63,7 @@ class Cluster {
   std::mt19937_64 random_;
   Time now_;
   Meddler meddler_;
+  std::unique_ptr<rocksdb::Env> disk_{rocksdb::NewMemEnv(rocksdb::Env::Default())};
   std::deque<Node> nodes_;
   std::deque<Client> clients_;
   std::map<End, End> other_end_;
@@ -68,6 +71,7 @@ class Cluster {
   /// By the receiving end. None is empty.
   std::map<End, std::deque<Packet>> in_flight_;
   std::vector<std::pair<uint32_t, ChunkTask>> tasks_;
+  std::deque<std::pair<uint32_t, Errand>> errands_;
   std::vector<std::vector<ClientEvent>> events_;
   std::vector<std::string> notes_;
 };

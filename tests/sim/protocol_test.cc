@@ -42,6 +42,8 @@ class Trainer {
     commit.present.assign(spec_.tensors.size(), 1);
     commit.group_of.assign(spec_.tensors.size(), 0);
     commit.groups = {{.lr = 0.1, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-3}};
+    commit.report = std::make_unique<msg::Report>(
+        msg::Report{.groups = commit.groups, .group_of = commit.group_of});
     commit.max_norm = max_norm;
     commit.revisions.assign(cluster_.placement().chunks().size(), 2);
     for (uint32_t chunk = 0; chunk < commit.revisions.size(); ++chunk) {
@@ -57,7 +59,8 @@ class Trainer {
     uint32_t done = 0;
     for (uint32_t rank = 0; rank < kWorkers; ++rank) {
       for (const ClientEvent& event : cluster_.take_events(rank)) {
-        if (std::holds_alternative<msg::Done>(event)) ++done;
+        if (std::holds_alternative<msg::Done>(event) || std::holds_alternative<msg::Started>(event))
+          ++done;
         if (const auto* error = std::get_if<Error>(&event)) error_ = error->what();
         if (const auto* chunk = std::get_if<IncomingChunk>(&event)) install(*chunk);
       }
@@ -125,7 +128,7 @@ TEST(Protocol, IgnoresAPushFromAnotherEpoch) {
     const auto* push = message.as<msg::Push>();
     if (push == nullptr) return std::vector{packet};
     ++forged;
-    const Message stale({message.job().id, message.job().epoch - 1}, *push);
+    const Message stale(Epoch{static_cast<uint64_t>(message.epoch()) + 1}, *push);
     return std::vector<Cluster::Packet>{
         {stale.encode_header(), BytePool().take_zeroed(packet.payload.size())}, packet};
   });

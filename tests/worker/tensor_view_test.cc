@@ -6,8 +6,8 @@
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 
-#include "tests/support.h"
 #include "common/half.h"
+#include "tests/support.h"
 
 namespace shardstep {
 namespace {

@@ -16,18 +16,21 @@ constexpr uint32_t kAttempt = 1;
 constexpr Duration kFirstStartReport = 3s;
 constexpr Duration kFirstRoundReport = 10s;
 constexpr Duration kLaterReports = 30s;
+constexpr Duration kFirstRetry = 10ms;
 /// How long a leaving worker waits for the coordinator to hear why.
 constexpr Duration kFarewell = 1s;
 
 }  // namespace
 
-Client::Client(JobSpec spec, std::shared_ptr<const Placement> placement, uint32_t rank, Time now)
-    : spec_(std::move(spec)),
+Client::Client(msg::Attach request, std::shared_ptr<const Placement> placement, Time now)
+    : spec_(std::move(*request.spec)),
       placement_(std::move(placement)),
-      rank_(rank),
+      rank_(request.rank),
+      groups_(std::move(request.groups)),
       links_(spec_.addresses.size() + 1),
       queues_(spec_.addresses.size(), PushQueue(credit_window(spec_))),
-      next_tick_(now) {
+      next_tick_(now),
+      start_deadline_(now + timeout_of(spec_)) {
   begin_waiting(Phase::kGreeting, now);
 }
 
@@ -79,8 +82,9 @@ void Client::handle(size_t link, Message& message, Time now) {
   }
   if (phase_ == Phase::kLeaving) return;
   if (const auto* welcome = message.as<msg::Welcome>()) return on_welcome(link, welcome->server_id);
-  if (message.as<msg::Admitted>() != nullptr) return on_admitted(message.job());
-  if (message.job() != key_) return;
+  if (const auto* busy = message.as<msg::Busy>()) return on_busy(*busy, now);
+  if (message.as<msg::Admitted>() != nullptr) return on_admitted(message.epoch());
+  if (message.epoch() != epoch_) return;
   if (link == control_link()) return on_control_message(message, now);
   on_shard_message(link, message);
 }
@@ -101,15 +105,29 @@ void Client::on_welcome(size_t link, uint64_t server_id) {
   }
   if (!std::all_of(links_.begin(), links_.end(), [](const Link& l) { return l.welcomed; })) return;
   phase_ = Phase::kStarting;
-  msg::Attach attach;
-  attach.spec = std::make_unique<JobSpec>(spec_);
-  attach.rank = rank_;
-  send(control_link(), std::move(attach));
+  attach();
 }
 
-void Client::on_admitted(JobKey key) {
-  expect(phase_ == Phase::kStarting && key_ == JobKey(), "an admission is out of turn");
-  key_ = key;
+void Client::attach() {
+  msg::Attach request;
+  request.spec = std::make_unique<JobSpec>(spec_);
+  request.rank = rank_;
+  request.groups = groups_;
+  send(control_link(), std::move(request));
+}
+
+void Client::on_busy(const msg::Busy& busy, Time now) {
+  expect(phase_ == Phase::kStarting && epoch_ == Epoch::kNone, "a refusal is out of turn");
+  coordinator_waits_for_ = printable(busy.why);
+  start_deadline_ = now + timeout_of(spec_);
+  turned_away_ = true;
+  next_tick_ =
+      std::min(next_tick_, now + std::max<Duration>(kFirstRetry, (now - waiting_since_) / 4));
+}
+
+void Client::on_admitted(Epoch epoch) {
+  expect(phase_ == Phase::kStarting && epoch_ == Epoch::kNone, "an admission is out of turn");
+  epoch_ = epoch;
   for (uint32_t shard = 0; shard < control_link(); ++shard) {
     msg::Open open;
     open.spec = std::make_unique<JobSpec>(spec_);
@@ -122,11 +140,22 @@ void Client::on_admitted(JobKey key) {
 void Client::on_control_message(Message& message, Time now) {
   if (const auto* heartbeat = message.as<msg::Heartbeat>()) {
     coordinator_waits_for_ = printable(heartbeat->waiting_for);
-  } else if (message.as<msg::Started>() != nullptr) {
-    expect(phase_ == Phase::kStarting, "a start is out of turn");
+    if (heartbeat->restoring) start_deadline_ = now + timeout_of(spec_);
+  } else if (const auto* notice = message.as<msg::Notice>()) {
+    effects_.notes.push_back(printable(notice->text));
+  } else if (const auto* question = message.as<msg::AskReport>()) {
+    if (question->round == round_ && phase_ == Phase::kInRound)
+      effects_.events.emplace_back(*question);
+  } else if (auto* saved = message.as<msg::Checkpointed>()) {
+    expect(phase_ == Phase::kSaving, "a checkpoint ended out of turn");
+    phase_ = Phase::kIdle;
+    effects_.events.emplace_back(std::move(*saved));
+  } else if (auto* started = message.as<msg::Started>()) {
+    expect(phase_ == Phase::kStarting && started->progress, "a start is out of turn");
+    steps_ = started->progress->steps;
     phase_ = Phase::kIdle;
     for (Link& link : links_) link.last_heard = now;
-    effects_.events.emplace_back(msg::Done());
+    effects_.events.emplace_back(std::move(*started));
   } else if (const auto* request = message.as<msg::SendBuffers>()) {
     if (request->round != round_) return;
     for (OutgoingChunk& chunk : std::exchange(buffers_, {})) push(std::move(chunk));
@@ -181,7 +210,7 @@ void Client::on_tick(Time now) {
     if (now - waiting_since_ >= kFarewell) stop(*leaving_because_);
     return;
   }
-  if (phase_ <= Phase::kStarting && now - waiting_since_ >= timeout) {
+  if (phase_ <= Phase::kStarting && now >= start_deadline_) {
     return abort(UnavailableError(fmt::format(
                      "{} has not started after {}: {}. Check that every server and worker is "
                      "running, and that all workers have the same SHARDSTEP_SERVERS and job name.",
@@ -189,7 +218,8 @@ void Client::on_tick(Time now) {
                  now);
   }
   report_waiting(now);
-  if (key_ == JobKey()) return;
+  if (std::exchange(turned_away_, false)) attach();
+  if (epoch_ == Epoch::kNone) return;
   for (size_t link = links_.size(); link-- > 0;) {
     if (phase_ > Phase::kStarting && now - links_[link].last_heard > timeout) {
       return on_server_lost(link,
@@ -221,6 +251,7 @@ void Client::drain(size_t shard) {
 void Client::commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now) {
   if (phase_ >= Phase::kLeaving) return;
   commit.round = round_;
+  if (commit.report) commit.report->round = round_;
   commit.attempt = kAttempt;
   buffers_ = std::move(buffers);
   send(control_link(), std::move(commit));
@@ -233,9 +264,23 @@ void Client::fetch(const msg::Fetch& request, Time now) {
   begin_waiting(Phase::kFetching, now);
 }
 
+void Client::checkpoint(msg::Report report, Time now) {
+  if (phase_ >= Phase::kLeaving) return;
+  report.round = round_;
+  msg::Checkpoint request;
+  request.report = std::make_unique<msg::Report>(std::move(report));
+  send(control_link(), std::move(request));
+  begin_waiting(Phase::kSaving, now);
+}
+
+void Client::report(msg::Report report) {
+  report.round = round_;
+  if (phase_ == Phase::kInRound) send(control_link(), std::move(report));
+}
+
 void Client::abort(const Error& error, Time now) {
   if (phase_ >= Phase::kLeaving) return;
-  if (key_ == JobKey()) return stop(error);
+  if (epoch_ == Epoch::kNone) return stop(error);
   send(control_link(), msg::Abort{.code = error.exit_code(),
                                   .text = error.what(),
                                   .between_rounds = phase_ == Phase::kIdle});
@@ -258,7 +303,8 @@ void Client::begin_waiting(Phase phase, Time now) {
   next_report_ =
       now + std::min(starting ? kFirstStartReport : kFirstRoundReport, timeout_of(spec_) / 2);
   coordinator_waits_for_.clear();
-  for (size_t shard = 0; shard < control_link(); ++shard) links_[shard].owes_done = !starting;
+  for (size_t shard = 0; shard < control_link(); ++shard)
+    links_[shard].owes_done = !starting && phase != Phase::kSaving;
 }
 
 void Client::report_waiting(Time now) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/clock.h"
+#include "common/hyperparameters.h"
 #include "common/message.h"
 #include "common/placement.h"
 #include "worker/core/push_queue.h"
@@ -19,9 +20,10 @@ struct IncomingChunk {
   Bytes payload;
 };
 
-/// What the training thread hears. Done ends the start, a round or a fetch. Nothing follows an
-/// Error, or the Done of a round that closes the job.
-using ClientEvent = std::variant<IncomingChunk, msg::Done, Error>;
+/// What the training thread hears. Done ends a round or a fetch. Nothing follows an Error, or the
+/// Done of a round that closes the job.
+using ClientEvent =
+    std::variant<IncomingChunk, msg::Done, msg::Started, msg::AskReport, msg::Checkpointed, Error>;
 
 /// A worker's side of the protocol, as a state machine without I/O.
 ///
@@ -36,8 +38,8 @@ class Client {
     std::vector<std::string> notes;
   };
 
-  /// The server ids in `spec` are filled in as the servers answer.
-  Client(JobSpec spec, std::shared_ptr<const Placement> placement, uint32_t rank, Time now);
+  /// The server ids in the request's job are filled in as the servers answer.
+  Client(msg::Attach request, std::shared_ptr<const Placement> placement, Time now);
 
   size_t control_link() const { return spec_.addresses.size(); }
 
@@ -55,6 +57,10 @@ class Client {
   /// `buffers` are pushed only if the coordinator asks for them.
   void commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now);
   void fetch(const msg::Fetch& request, Time now);
+  /// Followed by Checkpointed.
+  void checkpoint(msg::Report report, Time now);
+  /// Answers AskReport.
+  void report(msg::Report report);
   /// Tells the coordinator why this worker is leaving, and then stops with that error.
   void abort(const Error& error, Time now);
 
@@ -63,7 +69,16 @@ class Client {
   Effects take_effects() { return std::exchange(effects_, {}); }
 
  private:
-  enum class Phase { kGreeting, kStarting, kIdle, kInRound, kFetching, kLeaving, kStopped };
+  enum class Phase {
+    kGreeting,
+    kStarting,
+    kIdle,
+    kInRound,
+    kFetching,
+    kSaving,
+    kLeaving,
+    kStopped
+  };
 
   struct Link {
     bool welcomed = false;
@@ -76,7 +91,9 @@ class Client {
 
   void handle(size_t link, Message& message, Time now);
   void on_welcome(size_t link, uint64_t server_id);
-  void on_admitted(JobKey key);
+  void attach();
+  void on_busy(const msg::Busy& busy, Time now);
+  void on_admitted(Epoch epoch);
   void on_control_message(Message& message, Time now);
   void on_shard_message(size_t shard, Message& message);
   void on_done(size_t shard, msg::Done done);
@@ -90,13 +107,14 @@ class Client {
 
   template <typename Body>
   void send(size_t link, Body body, Bytes payload = {}) {
-    effects_.sends.emplace_back(link, Message(key_, std::move(body), std::move(payload)));
+    effects_.sends.emplace_back(link, Message(epoch_, std::move(body), std::move(payload)));
   }
 
   JobSpec spec_;
   std::shared_ptr<const Placement> placement_;
   uint32_t rank_;
-  JobKey key_;
+  std::vector<Hyperparameters> groups_;
+  Epoch epoch_ = Epoch::kNone;
   Phase phase_ = Phase::kGreeting;
   std::vector<Link> links_;
   std::vector<PushQueue> queues_;
@@ -108,6 +126,10 @@ class Client {
 
   Time next_tick_;
   Time waiting_since_;
+  /// When to give up on the start. It moves on while the servers are at work on the job.
+  Time start_deadline_;
+  /// Set while it is to attach again, at the next tick.
+  bool turned_away_ = false;
   Time next_report_;
   /// From the coordinator's last heartbeat.
   std::string coordinator_waits_for_;

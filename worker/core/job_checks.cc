@@ -49,7 +49,11 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
                .world_size = settings.world_size,
                .chunk_bytes = settings.chunk_bytes,
                .timeout_ms = settings.timeout_ms,
-               .server_ids = std::vector<uint64_t>(settings.servers.size())};
+               .server_ids = std::vector<uint64_t>(settings.servers.size()),
+               .resume = settings.resume,
+               .checkpoint_every = settings.checkpoint_every,
+               .checkpoint_seconds = settings.checkpoint_seconds,
+               .checkpoint_keep = settings.checkpoint_keep};
   for (const Address& server : settings.servers) spec.addresses.push_back(server.str());
   for (size_t i = 0; i < spec.tensors.size(); ++i) {
     TensorKind& kind = spec.tensors[i].kind;

@@ -18,6 +18,8 @@ struct Groups {
   std::vector<int32_t> of_tensor;
   /// The parameters that the optimizer does not have, but that have a gradient.
   std::vector<uint32_t> strays;
+  /// Whether a scheduler is known to set them.
+  bool scheduled = false;
 };
 
 /// What a front end gives the core: a model and its optimizer. Tensors are numbered as in the
@@ -31,6 +33,8 @@ class Model {
   /// One for every tensor: the gradients of the optimizer's parameters, and nulls.
   virtual std::vector<TensorView> gradients() = 0;
   virtual Groups groups() = 0;
+  /// Gives one of the optimizer's parameter groups these settings.
+  virtual void set_group(size_t group, const Hyperparameters& settings) = 0;
 
   /// Gives a parameter that has no gradient one, of any contents.
   virtual TensorView create_gradient(uint32_t tensor) = 0;

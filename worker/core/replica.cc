@@ -44,7 +44,8 @@ Replica::Replica(const Options& options, std::vector<TensorSpec> tensors, Optimi
       packer_(make_packer(settings_, device_, placement_)),
       state_packer_(placement_),
       pusher_(spec_, *packer_, send_),
-      guard_(spec_, *packer_, neighbours_) {
+      guard_(spec_, *packer_, neighbours_),
+      script_(spec_, model) {
   const std::vector<TensorView> values = checked_values();
   check_no_overlap(spec_, values);
   guard_.claim(values, checked_groups());
@@ -56,9 +57,46 @@ Replica::Replica(const Options& options, std::vector<TensorSpec> tensors, Optimi
   for (const Chunk& chunk : placement_->chunks()) model_bytes += chunk.bytes;
   keep_freed_memory(2 * model_bytes);
 
-  session_ = std::make_unique<Session>(settings_, spec_, placement_,
-                                       [&model] { model.check_interrupt(); });
+  start();
+}
+
+void Replica::start() {
+  msg::Attach request;
+  request.spec = std::make_unique<JobSpec>(spec_);
+  request.rank = settings_.rank;
+  request.groups = script_.first_groups();
+  session_ = std::make_unique<Session>(
+      settings_, std::move(request), placement_,
+      Session::Hooks{[this] { model_.check_interrupt(); },
+                     [this] { return script_.report(checked_groups(), true); }});
+
+  const msg::Started& started = session_->start();
+  resumed_ = started.origin == Origin::Resumed;
+  if (resumed_) {
+    steps_ = static_cast<int64_t>(started.progress->steps);
+    say(fmt::format("{}: rank {} resumes from the checkpoint of step {}.", job_label(spec_), rank(),
+                    step()));
+    pull_weights(false);
+    return script_.resume(*started.progress);
+  }
+  if (started.origin == Origin::Imported && rank() == 0) {
+    say(job_label(spec_) + " starts from its imported weights.");
+    pull_weights(true);
+  }
   push_weights();
+}
+
+void Replica::pull_weights(bool imported) {
+  const std::vector<TensorView> values = checked_values();
+  session_->fetch({}, [&](IncomingChunk chunk) {
+    for (const Segment& segment : placement_->chunks()[chunk.data.chunk].segments) {
+      if (imported && spec_.tensors[segment.tensor].transient)
+        chunk.data.unchanged.push_back(segment.tensor);
+    }
+    packer_->unpack(chunk, values);
+  });
+  packer_->finish_unpacking();
+  for (size_t i = 0; i < values.size(); ++i) guard_.accept(i, values[i], steps_);
 }
 
 Replica::~Replica() {
@@ -156,7 +194,10 @@ void Replica::take_step(std::optional<int64_t> samples) {
   const std::vector<TensorView> values = checked_values();
   Groups groups = checked_groups();
   guard_.check(values, groups, *session_);
+  script_.end_resumption();
+  auto report = std::make_unique<msg::Report>(script_.report(groups, false));
   msg::Commit commit = commit_gradients(Operation::Step, model_.gradients(), samples);
+  commit.report = std::move(report);
   commit.groups = std::move(groups.settings);
   commit.group_of = std::move(groups.of_tensor);
   commit.max_norm = requests_.max_norm.value_or(-1);
@@ -214,6 +255,18 @@ void Replica::push_weights() {
   for (size_t i = 0; i < values.size(); ++i) guard_.accept(i, values[i], steps_);
 }
 
+void Replica::checkpoint() {
+  const auto lock = enter();
+  guard_.check(checked_values(), checked_groups(), *session_);
+  session_->checkpoint();
+}
+
+void Replica::register_state(const std::string& name, ScriptState::Save save,
+                             ScriptState::Load load) {
+  const auto lock = enter();
+  script_.add(name, std::move(save), load);
+}
+
 void Replica::join() {
   const auto lock = enter();
   const std::vector<TensorView> values = checked_values();
@@ -256,45 +309,14 @@ void Replica::abandon(const std::string& did) noexcept {
   }
 }
 
-std::vector<uint64_t> Replica::read_state(
-    const std::function<TensorView(uint32_t, size_t)>& create) {
+std::vector<uint64_t> Replica::read_state(const CreateState& create) {
   const auto lock = enter();
-  StateIndex index;
-  const auto names = state_array_names(spec_.optimizer);
-  for (size_t array = 0; array < kStateArrays && !names[array].empty(); ++array) {
-    std::vector<TensorView> views(spec_.tensors.size());
-    const auto need = [&](uint32_t tensor) {
-      if (views[tensor]) return;
-      views[tensor] = create(tensor, array);
-      check_state(spec_.tensors[tensor], views[tensor]);
-    };
-    const msg::Done done =
-        session_->fetch({.array = static_cast<int>(array)}, [&](const IncomingChunk& chunk) {
-          for (const Segment& segment : state_packer_.changed_segments(chunk)) need(segment.tensor);
-          state_packer_.unpack(chunk, views);
-        });
-    expect(done.index && done.index->arrays.size() == views.size() &&
-               done.index->steps.size() == views.size(),
-           "the optimizer state does not fit the job");
-    index = *done.index;
-    // An empty tensor has state too, though it is in no chunk.
-    for (uint32_t tensor = 0; tensor < views.size(); ++tensor) {
-      if (has_array(index.arrays[tensor], array)) need(tensor);
-    }
-  }
-  return index.steps;
+  return fetch_state(spec_, *session_, state_packer_, create);
 }
 
 void Replica::write_state(const OptimizerState& state) {
   const auto lock = enter();
-  StateIndex index{.steps = state.steps, .arrays = std::vector<uint8_t>(spec_.tensors.size())};
-  for (size_t array = 0; array < kStateArrays; ++array) {
-    for (size_t i = 0; i < spec_.tensors.size(); ++i) {
-      if (!state.arrays[array].at(i) || spec_.tensors[i].kind == TensorKind::Local) continue;
-      check_state(spec_.tensors[i], state.arrays[array][i]);
-      index.arrays[i] |= 1U << array;
-    }
-  }
+  const StateIndex index = state.checked_index(spec_);
   for (size_t array = 0; array < kStateArrays; ++array) {
     msg::Commit commit = new_commit(Operation::SetState);
     commit.array = static_cast<uint8_t>(array);
@@ -368,6 +390,9 @@ void Replica::pack_all(Packer& packer, std::span<const TensorView> tensors, msg:
 
 msg::Done Replica::run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers,
                              const Session::OnChunk& on_chunk) {
+  if (!commit.report) {
+    commit.report = std::make_unique<msg::Report>(script_.report(checked_groups(), false));
+  }
   packer_->flush();  // A push that came after the commit would count towards the next round.
   msg::Done done;
   try {

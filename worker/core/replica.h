@@ -13,21 +13,12 @@
 #include "worker/core/call_mutex.h"
 #include "worker/core/gradient_pusher.h"
 #include "worker/core/model.h"
+#include "worker/core/optimizer_state.h"
+#include "worker/core/script_state.h"
 #include "worker/core/session.h"
 #include "worker/core/weight_guard.h"
 
 namespace shardstep {
-
-/// Optimizer state as a front end holds it: for each array, one view per tensor, null where the
-/// tensor lacks that array. It is on the host, wherever the model is.
-struct OptimizerState {
-  explicit OptimizerState(size_t tensors) : steps(tensors) {
-    arrays.fill(std::vector<TensorView>(tensors));
-  }
-
-  std::vector<uint64_t> steps;
-  std::array<std::vector<TensorView>, kStateArrays> arrays;
-};
 
 /// Keeps one worker's model the same as the job's. Everything that the C++ and Python front ends
 /// have in common is here, and docs/from-ddp.md describes the behaviour.
@@ -35,8 +26,8 @@ struct OptimizerState {
 /// Thread-safe, since autograd may call on_gradient() from threads of its own.
 class Replica final : public Job {
  public:
-  /// Returns once the job has started and `model` holds rank 0's values. `tensors` marks frozen
-  /// parameters as Frozen. `model` must outlive the Replica.
+  /// Returns once the job has started and `model` holds rank 0's values, or a checkpoint's.
+  /// `tensors` marks frozen parameters as Frozen. `model` must outlive the Replica.
   Replica(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
           Model& model);
   ~Replica() override;
@@ -45,11 +36,15 @@ class Replica final : public Job {
   int rank() const override { return static_cast<int>(settings_.rank); }
   int world_size() const override { return static_cast<int>(settings_.world_size); }
   int64_t step() const override { return steps_; }
+  bool resumed() const override { return resumed_; }
   bool skipped() const override { return skipped_; }
   std::optional<double> grad_norm() const override;
   std::string digest() override;
   void join() override;
   void push_weights() override;
+  void checkpoint() override;
+  void register_state(const std::string& name, ScriptState::Save save,
+                      ScriptState::Load load) override;
 
   // From autograd's hooks, before and after it adds to a gradient. They never wait for the network.
   void before_gradient(uint32_t tensor, const TensorView& gradient);
@@ -67,9 +62,8 @@ class Replica final : public Job {
   void take_step(std::optional<int64_t> samples);
   void average_gradients(std::optional<int64_t> samples);
 
-  /// Reads the servers' optimizer state into tensors that `create(tensor, array)` makes, and
-  /// returns each tensor's step count. One rank alone may call it.
-  std::vector<uint64_t> read_state(const std::function<TensorView(uint32_t, size_t)>& create);
+  /// Reads the servers' optimizer state as fetch_state() does. One rank alone may call it.
+  std::vector<uint64_t> read_state(const CreateState& create);
   /// Makes rank 0's `state` the servers'. Every rank calls it.
   void write_state(const OptimizerState& state);
 
@@ -95,6 +89,9 @@ class Replica final : public Job {
   std::unique_lock<CallMutex> enter();
   bool is_forked() const;
 
+  void start();
+  /// Installs the servers' weights, but for transient buffers if they are `imported`.
+  void pull_weights(bool imported);
   std::vector<TensorView> checked_values();
   Groups checked_groups();
   msg::Commit new_commit(Operation operation) const;
@@ -130,6 +127,8 @@ class Replica final : public Job {
   GradientPusher pusher_;
   Requests requests_;
   WeightGuard guard_;
+  ScriptState script_;
+  bool resumed_ = false;
   uint64_t unexpected_skips_ = 0;
 
   std::atomic<bool> holding_ = false;

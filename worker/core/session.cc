@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "common/text.h"
+
 namespace shardstep {
 namespace {
 
@@ -9,14 +11,13 @@ constexpr std::chrono::milliseconds kInterruptInterval(100);
 
 }  // namespace
 
-Session::Session(const Settings& settings, const JobSpec& spec,
-                 std::shared_ptr<const Placement> placement, std::function<void()> check_interrupt)
-    : who_(fmt::format("{}: rank {}", job_label(spec), settings.rank)),
-      check_interrupt_(std::move(check_interrupt)),
+Session::Session(const Settings& settings, msg::Attach request,
+                 std::shared_ptr<const Placement> placement, Hooks hooks)
+    : who_(fmt::format("{}: rank {}", job_label(*request.spec), settings.rank)),
+      hooks_(std::move(hooks)),
       connection_(std::make_unique<Connection>(
-          settings.servers, Client(spec, std::move(placement), settings.rank, Clock::now()))) {
-  await({});
-}
+          settings.servers, Client(std::move(request), std::move(placement), Clock::now()))),
+      start_(await<msg::Started>({})) {}
 
 Session::~Session() { abandon("exited without calling close()"); }
 
@@ -36,7 +37,7 @@ msg::Done Session::commit(msg::Commit commit, std::vector<OutgoingChunk> buffers
       [commit = std::move(commit), buffers = std::move(buffers)](Client& client, Time now) mutable {
         client.commit(std::move(commit), std::move(buffers), now);
       });
-  msg::Done done = await(on_chunk);
+  msg::Done done = await<msg::Done>(on_chunk);
   if (done.operation == Operation::Close) {
     end(UsageError(who_ + " has closed its optimizer, and cannot use it again."));
   }
@@ -46,23 +47,39 @@ msg::Done Session::commit(msg::Commit commit, std::vector<OutgoingChunk> buffers
 msg::Done Session::fetch(const msg::Fetch& request, const OnChunk& on_chunk) {
   check_open();
   connection_->post([request](Client& client, Time now) { client.fetch(request, now); });
-  return await(on_chunk);
+  return await<msg::Done>(on_chunk);
 }
 
-msg::Done Session::await(const OnChunk& on_chunk) try {
+void Session::checkpoint() {
+  check_open();
+  connection_->post([report = hooks_.full_report()](Client& client, Time now) mutable {
+    client.checkpoint(std::move(report), now);
+  });
+  const std::string error = await<msg::Checkpointed>({}).error;
+  if (!error.empty()) throw DataError(fmt::format("{}: {}", who_, printable(error)));
+}
+
+template <typename Event>
+Event Session::await(const OnChunk& on_chunk) try {
   for (Time next_check = Clock::now() + kInterruptInterval;;) {
     auto event = connection_->next(kInterruptInterval);
     if (const Time now = Clock::now(); now >= next_check) {
-      check_interrupt_();
+      hooks_.check_interrupt();
       next_check = now + kInterruptInterval;
     }
     if (!event) continue;
-    if (auto* done = std::get_if<msg::Done>(&*event)) return std::move(*done);
+    if (auto* awaited = std::get_if<Event>(&*event)) return std::move(*awaited);
     if (const auto* error = std::get_if<Error>(&*event)) {
       end(*error);
       throw_typed(*error);
     }
-    on_chunk(std::get<IncomingChunk>(*event));
+    if (std::holds_alternative<msg::AskReport>(*event)) {
+      connection_->post([report = hooks_.full_report()](Client& client, Time) mutable {
+        client.report(std::move(report));
+      });
+    } else {
+      on_chunk(std::get<IncomingChunk>(*event));
+    }
   }
 } catch (...) {
   abandon("was interrupted");

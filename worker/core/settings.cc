@@ -1,11 +1,12 @@
 #include "worker/core/settings.h"
 
-#include <array>
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <type_traits>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "common/manifest.h"
 #include "common/posix.h"
@@ -17,6 +18,8 @@ namespace {
 
 constexpr double kDefaultTimeout = 60;
 constexpr int64_t kDefaultChunkBytes = int64_t{1} << 20U;
+constexpr double kDefaultCheckpointSeconds = 600;
+constexpr int kDefaultCheckpointsKept = 3;
 
 /// The variable's value without the white space that a Windows file or a template leaves.
 std::optional<std::string> trimmed_environment(const char* name) {
@@ -52,6 +55,17 @@ std::optional<T> setting(std::optional<T> argument, const char* name,
   return std::nullopt;
 }
 
+/// The place in `words` of `argument` if it is given, else of the variable's value, else 0.
+size_t choice(const std::optional<std::string>& argument, const char* name, const char* variable,
+              std::initializer_list<std::string_view> words) {
+  const auto word = argument ? argument : trimmed_environment(variable);
+  if (!word) return 0;
+  const auto* found = std::find(words.begin(), words.end(), *word);
+  if (found != words.end()) return found - words.begin();
+  throw UsageError(fmt::format("{} is {}, and it must be one of: {}.", argument ? name : variable,
+                               quote(*word), fmt::join(words, ", ")));
+}
+
 struct Place {
   int rank;
   int world_size;
@@ -83,12 +97,8 @@ void refuse_missing_features() {
     throw UsageError(
         fmt::format("SHARDSTEP_MODE is {}, and this release has only \"sync\".", quote(*mode)));
   }
-  constexpr std::array<std::pair<const char*, const char*>, 2> kMissing = {
-      {{"SHARDSTEP_SLOTS", "elastic jobs"}, {"SHARDSTEP_CHECKPOINT_EVERY", "checkpoints"}}};
-  for (const auto& [variable, feature] : kMissing) {
-    if (trimmed_environment(variable)) {
-      throw UsageError(fmt::format("{} is set, and this release has no {}.", variable, feature));
-    }
+  if (trimmed_environment("SHARDSTEP_SLOTS")) {
+    throw UsageError("SHARDSTEP_SLOTS is set, and this release has no elastic jobs.");
   }
 }
 
@@ -121,6 +131,17 @@ Settings::Settings(const Options& options) {
       setting<int64_t>(options.chunk_bytes, "chunk_bytes", {"SHARDSTEP_CHUNK_BYTES"},
                        limits::kMinChunkBytes, limits::kMaxChunkBytes)
           .value_or(kDefaultChunkBytes));
+  resume = static_cast<Resume>(
+      choice(options.resume, "resume", "SHARDSTEP_RESUME", {"allow", "never", "must"}));
+  checkpoint_every = setting<int64_t>(options.checkpoint_every, "checkpoint_every",
+                                      {"SHARDSTEP_CHECKPOINT_EVERY"}, 0, INT64_MAX)
+                         .value_or(0);
+  checkpoint_seconds = setting<double>(options.checkpoint_seconds, "checkpoint_seconds",
+                                       {"SHARDSTEP_CHECKPOINT_SECONDS"}, 0, UINT32_MAX)
+                           .value_or(kDefaultCheckpointSeconds);
+  checkpoint_keep = setting<int>(options.checkpoint_keep, "checkpoint_keep",
+                                 {"SHARDSTEP_CHECKPOINT_KEEP"}, 1, limits::kCheckpointsKept)
+                        .value_or(kDefaultCheckpointsKept);
   local_rank = setting<int>({}, "", {"LOCAL_RANK", "SLURM_LOCALID"}, 0, INT32_MAX).value_or(0);
   test_device_seed = setting<int>({}, "", {"SHARDSTEP_TEST_DEVICE"}, 0, INT32_MAX);
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/address.h"
+#include "common/manifest.h"
 #include "shardstep/options.h"
 
 namespace shardstep {
@@ -23,6 +24,10 @@ struct Settings {
   uint32_t world_size = 1;
   uint32_t timeout_ms = 0;
   uint32_t chunk_bytes = 0;
+  Resume resume = Resume::Allow;
+  uint64_t checkpoint_every = 0;
+  double checkpoint_seconds = 0;
+  uint32_t checkpoint_keep = 0;
   /// This worker's place among those of its host.
   int local_rank = 0;
   /// If set, a model on the host trains through a TestDevice.

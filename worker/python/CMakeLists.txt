@@ -1,6 +1,8 @@
 nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS module.cc python_model.cc)
 target_link_libraries(_core PRIVATE shardstep_core)
 target_compile_definitions(_core PRIVATE SHARDSTEP_VERSION="${PROJECT_VERSION}")
+# GCC 12 wrongly gives this warning for a std::optional that nanobind passes.
+target_compile_options(_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 if(SKBUILD)
   install(TARGETS _core DESTINATION shardstep)

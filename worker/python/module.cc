@@ -75,8 +75,26 @@ class PythonReplica {
     replica_->write_state(state);
   }
 
+  void register_state(const std::string& name, nb::callable save, const nb::callable& load) {
+    // The core's copy of the function may go without the GIL, so it only borrows `save`.
+    const nb::handle borrowed = savers_.emplace_back(std::move(save));
+    const WithoutGil released;
+    replica_->register_state(
+        name,
+        [borrowed] {
+          const nb::gil_scoped_acquire gil;
+          const auto state = nb::cast<nb::bytes>(borrowed());
+          return std::string(state.c_str(), state.size());
+        },
+        [&load](const std::string& state) {
+          const nb::gil_scoped_acquire gil;
+          load(nb::bytes(state.data(), state.size()));
+        });
+  }
+
  private:
   PythonModel model_;
+  std::vector<nb::callable> savers_;
   std::unique_ptr<Replica> replica_;
 };
 
@@ -116,13 +134,24 @@ void define(nb::module_& module) {
     return state_array_names(optimizer_named(optimizer));
   });
 
-  using Text = std::optional<std::string>;
-  nb::class_<Options>(module, "Options")
-      .def(nb::init<std::string, Text, Text, std::optional<int>, std::optional<int>,
-                    std::optional<double>, std::optional<int64_t>, bool, bool>(),
-           nb::arg("name"), nb::arg("servers").none(), nb::arg("job").none(),
-           nb::arg("rank").none(), nb::arg("world_size").none(), nb::arg("timeout").none(),
-           nb::arg("chunk_bytes").none(), nb::arg("broadcast_buffers"), nb::arg("local_frozen"));
+  nb::class_<Options> options(module, "Options");
+  options.def(nb::init());
+  const auto field = [&](const char* name, auto member) {
+    options.def_rw(name, member, nb::for_setter(nb::arg().none()));
+  };
+  field("name", &Options::name);
+  field("servers", &Options::servers);
+  field("job", &Options::job);
+  field("rank", &Options::rank);
+  field("world_size", &Options::world_size);
+  field("timeout", &Options::timeout);
+  field("chunk_bytes", &Options::chunk_bytes);
+  field("broadcast_buffers", &Options::broadcast_buffers);
+  field("local_frozen", &Options::local_frozen);
+  field("resume", &Options::resume);
+  field("checkpoint_every", &Options::checkpoint_every);
+  field("checkpoint_seconds", &Options::checkpoint_seconds);
+  field("checkpoint_keep", &Options::checkpoint_keep);
 
   nb::class_<PythonReplica>(module, "Replica")
       .def(nb::init<const Options&, std::string_view, nb::object>())
@@ -130,11 +159,14 @@ void define(nb::module_& module) {
       .def_prop_ro("rank", getter(&Replica::rank))
       .def_prop_ro("world_size", getter(&Replica::world_size))
       .def_prop_ro("step", getter(&Replica::step))
+      .def_prop_ro("resumed", getter(&Replica::resumed))
       .def_prop_ro("skipped", getter(&Replica::skipped))
       .def_prop_ro("grad_norm", getter(&Replica::grad_norm))
       .def("digest", forward(&Replica::digest))
       .def("join", forward(&Replica::join))
       .def("push_weights", forward(&Replica::push_weights))
+      .def("checkpoint", forward(&Replica::checkpoint))
+      .def("register_state", &PythonReplica::register_state)
       .def("before_gradient", &PythonReplica::before_gradient, nb::arg(), nb::arg(),
            nb::arg().none())
       .def("on_gradient", &PythonReplica::on_gradient)

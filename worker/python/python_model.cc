@@ -55,7 +55,8 @@ PythonModel::PythonModel(nb::object model) : model_(std::move(model)) {
                          .shape = nb::cast<std::vector<int64_t>>(tensor.attr("shape")),
                          .dtype = checked_dtype(tensor, names[0]),
                          .kind = kind,
-                         .aliases = {names.begin() + 1, names.end()}});
+                         .aliases = {names.begin() + 1, names.end()},
+                         .transient = nb::cast<bool>(entry.attr("transient"))});
   }
 }
 
@@ -134,7 +135,15 @@ Groups PythonModel::groups() {
     }
   }
   groups.strays = nb::cast<std::vector<uint32_t>>(model_.attr("strays")());
+  groups.scheduled = nb::cast<bool>(model_.attr("is_scheduled")());
   return groups;
+}
+
+void PythonModel::set_group(size_t group, const Hyperparameters& settings) {
+  const nb::gil_scoped_acquire gil;
+  const nb::dict values;
+  for (const auto& [name, value] : fields_of(settings)) values[std::string(name).c_str()] = value;
+  model_.attr("set_group")(group, values);
 }
 
 TensorView PythonModel::create_gradient(uint32_t tensor) {

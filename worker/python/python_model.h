@@ -27,6 +27,7 @@ class PythonModel final : public Model {
   std::vector<TensorView> values() override;
   std::vector<TensorView> gradients() override;
   Groups groups() override;
+  void set_group(size_t group, const Hyperparameters& settings) override;
   TensorView create_gradient(uint32_t tensor) override;
   void scale_gradients(double factor) override;
   void mark_written(std::span<const uint32_t> tensors) override;

@@ -11,7 +11,7 @@
 namespace shardstep {
 
 struct DistributedOptimizer::Parts {
-  Parts(ModelTensors tensors, const Optimizer& optimizer, const StockOptimizer& its_stock,
+  Parts(ModelTensors tensors, Optimizer& optimizer, const StockOptimizer& its_stock,
         const Options& options)
       : stock(its_stock),
         model(std::move(tensors), options.broadcast_buffers, optimizer, stock),
@@ -56,7 +56,7 @@ DistributedOptimizer::DistributedOptimizer(ModelTensors model, Optimizer&& optim
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), optimizer.defaults().clone()) {
   for (const auto& group : optimizer.param_groups()) param_groups_.push_back(group);
   parts_ = std::make_unique<Parts>(std::move(model), *this, StockOptimizer::of(optimizer), options);
-  parts_->write_state(*this, optimizer);
+  if (!parts_->replica.resumed()) parts_->write_state(*this, optimizer);
   optimizer.state().clear();
   parts_->model.hook(parts_->replica);
 }

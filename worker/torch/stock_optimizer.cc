@@ -76,6 +76,23 @@ class Translator final : public StockOptimizer {
     return settings_of(dynamic_cast<const Options&>(options));
   }
 
+  void apply(const Hyperparameters& settings, optim::OptimizerOptions& any_options) const override {
+    auto& options = dynamic_cast<Options&>(any_options);
+    options.lr(settings.lr).weight_decay(settings.weight_decay);
+    if constexpr (kKind == OptimizerKind::SGD) {
+      options.momentum(settings.momentum).dampening(settings.dampening).nesterov(settings.nesterov);
+    } else if constexpr (kKind == OptimizerKind::Adagrad) {
+      options.eps(settings.eps).lr_decay(settings.lr_decay);
+    } else if constexpr (kKind == OptimizerKind::RMSprop) {
+      options.eps(settings.eps)
+          .momentum(settings.momentum)
+          .alpha(settings.alpha)
+          .centered(settings.centered);
+    } else {
+      options.eps(settings.eps).betas({settings.beta1, settings.beta2}).amsgrad(settings.amsgrad);
+    }
+  }
+
   ParameterState read(const optim::OptimizerParamState& any_state) const override {
     const auto& state = dynamic_cast<const State&>(any_state);
     ParameterState result;

@@ -24,6 +24,8 @@ class StockOptimizer {
   virtual ~StockOptimizer() = default;
   virtual OptimizerKind kind() const = 0;
   virtual Hyperparameters settings(const torch::optim::OptimizerOptions& options) const = 0;
+  virtual void apply(const Hyperparameters& settings,
+                     torch::optim::OptimizerOptions& options) const = 0;
   virtual ParameterState read(const torch::optim::OptimizerParamState& state) const = 0;
   virtual std::unique_ptr<torch::optim::OptimizerParamState> make_state(
       const ParameterState& state) const = 0;

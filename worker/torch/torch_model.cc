@@ -37,8 +37,8 @@ DType checked_dtype(const at::Tensor& tensor, const std::string& name) {
 
 }  // namespace
 
-TorchModel::TorchModel(ModelTensors tensors, bool with_buffers,
-                       const torch::optim::Optimizer& optimizer, const StockOptimizer& stock)
+TorchModel::TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Optimizer& optimizer,
+                       const StockOptimizer& stock)
     : optimizer_(optimizer), stock_(stock) {
   for (const auto& [name, tensor] : tensors.parameters) {
     if (add(name, tensor, tensor.requires_grad() ? TensorKind::Parameter : TensorKind::Frozen)) {
@@ -135,6 +135,10 @@ Groups TorchModel::groups() {
     if (groups.of_tensor[i] < 0 && parameters_[i].grad().defined()) groups.strays.push_back(i);
   }
   return groups;
+}
+
+void TorchModel::set_group(size_t group, const Hyperparameters& settings) {
+  stock_.apply(settings, optimizer_.param_groups().at(group).options());
 }
 
 void TorchModel::hook(Replica& replica) {

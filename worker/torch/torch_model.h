@@ -14,7 +14,7 @@ namespace shardstep {
 class TorchModel final : public Model {
  public:
   /// `optimizer` must outlive it.
-  TorchModel(ModelTensors tensors, bool with_buffers, const torch::optim::Optimizer& optimizer,
+  TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Optimizer& optimizer,
              const StockOptimizer& stock);
   ~TorchModel() override { unhook(); }
 
@@ -33,6 +33,7 @@ class TorchModel final : public Model {
   std::vector<TensorView> values() override;
   std::vector<TensorView> gradients() override;
   Groups groups() override;
+  void set_group(size_t group, const Hyperparameters& settings) override;
   TensorView create_gradient(uint32_t tensor) override;
   void scale_gradients(double factor) override;
   void mark_written(std::span<const uint32_t> tensors) override;
@@ -42,7 +43,7 @@ class TorchModel final : public Model {
   bool add(const std::string& name, const at::Tensor& tensor, TensorKind kind);
   void hook_parameter(uint32_t tensor);
 
-  const torch::optim::Optimizer& optimizer_;
+  torch::optim::Optimizer& optimizer_;
   const StockOptimizer& stock_;
   std::function<NamedTensors()> list_buffers_;
   std::vector<TensorSpec> manifest_;

@@ -21,6 +21,8 @@ class Entry(NamedTuple):
     names: list[str]
     tensor: Tensor
     is_buffer: bool
+    transient: bool
+    """Whether the model leaves it out of its state_dict()."""
 
 
 class Group(NamedTuple):
@@ -96,7 +98,12 @@ class Model:
         modules = list(model.named_modules()) if with_buffers else []
         self._buffer_tables = [module._buffers for _, module in modules]
         self._is_first_name = [
-            self._add(f"{prefix}.{key}".removeprefix("."), buffer, is_buffer=True)
+            self._add(
+                f"{prefix}.{key}".removeprefix("."),
+                buffer,
+                is_buffer=True,
+                transient=key in module._non_persistent_buffers_set,
+            )
             for prefix, module in modules
             for key, buffer in module._buffers.items()
             if buffer is not None
@@ -104,7 +111,7 @@ class Model:
         self._replica: _core.Replica | None = None
         self._hooks: dict[int, list[RemovableHandle]] = {}
 
-    def _add(self, name: str, tensor: Tensor, is_buffer: bool) -> bool:
+    def _add(self, name: str, tensor: Tensor, is_buffer: bool, transient: bool = False) -> bool:
         """Returns False for a further name of a tensor that is already there."""
         name = name.replace("_orig_mod.", "")  # From torch.compile.
         if id(tensor) in self._indices:
@@ -113,7 +120,7 @@ class Model:
         _check_tensor(name, tensor)
         _unshare(tensor)
         self._indices[id(tensor)] = len(self.entries)
-        self.entries.append(Entry([name], tensor, is_buffer))
+        self.entries.append(Entry([name], tensor, is_buffer, transient))
         return True
 
     def index_of(self, parameter: Tensor) -> int:
@@ -176,6 +183,23 @@ class Model:
                 if self.parameters[index].requires_grad:
                     self._hook_parameter(self._replica, index)
         return groups
+
+    def is_scheduled(self) -> bool:
+        return any("initial_lr" in group for group in self._optimizer.param_groups)
+
+    def set_group(self, index: int, settings: dict[str, float]) -> None:
+        group = self._optimizer.param_groups[index]
+        current = self._settings(group)
+        for name in current.keys() & settings.keys():
+            if settings[name] == current[name]:
+                continue
+            if name in ("beta1", "beta2"):
+                group["betas"] = (settings["beta1"], settings["beta2"])
+            elif isinstance(group.get(name), Tensor):
+                group[name].fill_(settings[name])
+            else:
+                is_flag = isinstance(group.get(name), bool)
+                group[name] = bool(settings[name]) if is_flag else settings[name]
 
     def strays(self) -> list[int]:
         optimized = set(map(id, self.optimized()))

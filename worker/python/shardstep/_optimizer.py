@@ -22,12 +22,23 @@ def _leave(replica: _core.Replica, model: Model, state: StateBridge) -> None:
     state.unhook()
 
 
+def _options(**values: object) -> _core.Options:
+    options = _core.Options()
+    for name, value in values.items():
+        try:
+            setattr(options, name, value)
+        except TypeError:
+            raise UsageError(f"{name} is {value!r}, which is not of its type or range.") from None
+    return options
+
+
 class DistributedOptimizer(optim.Optimizer):
     """Trains a model with the other workers of a job, with the results that DDP would give.
 
     The servers run ``optimizer`` and hold its state. The model is not wrapped. The constructor
     returns once every rank has arrived, with rank 0's weights, buffers and optimizer state in
-    force. Every rank makes the same calls in the same order, except where one says otherwise.
+    force, or a checkpoint's. Every rank makes the same calls in the same order, except where one
+    says otherwise.
 
     Args:
         model: Holds every parameter that ``optimizer`` has or will have.
@@ -46,6 +57,14 @@ class DistributedOptimizer(optim.Optimizer):
         broadcast_buffers: Whether every worker gets rank 0's buffers, at the start and each step.
         local_frozen: Keeps the parameters that are frozen now off the servers. Workers then only
             compare hashes of them, and they can never be trained.
+        resume: If the servers have a checkpoint of the job, "allow" resumes from it and says so,
+            and "never" refuses to. "must" refuses to start without one.
+            Default: SHARDSTEP_RESUME, or "allow".
+        checkpoint_every: Steps between checkpoints; 0 is never.
+            Default: SHARDSTEP_CHECKPOINT_EVERY, or 0.
+        checkpoint_seconds: The most seconds between checkpoints; 0 is no limit.
+            Default: SHARDSTEP_CHECKPOINT_SECONDS, or 600.
+        checkpoint_keep: How many stay on disk. Default: SHARDSTEP_CHECKPOINT_KEEP, or 3.
     """
 
     # Makes a stock GradScaler call step() even after an overflow, so that step() can refuse it.
@@ -65,6 +84,10 @@ class DistributedOptimizer(optim.Optimizer):
         chunk_bytes: int | None = None,
         broadcast_buffers: bool = True,
         local_frozen: bool = False,
+        resume: str | None = None,
+        checkpoint_every: int | None = None,
+        checkpoint_seconds: float | None = None,
+        checkpoint_keep: int | None = None,
     ) -> None:
         exit_with_error_codes()
         adapter = Model(model, optimizer, with_buffers=broadcast_buffers)
@@ -78,16 +101,20 @@ class DistributedOptimizer(optim.Optimizer):
 
         if servers is not None and not isinstance(servers, str):
             servers = ",".join(servers)
-        options = _core.Options(
-            name,
-            servers,
-            job,
-            rank,
-            world_size,
-            timeout,
-            chunk_bytes,
-            broadcast_buffers,
-            local_frozen,
+        options = _options(
+            name=name,
+            servers=servers,
+            job=job,
+            rank=rank,
+            world_size=world_size,
+            timeout=timeout,
+            chunk_bytes=chunk_bytes,
+            broadcast_buffers=broadcast_buffers,
+            local_frozen=local_frozen,
+            resume=resume,
+            checkpoint_every=checkpoint_every,
+            checkpoint_seconds=checkpoint_seconds,
+            checkpoint_keep=checkpoint_keep,
         )
         self._replica = _core.Replica(options, kind, adapter)
         self.job = Job(self._replica)
@@ -167,7 +194,7 @@ class DistributedOptimizer(optim.Optimizer):
             raise UsageError("the optimizer's state ended with its job. Use it before close().")
 
     def close(self) -> None:
-        """Joins, and ends the job once every rank has. The model then has the final weights."""
+        """Joins, and returns once every rank has and the final weights are saved and installed."""
         if self._leave.alive:
             self._replica.close()
             self._leave()

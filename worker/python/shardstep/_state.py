@@ -28,7 +28,8 @@ class StateBridge:
         self._names = [name for name in _core.state_array_names(optimizer_name(optimizer)) if name]
         self._loading: list[StateDict] = []
 
-        self._upload([optimizer.state.get(p, {}) for p in model.optimized()])
+        if not replica.resumed:
+            self._upload([optimizer.state.get(p, {}) for p in model.optimized()])
         optimizer.state.clear()
         self._hooks = [
             optimizer.register_state_dict_pre_hook(self._download, prepend=True),

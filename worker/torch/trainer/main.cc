@@ -59,6 +59,12 @@ int main(int argc, char** argv) {
   app.add_option("--rank", options.rank, "[RANK]");
   app.add_option("--world-size", options.world_size, "[WORLD_SIZE]");
   app.add_option("--timeout", options.timeout, "Seconds [SHARDSTEP_TIMEOUT]");
+  app.add_option("--resume", options.resume, "allow, never or must [SHARDSTEP_RESUME]");
+  app.add_option("--checkpoint-every", options.checkpoint_every,
+                 "Steps [SHARDSTEP_CHECKPOINT_EVERY]");
+  app.add_option("--checkpoint-seconds", options.checkpoint_seconds,
+                 "[SHARDSTEP_CHECKPOINT_SECONDS]");
+  app.add_option("--checkpoint-keep", options.checkpoint_keep, "[SHARDSTEP_CHECKPOINT_KEEP]");
 
   return shardstep::run_program(app, argc, argv, [&] {
     shardstep::trainer::train(flags);

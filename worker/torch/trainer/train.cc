@@ -1,6 +1,7 @@
 // The training loop of shardstep-worker.
 
 #include <cmath>
+#include <csignal>
 #include <numbers>
 #include <set>
 
@@ -10,6 +11,7 @@
 #include <torch/optim.h>
 #include <torch/utils.h>
 
+#include "common/rows.h"
 #include "common/text.h"
 #include "worker/core/settings.h"
 #include "worker/torch/safetensors_io.h"
@@ -21,6 +23,9 @@ namespace shardstep::trainer {
 namespace {
 
 namespace optim = torch::optim;
+
+/// Set by SIGUSR1.
+volatile std::sig_atomic_t checkpoint_wanted = 0;
 
 std::unique_ptr<optim::Optimizer> make_optimizer(const Flags& flags, const NamedTensors& named) {
   std::vector<at::Tensor> parameters;
@@ -174,6 +179,17 @@ Task load_task(const Flags& flags, c10::Device device) {
   return task;
 }
 
+void checkpoint_if_wanted(Job& job) {
+  if (checkpoint_wanted == 0) return;
+  checkpoint_wanted = 0;
+  try {
+    job.checkpoint();
+    fmt::print("step {} is checkpointed\n", job.step());
+  } catch (const DataError& error) {
+    fmt::print(stderr, "{} Training goes on.\n", error.what());
+  }
+}
+
 void save_weights(const std::string& path, const ModelTensors& model) {
   TensorMap tensors(model.parameters.begin(), model.parameters.end());
   for (auto& buffer : model.buffers()) tensors.insert(std::move(buffer));
@@ -184,6 +200,7 @@ void save_weights(const std::string& path, const ModelTensors& model) {
 }  // namespace
 
 void train(const Flags& flags) {
+  static_cast<void>(std::signal(SIGUSR1, [](int) { checkpoint_wanted = 1; }));
   const Settings settings(flags.options);
   torch::manual_seed(flags.seed);
   const c10::Device device = choose_device(flags.device, settings.local_rank);
@@ -199,7 +216,6 @@ void train(const Flags& flags) {
   DistributedOptimizer optimizer(
       task.tensors, std::move(*make_optimizer(flags, task.tensors.parameters)), flags.options);
   Job& job = optimizer.job();
-  torch::manual_seed(flags.seed + 1 + settings.rank);  // Each rank drops out other units.
   const auto test = [&] {
     if (!reporter || !task.test) return;
     const Time began = Clock::now();
@@ -208,11 +224,17 @@ void train(const Flags& flags) {
   };
 
   fmt::print("rank {} of {} trains on {}\n", job.rank(), job.world_size(), device.str());
+  if (reporter && job.resumed()) {
+    fmt::print("resuming at step {} of {}: batch {} of epoch {}\n", job.step(), total_steps,
+               job.step() % order.steps_per_epoch() + 1, job.step() / order.steps_per_epoch() + 1);
+  }
   if (reporter) reporter->start();
   while (job.step() < total_steps) {
     const double lr = learning_rate(flags, job.step(), total_steps);
     optimizer.param_groups()[0].options().set_lr(lr);
     const at::Tensor batch = order.indices(job.step());
+    // Each rank drops out other units, and a resumed run the same as one that never stopped.
+    torch::manual_seed(mix_bits(mix_bits(flags.seed) + job.step()) + job.rank());
     optimizer.zero_grad();
     const at::Tensor loss = mean_loss(task.forward(task.train.inputs.index_select(0, batch)),
                                       task.train.targets.index_select(0, batch));
@@ -221,6 +243,7 @@ void train(const Flags& flags) {
     optimizer.step();
     if (reporter) reporter->on_step({job.step(), loss.item<double>(), lr, job.grad_norm()});
     if (job.step() % eval_every == 0 && job.step() < total_steps) test();
+    checkpoint_if_wanted(job);
   }
   optimizer.close();
 

@@ -29,6 +29,16 @@ struct Options {
   /// Keeps the parameters that are frozen at the start off the servers. Workers then only compare
   /// hashes of them, and they can never be trained.
   bool local_frozen = false;
+
+  /// What to do if the servers have a checkpoint of the job: "allow" resumes from it and says so,
+  /// "never" refuses to, and "must" refuses to start without one. SHARDSTEP_RESUME, else "allow".
+  std::optional<std::string> resume;
+  /// Steps between checkpoints; 0 is never. SHARDSTEP_CHECKPOINT_EVERY, else 0.
+  std::optional<int64_t> checkpoint_every;
+  /// The most seconds between checkpoints; 0 is no limit. SHARDSTEP_CHECKPOINT_SECONDS, else 600.
+  std::optional<double> checkpoint_seconds;
+  /// How many of the newest checkpoints stay on disk. SHARDSTEP_CHECKPOINT_KEEP, else 3.
+  std::optional<int> checkpoint_keep;
 };
 
 /// This worker's place, from RANK and WORLD_SIZE, else from the variables of Slurm or of an

@@ -47,8 +47,8 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
  public:
   /// Takes over the parameter groups of `optimizer`, which is exactly a torch::optim::SGD, Adam,
   /// AdamW, Adagrad or RMSprop; build schedulers on the DistributedOptimizer. Returns once every
-  /// rank has arrived, with rank 0's weights, buffers and optimizer state in force.
-  /// `model` must outlive it.
+  /// rank has arrived, with rank 0's weights, buffers and optimizer state in force, or a
+  /// checkpoint's. `model` must outlive it.
   DistributedOptimizer(const torch::nn::Module& model, torch::optim::Optimizer&& optimizer,
                        const Options& options = {});
   DistributedOptimizer(ModelTensors model, torch::optim::Optimizer&& optimizer,
@@ -84,7 +84,7 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
-  /// Joins, and ends the job once every rank has. The model then has the final weights.
+  /// Joins, and returns once every rank has and the final weights are durable and in the model.
   void close();
 
   Job& job();

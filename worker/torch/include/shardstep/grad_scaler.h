@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <locale>
 #include <set>
+#include <sstream>
+#include <string>
 
 #include "shardstep/distributed_optimizer.h"
 
@@ -42,6 +45,20 @@ class GradScaler {
     }
     overflowed_ = false;
     unscaled_.clear();
+  }
+
+  /// For Job::register_state().
+  std::string state_dict() const {
+    std::ostringstream text;
+    text.imbue(std::locale::classic());
+    text.precision(17);
+    text << scale_ << ' ' << clean_steps_;
+    return text.str();
+  }
+  void load_state_dict(const std::string& state) {
+    std::istringstream text(state);
+    text.imbue(std::locale::classic());
+    if (!(text >> scale_ >> clean_steps_)) throw DataError("the state is not a GradScaler's.");
   }
 
  private:

@@ -1,0 +1,161 @@
+#include "server/archivist.h"
+
+#include <fmt/format.h>
+
+#include "common/text.h"
+#include "server/checkpoint_ref.h"
+
+namespace shardstep {
+namespace {
+
+void write_chunks(PartWriter& writer, const Share& share, const Contents& contents,
+                  const StateIndex& index) {
+  const auto& tensors = share.spec->tensors;
+  for (uint32_t tensor = 0; tensor < tensors.size(); ++tensor) {
+    const size_t width = dtype_size(wire_dtype(tensors[tensor]));
+    for (int array = kWeights; array < static_cast<int>(kStateArrays); ++array) {
+      if (array != kWeights && !has_array(index.arrays[tensor], array)) continue;
+      for (const uint32_t id : share.placement->of_tensor(tensor)) {
+        const Chunk& chunk = share.placement->chunks()[id];
+        if (chunk.shard != share.shard) continue;
+        const ChunkValues& values = contents.values[chunk.index_in_shard];
+        const Bytes& block = array == kWeights ? values.weights : values.state.at(array);
+        expect(!block.empty(), "values that were never set are to be saved");
+        const Segment& segment = segment_of(chunk, tensor);
+        writer.add(
+            {tensor, array, segment.first, block.slice(segment.offset, segment.count * width)});
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Archivist::Archivist(const Outbox& out, Share share, Peer coordinator)
+    : out_(out), share_(std::move(share)), coordinator_(coordinator) {}
+
+void Archivist::errand(std::function<void(const JobFolder&)> work,
+                       std::function<void(const Errand::Outcome&)> then) const {
+  const JobFolder folder(out_.host().data_dir, out_.spec().name, out_.host().env);
+  out_.errand(
+      checkpoint_lane(out_.spec().name), [folder, work = std::move(work)] { work(folder); },
+      std::move(then));
+}
+
+// ---- Restoring ----
+
+void Archivist::survey() const {
+  const auto listing = std::make_shared<JobFolder::Listing>();
+  errand([listing](const JobFolder& folder) { *listing = folder.list(); },
+         [this, listing](const Errand::Outcome& failure) {
+           if (failure) return answer_unloadable(UnavailableError(failure->what()));
+           msg::Surveyed answer;
+           for (const CheckpointName& mark : listing->marks) answer.marks.push_back(ref_of(mark));
+           for (const JobFolder::Part& part : listing->parts) {
+             msg::StoredPart& stored = answer.parts.emplace_back();
+             stored.name = new_ref(part.name);
+             stored.shard = part.shard;
+           }
+           out_.send(coordinator_, std::move(answer));
+         });
+}
+
+void Archivist::load(const msg::Load& request) {
+  assembler_ = std::make_shared<Assembler>(share_);
+  moved_here_.clear();
+  const auto result = std::make_shared<std::pair<msg::Loaded, Assembler::Moves>>();
+  auto read = [result, assembler = assembler_, name = name_of(request.name),
+               shard = share_.shard](const JobFolder& folder) {
+    try {
+      const PartReader part(folder, name, shard);
+      const PartHeader& header = part.header();
+      auto& [answer, moves] = *result;
+      moves = assembler->read(part);
+      answer.job_id = header.job_id;
+      answer.checkpoint_id = header.checkpoint_id;
+      answer.runs = header.epoch;
+      answer.imported = header.imported;
+      if (shard == 0) answer.progress = std::make_unique<Progress>(header.progress);
+    } catch (const NewerFormatError& error) {
+      throw MismatchError(error.what());
+    }
+  };
+  errand(std::move(read), [this, result](const Errand::Outcome& failure) {
+    if (failure) return answer_unloadable(*failure);
+    for (auto& [move, values] : result->second) out_.send(coordinator_, move, std::move(values));
+    out_.send(coordinator_, std::move(result->first));
+  });
+}
+
+void Archivist::add(const msg::Move& move, Bytes values) {
+  expect(assembler_ != nullptr, "values were moved out of turn");
+  moved_here_.emplace_back(move, std::move(values));
+}
+
+void Archivist::seal(std::function<void(Contents)> install) {
+  expect(assembler_ != nullptr, "nothing was loaded that could be sealed");
+  const auto contents = std::make_shared<Contents>(0, 0);
+  auto finish = [contents, assembler = std::exchange(assembler_, nullptr),
+                 moves = std::exchange(moved_here_, {})](const JobFolder&) {
+    for (const auto& [move, values] : moves) assembler->add(move, values);
+    *contents = assembler->finish();
+  };
+  errand(std::move(finish),
+         [this, contents, install = std::move(install)](const Errand::Outcome& failure) {
+           if (failure) return answer_unloadable(*failure);
+           install(std::move(*contents));
+           out_.send(coordinator_, msg::Loaded());
+         });
+}
+
+void Archivist::answer_unloadable(const Error& failure) const {
+  if (failure.code() != ExitCode::kBadData) {
+    const std::string text =
+        fmt::format("server {} cannot restore it: {}",
+                    printable(out_.spec().addresses[share_.shard]), failure.what());
+    return out_.send(coordinator_,
+                     msg::Abort{.code = failure.exit_code(), .text = out_.labelled(text)});
+  }
+  msg::Loaded answer;
+  answer.damage = failure.what();
+  out_.send(coordinator_, std::move(answer));
+}
+
+// ---- Saving ----
+
+void Archivist::save(const msg::Save& request, Contents contents) const {
+  expect(request.progress != nullptr, "a checkpoint is to have no progress");
+  PartHeader header{.name = name_of(request.name),
+                    .shard = share_.shard,
+                    .job_id = request.job_id,
+                    .checkpoint_id = request.checkpoint_id,
+                    .epoch = request.runs,
+                    .time_ms = request.time_ms,
+                    .index = contents.index,
+                    .progress = *request.progress};
+  auto write = [share = share_, header = std::move(header),
+                contents = std::move(contents)](const JobFolder& folder) mutable {
+    header.spec = *share.spec;
+    PartWriter writer(folder, header);
+    write_chunks(writer, share, contents, header.index);
+    contents.values.clear();  // Steps can use the blocks while the disk syncs.
+    writer.finish();
+  };
+  errand(std::move(write), [this](const Errand::Outcome& failure) { answer_saved(failure); });
+}
+
+void Archivist::mark(const msg::Mark& request) const {
+  auto tidy = [request](const JobFolder& folder) {
+    if (request.name) folder.mark(name_of(request.name));
+    std::vector<CheckpointName> keep;
+    for (const auto& ref : request.keep) keep.push_back(name_of(ref));
+    if (request.newest > 0) folder.prune(keep, request.newest);
+  };
+  errand(std::move(tidy), [this](const Errand::Outcome& failure) { answer_saved(failure); });
+}
+
+void Archivist::answer_saved(const Errand::Outcome& failure) const {
+  out_.send(coordinator_, msg::Saved{.error = failure ? failure->what() : ""});
+}
+
+}  // namespace shardstep

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <set>
+
+#include "server/coordinator/crew.h"
+#include "server/exact_sum.h"
+
+namespace shardstep {
+
+/// Tells the shards each decision, and adds up the global norm for one that clips.
+class Announcer {
+ public:
+  explicit Announcer(const Crew& crew) : crew_(crew) {}
+
+  void announce(const msg::Decision& decision);
+  /// Throws ProtocolError unless it is a PartialNorm.
+  void on_shard_message(uint32_t shard, Message& message);
+
+ private:
+  const Crew& crew_;
+  uint64_t round_ = 0;
+  std::set<uint32_t> norms_due_;
+  ExactSum squares_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "server/coordinator/keeper.h"
+#include "server/coordinator/restorer.h"
+#include "server/coordinator/rounds.h"
+#include "server/job_role.h"
+
+namespace shardstep {
+
+/// A job's one authority for one run, as a state machine on its first server. It admits workers,
+/// has the job restored, leaves its steps to Rounds, and sees it saved however the run ends.
+class Coordinator final : public JobRole {
+ public:
+  /// `first` is the first worker's request, whose job has been validated.
+  Coordinator(Host& host, Epoch epoch, const msg::Attach& first);
+
+  /// Adds a worker, or throws why it cannot join. Before the job starts there is no telling who
+  /// is right, so a disagreement then fails the job for everybody.
+  void attach(Peer worker, const msg::Attach& request);
+  /// Ends the run for its workers, and saves what there is.
+  void stop(const Error& why);
+  /// Whether the run is over but for a checkpoint that fails.
+  bool stuck() const { return phase_ == Phase::kSaving && !keeper_->error().empty(); }
+  /// Ends the run without saving.
+  void abandon(const Error& why);
+
+  std::vector<Peer> peers() const override;
+  void on_message(Peer from, Message& message) override;
+  void on_peer_lost(Peer peer, const std::string& what) override;
+  void on_tick() override;
+  msg::Heartbeat heartbeat() const override;
+
+ private:
+  enum class Phase { kGathering, kRestoring, kRunning, kHalting, kSaving, kEnding };
+
+  std::optional<std::string> objection_to(const msg::Attach& request) const;
+  void on_register(Peer from, const msg::Register& request);
+  void on_worker_message(uint32_t rank, Message& message);
+  void on_shard_message(uint32_t shard, Message& message);
+  void on_worker_lost(uint32_t rank, const std::string& what);
+  /// Moves on through the phases as far as it can.
+  void advance();
+  void start(const Heritage& heritage);
+  void dismiss_workers(const Error& why);
+  std::string waiting_for_start() const;
+  std::string when() const;
+
+  Crew crew_;
+  uint32_t first_rank_;
+  std::vector<Hyperparameters> first_groups_;
+  Phase phase_ = Phase::kGathering;
+  /// The shards that every worker has opened.
+  std::set<uint32_t> ready_shards_;
+  Restorer restorer_;
+  // From the start on.
+  std::unique_ptr<Keeper> keeper_;
+  std::unique_ptr<Rounds> rounds_;
+  /// The newest version that each halted shard has whole.
+  std::map<uint32_t, uint64_t> halted_;
+};
+
+}  // namespace shardstep

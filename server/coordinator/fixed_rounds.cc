@@ -1,0 +1,151 @@
+#include "server/coordinator/fixed_rounds.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "server/decision.h"
+
+namespace shardstep {
+
+FixedRounds::FixedRounds(Crew& crew, Keeper& keeper, std::vector<Hyperparameters> first_groups)
+    : crew_(crew),
+      keeper_(keeper),
+      announcer_(crew),
+      first_groups_(std::move(first_groups)),
+      stateful_(!keeper.progress().states.empty()) {}
+
+void FixedRounds::on_worker_message(uint32_t worker, Message& message) {
+  if (auto* commit = message.as<msg::Commit>()) {
+    on_commit(worker, std::move(*commit));
+  } else if (auto* report = message.as<msg::Report>()) {
+    on_report(worker, report);
+  } else if (const auto* request = message.as<msg::Checkpoint>()) {
+    on_report(worker, request->report.get());
+    if (departure_ && stateful_) return crew_.fail(*departure_);
+    keeper_.request_for(worker);
+  } else if (const auto* abort = message.as<msg::Abort>()) {
+    on_abort(worker, *abort);
+  } else {
+    expect(false, "a worker sent a message that is not for a coordinator");
+  }
+}
+
+void FixedRounds::on_commit(uint32_t rank, msg::Commit commit) {
+  if (commit.round < round_) return;
+  expect(commit.round == round_, "a commit is out of turn");
+  if (departure_) return crew_.fail(*departure_);
+  check_commit(crew_.spec, crew_.placement, commit);
+  on_report(rank, std::exchange(commit.report, nullptr).get());
+  commits_.emplace(rank, std::move(commit));
+}
+
+void FixedRounds::on_report(uint32_t rank, msg::Report* report) {
+  check_report(crew_.spec, report);
+  if (report->round != round_) return;
+  for (NamedState& state : report->states) state.rank = rank;
+  stateful_ = stateful_ || report->withheld || !report->states.empty();
+  reports_[rank] = std::move(*report);
+  asked_.erase(rank);
+  has_new_reports_ = true;
+}
+
+void FixedRounds::on_abort(uint32_t rank, const msg::Abort& abort) {
+  const Error error = error_from_peer(abort.code, abort.text);
+  const bool is_awaited =
+      !commits_.empty() || (!reports_.empty() && stateful_ && keeper_.holds_back());
+  if (!abort.between_rounds || is_awaited) return crew_.fail(error);
+  // The others may still be receiving the last round's weights, and may need nothing more.
+  if (!departure_) departure_ = error;
+  crew_.tell(crew_.workers, rank, to_failure(error));
+  crew_.workers.vacate(rank);
+  if (crew_.workers.seated() == 0) crew_.fail(*departure_);
+}
+
+void FixedRounds::advance() {
+  describe_version();
+  keeper_.save_if_due();
+  if (commits_.size() < crew_.spec.world_size || keeper_.holds_back() || !asked_.empty()) return;
+  try {
+    decide_round();
+  } catch (const MismatchError& error) {
+    crew_.fail_with<MismatchError>(fmt::format("at step {}, {}", keeper_.steps(), error.what()));
+  }
+  keeper_.save_if_due();
+}
+
+// A script steps its scheduler after its optimizer, so what goes with a version is known only at
+// the script's next call. A rank that has made one is waiting in it, and its state stands still.
+void FixedRounds::describe_version() {
+  if (reports_.empty()) return;
+  if (stateful_ && reports_.size() < crew_.spec.world_size) return keeper_.doubt_description();
+  const bool closing = commits_.size() == crew_.spec.world_size &&
+                       std::all_of(commits_.begin(), commits_.end(), [](const auto& entry) {
+                         return entry.second.operation == Operation::Close;
+                       });
+  bool complete = true;
+  for (const auto& [rank, report] : reports_) {
+    if (!report.withheld) continue;
+    complete = false;
+    if ((closing || keeper_.holds_back()) && asked_.insert(rank).second) {
+      crew_.tell(crew_.workers, rank, msg::AskReport{.round = round_});
+    }
+  }
+  if (!complete) return keeper_.doubt_description();
+  if (std::exchange(has_new_reports_, false)) keeper_.describe(merged_reports());
+}
+
+Progress FixedRounds::merged_reports() const {
+  // A rank that has joined no longer steps its scheduler.
+  const auto active = std::find_if(reports_.begin(), reports_.end(), [&](const auto& entry) {
+    const auto commit = commits_.find(entry.first);
+    return commit == commits_.end() || commit->second.operation < Operation::Join;
+  });
+  const msg::Report& lead = (active == reports_.end() ? reports_.begin() : active)->second;
+  Progress progress{.groups = lead.groups,
+                    .first_groups = first_groups_,
+                    .group_of = lead.group_of,
+                    .scheduled = lead.scheduled};
+  for (const auto& [rank, report] : reports_) {
+    progress.states.insert(progress.states.end(), report.states.begin(), report.states.end());
+  }
+  return progress;
+}
+
+void FixedRounds::decide_round() {
+  Progress next = merged_reports();
+  next.states.clear();
+  std::vector<msg::Commit> commits;
+  for (auto& [rank, commit] : std::exchange(commits_, {})) commits.push_back(std::move(commit));
+  reports_.clear();
+  msg::Decision decision = decide(crew_.spec, crew_.placement, commits);
+  ++round_;
+  if (decision.operation == Operation::Close) {
+    closed_ = true;
+    return;
+  }
+  if (makes_version(decision.operation)) {
+    decision.keep = keeper_.advance(decision, std::move(next), !stateful_);
+  }
+  announcer_.announce(decision);
+  if (decision.operation == Operation::Step && decision.contributions.front().slot != 0) {
+    crew_.tell(crew_.workers, decision.contributions.front().slot,
+               msg::SendBuffers{.round = decision.round});
+  }
+}
+
+std::string FixedRounds::waiting_for() const {
+  std::vector<uint32_t> late;
+  for (uint32_t rank = 0; rank < crew_.spec.world_size; ++rank) {
+    if (!reports_.contains(rank)) late.push_back(rank);
+  }
+  if (reports_.empty() || late.empty() || (commits_.empty() && !stateful_)) {
+    return keeper_.waiting_for();
+  }
+  return fmt::format("{} {} alive and {} not called {} yet", list_ranks(late),
+                     late.size() == 1 ? "is" : "are", late.size() == 1 ? "has" : "have",
+                     commits_.empty() ? "checkpoint() or step(), which tell registered state,"
+                                      : call_name(commits_.begin()->second.operation));
+}
+
+}  // namespace shardstep

@@ -1,0 +1,164 @@
+#include "server/coordinator/restorer.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "server/checkpoint_ref.h"
+
+namespace shardstep {
+
+void Restorer::start() {
+  stage_ = Stage::kSurveying;
+  crew_.tell_all(crew_.shards, msg::Survey{});
+}
+
+bool Restorer::on_message(uint32_t shard, Message& message) {
+  if (auto* survey = message.as<msg::Surveyed>()) {
+    expect(stage_ == Stage::kSurveying, "a survey is out of turn");
+    for (const msg::StoredPart& part : survey->parts) name_of(part.name);
+    surveys_[shard] = std::move(*survey);
+    if (surveys_.size() == crew_.shard_count()) choose();
+  } else if (const auto* run = message.as<msg::Misplaced>()) {
+    expect(stage_ == Stage::kLoading, "values were moved out of turn");
+    crew_.tell(crew_.shards, run->shard,
+               msg::Move{.tensor = run->tensor, .array = run->array, .first = run->first},
+               message.payload());
+  } else if (auto* loaded = message.as<msg::Loaded>()) {
+    expect(stage_ == Stage::kLoading || stage_ == Stage::kSealing, "a load ended out of turn");
+    answers_[shard] = std::move(*loaded);
+    if (answers_.size() == crew_.shard_count()) on_all_loaded();
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void Restorer::choose() {
+  auto& marks = heritage_.checkpoints;
+  for (const auto& [shard, survey] : surveys_) {
+    for (const auto& mark : survey.marks) {
+      if (std::find(marks.begin(), marks.end(), name_of(mark)) == marks.end()) {
+        marks.push_back(name_of(mark));
+      }
+      heritage_.last_serial = std::max(heritage_.last_serial, mark.serial);
+    }
+    for (const msg::StoredPart& part : survey.parts) {
+      heritage_.last_serial = std::max(heritage_.last_serial, part.name->serial);
+    }
+  }
+  std::stable_sort(marks.begin(), marks.end(),
+                   [](auto& a, auto& b) { return a.serial > b.serial; });
+
+  if (marks.empty()) {
+    if (crew_.spec.resume == Resume::Must) {
+      return crew_.fail_with<DataError>(
+          "there is no checkpoint to resume from on these servers, and resume is \"must\". Check "
+          "the job's name and the servers' data folders.");
+    }
+    heritage_.job_id = static_cast<uint64_t>(crew_.out.epoch());
+    stage_ = Stage::kDone;
+    return;
+  }
+  if (crew_.spec.resume == Resume::Never) {
+    return crew_.fail_with<MismatchError>(fmt::format(
+        "it already has a checkpoint, of step {}, and resume is \"never\". Choose another job "
+        "name, or remove that job with `shardstep jobs delete`.",
+        marks.front().step));
+  }
+  // A reshard that was cut short leaves a checkpoint for both counts.
+  const CheckpointName newest = marks.front();
+  std::erase_if(marks, [&](const auto& mark) { return mark.shards != crew_.shard_count(); });
+  if (marks.empty() || marks.front().serial != newest.serial) {
+    return crew_.fail_with<MismatchError>(fmt::format(
+        "its checkpoint of step {} is in {} shards, and the server list has {}. List all of its "
+        "servers, or convert it with `shardstep-ckpt reshard`.",
+        newest.step, newest.shards, crew_.shard_count()));
+  }
+  if (const auto objection = objection_to_folders()) return crew_.fail_with<DataError>(*objection);
+  load_newest();
+}
+
+std::optional<std::string> Restorer::objection_to_folders() const {
+  const auto& marks = heritage_.checkpoints;
+  for (const auto& [shard, survey] : surveys_) {
+    std::optional<uint32_t> held;
+    for (const msg::StoredPart& part : survey.parts) {
+      const bool complete =
+          std::find(marks.begin(), marks.end(), name_of(part.name)) != marks.end();
+      if (complete && held != shard) held = part.shard;
+    }
+    if (!held) {
+      return fmt::format(
+          "shard {} of {} is missing: {} has no part of the checkpoint of step {}, or of any "
+          "other. Start that server on the data folder that it had, or delete the job.",
+          shard, crew_.shard_count(), crew_.server(shard), marks.front().step);
+    }
+    if (held != shard) {
+      return fmt::format(
+          "{} holds shard {}, and the server list has it in place {}. List the servers in the "
+          "order "
+          "that the job had.",
+          crew_.server(shard), *held, shard);
+    }
+  }
+  return std::nullopt;
+}
+
+void Restorer::load_newest() {
+  stage_ = Stage::kLoading;
+  msg::Load load;
+  load.name = new_ref(heritage_.checkpoints.front());
+  crew_.tell_all(crew_.shards, load);
+}
+
+void Restorer::on_all_loaded() {
+  const auto answers = std::exchange(answers_, {});
+  auto& checkpoints = heritage_.checkpoints;
+  for (const auto& [shard, answer] : answers) {
+    if (answer.damage.empty()) continue;
+    const std::string what =
+        fmt::format("the checkpoint of step {} is damaged in shard {}, on {}: {}",
+                    checkpoints.front().step, shard, crew_.server(shard), printable(answer.damage));
+    checkpoints.erase(checkpoints.begin());
+    if (checkpoints.empty()) {
+      return crew_.fail_with<DataError>(
+          what + " There is no older one. Restore the folders from a backup, or delete the job.");
+    }
+    crew_.alert(fmt::format("{} Falling back to step {}.", what, checkpoints.front().step));
+    return load_newest();
+  }
+  if (stage_ == Stage::kSealing) {
+    stage_ = Stage::kDone;
+    return;
+  }
+
+  const msg::Loaded& first = answers.begin()->second;
+  for (const auto& [shard, answer] : answers) {
+    if (answer.job_id == first.job_id && answer.checkpoint_id == first.checkpoint_id) continue;
+    return crew_.fail_with<DataError>(
+        fmt::format("the data folders of {} and {} are from {}. Use folders that belong together.",
+                    crew_.server(0), crew_.server(shard),
+                    answer.job_id == first.job_id ? "two copies of the job that have trained apart"
+                                                  : "two different jobs of this name"));
+  }
+  expect(first.progress != nullptr, "a checkpoint came without its progress");
+  heritage_.origin = first.imported ? Origin::Imported : Origin::Resumed;
+  heritage_.progress = *first.progress;
+  heritage_.job_id = first.job_id;
+  heritage_.runs = first.runs;
+  stage_ = Stage::kSealing;
+  crew_.tell_all(crew_.shards, msg::Seal{});
+}
+
+std::string Restorer::waiting_for() const {
+  const bool surveying = stage_ == Stage::kSurveying;
+  uint32_t late = 0;
+  while (surveying ? surveys_.contains(late) : answers_.contains(late)) ++late;
+  if (late >= crew_.shard_count() || (!surveying && heritage_.checkpoints.empty())) return {};
+  return crew_.server(late) +
+         (surveying ? " is looking for checkpoints"
+                    : fmt::format(" is loading step {}", heritage_.checkpoints.front().step));
+}
+
+}  // namespace shardstep

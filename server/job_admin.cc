@@ -1,0 +1,42 @@
+#include "server/job_admin.h"
+
+#include "server/job_list.h"
+#include "storage/job_folder.h"
+
+namespace shardstep {
+namespace {
+
+template <typename Answer, typename Work>
+void answer_with(Host& host, Peer from, std::string lane, Work work) {
+  const auto answer = std::make_shared<Answer>();
+  auto reply = [&host, from, answer](const Errand::Outcome& failure) {
+    host.effects.sends.push_back(
+        {from, failure ? Message({}, to_failure(*failure)) : Message({}, std::move(*answer))});
+  };
+  host.effects.errands.push_back(
+      {std::move(lane), [answer, work] { *answer = work(); }, std::move(reply), answer});
+}
+
+}  // namespace
+
+void list_jobs(Host& host, Peer from, std::set<std::string> running) {
+  answer_with<msg::Jobs>(host, from, "listing",
+                         [dir = host.data_dir, running = std::move(running)] {
+                           msg::Jobs list{.jobs = describe_jobs({dir})};
+                           auto unsaved = running;
+                           for (msg::JobInfo& job : list.jobs)
+                             job.running = unsaved.erase(job.name) > 0;
+                           for (const std::string& name : unsaved)
+                             list.jobs.push_back({.name = name, .running = true});
+                           return list;
+                         });
+}
+
+void delete_job(Host& host, Peer from, const std::string& name) {
+  answer_with<msg::Deleted>(host, from, checkpoint_lane(name),
+                            [folder = JobFolder(host.data_dir, name, host.env)] {
+                              return msg::Deleted{.found = folder.remove()};
+                            });
+}
+
+}  // namespace shardstep

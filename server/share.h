@@ -1,0 +1,29 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+
+#include "common/bytes.h"
+#include "common/placement.h"
+
+namespace shardstep {
+
+/// Which part of a job a shard has, and where its blocks come from. Copies may go to any thread.
+struct Share {
+  std::shared_ptr<const JobSpec> spec;
+  std::shared_ptr<const Placement> placement;
+  uint32_t shard = 0;
+  BytePool pool;
+
+  const std::vector<uint32_t>& chunk_ids() const { return placement->of_shard(shard); }
+  /// By Chunk::index_in_shard.
+  const Chunk& chunk(size_t index) const { return placement->chunks()[chunk_ids()[index]]; }
+};
+
+/// The piece of `tensor` in a chunk that has one.
+inline const Segment& segment_of(const Chunk& chunk, uint32_t tensor) {
+  return *std::partition_point(chunk.segments.begin(), chunk.segments.end(),
+                               [&](const Segment& segment) { return segment.tensor < tensor; });
+}
+
+}  // namespace shardstep

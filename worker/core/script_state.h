@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "common/message.h"
+#include "worker/core/model.h"
+
+namespace shardstep {
+
+/// What a checkpoint holds of the script beside its tensors: hyperparameters, and the objects that
+/// it has registered.
+class ScriptState {
+ public:
+  using Save = std::function<std::string()>;
+  using Load = std::function<void(const std::string&)>;
+
+  /// The arguments must outlive it.
+  ScriptState(const JobSpec& spec, Model& model);
+
+  /// The parameter groups as the script made them.
+  const std::vector<Hyperparameters>& first_groups() const { return first_groups_; }
+
+  void resume(Progress progress);
+  /// Throws UsageError for a bad or taken name. If `save` or `load` throws, nothing is registered.
+  void add(const std::string& name, Save save, const Load& load);
+  /// From now on `add` restores nothing. Says what of the checkpoint has gone unused.
+  void end_resumption();
+
+  /// Unless `in_full` is set, large states are withheld.
+  msg::Report report(const Groups& groups, bool in_full);
+
+ private:
+  void restore_groups(const Progress& saved);
+  std::vector<NamedState> capture();
+
+  const JobSpec& spec_;
+  Model& model_;
+  std::vector<Hyperparameters> first_groups_;
+  std::map<std::string, Save> registered_;
+  /// Restored states that nothing has asked for. They stay in later checkpoints.
+  std::map<std::string, std::string> unclaimed_;
+  /// Until the first step of a resumed run.
+  std::optional<Progress> resumed_from_;
+  bool has_restored_groups_ = false;
+  bool is_large_ = false;
+};
+
+}  // namespace shardstep
