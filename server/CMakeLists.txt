@@ -1,3 +1,5 @@
+add_subdirectory(tables)
+
 add_library(shardstep_server STATIC
   chunk_task.cc coordinator.cc decision.cc exact_sum.cc kernels.cc node.cc shard.cc shard_store.cc
   staging.cc update_rule.cc)

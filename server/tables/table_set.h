@@ -8,6 +8,7 @@
 
 #include "common/hyperparameters.h"
 #include "common/rows.h"
+#include "server/tables/row_rule.h"
 
 namespace shardstep {
 
@@ -25,35 +26,44 @@ class RowSnapshot {
 /// tensor's seed and its id.
 ///
 /// Tensors are numbered as in the manifest. One thread at a time may call it. Calls throw DataError
-/// if the disk fails.
+/// if the disk fails. That call may be half done, and if rows were lost every later one throws too.
 class TableSet {
  public:
   struct Options {
-    /// For hot rows and their index, over all tables.
+    /// For hot rows, their index, the undo log and what a snapshot holds, over all tables. A call
+    /// may pass it by some hundred rows while it runs. Once rows spill, RocksDB takes up to about
+    /// 100 MiB more.
     uint64_t memory_bytes = 0;
-    /// Made when first needed, and removed when the set and its snapshots are gone.
+    /// Made when first needed, and removed when the set and its snapshots are gone. What a killed
+    /// process left in it is removed at once. Sets may share it, but nothing else may.
     std::filesystem::path scratch;
   };
-  /// Since the start. A lookup of a row that was never written is neither a hit nor a miss.
+  /// Since the start. A lookup of a row that was never written is neither a hit nor a miss. Nor
+  /// is a change to a row in memory that was last read, since the read has counted.
   struct Counters {
     uint64_t hits = 0;
     uint64_t misses = 0;
     uint64_t rows = 0;
+    /// What counts against Options.memory_bytes now.
+    uint64_t memory_bytes = 0;
   };
 
+  /// Throws UsageError for a tensor without columns, or whose optimizer is not one for rows.
   TableSet(const JobSpec& spec, const Options& options);
   ~TableSet();
 
   /// Writes row_dim() weights for each id to `out`. It makes no row.
   void read_weights(uint32_t tensor, std::span<const int64_t> ids, float* out);
-  /// The same for whole stored rows, of row_width() floats.
+  /// The same as they were at keep_version(), or as they are if no version is kept.
+  void read_kept_weights(uint32_t tensor, std::span<const int64_t> ids, float* out);
+  /// As read_weights(), for whole stored rows, of row_width() floats.
   void read_rows(uint32_t tensor, std::span<const int64_t> ids, float* out);
   /// Sets stored rows, whose ids are distinct.
   void write_rows(const RowSpan& rows);
 
   /// Applies the tensor's optimizer to the rows `ids`, which are distinct, with row_dim() gradients
   /// for each. `count` is the tensor's update number, from 1. Unless `out` is null, it gets the new
-  /// weights.
+  /// weights. It ignores the settings that unsupported_for_rows() names.
   void step(uint32_t tensor, const Hyperparameters& settings, uint64_t count,
             std::span<const int64_t> ids, const float* gradients, float* out);
 
@@ -62,6 +72,9 @@ class TableSet {
   void keep_version();
   /// Stops remembering.
   void drop_version();
+  /// Returns the rows to the kept version, if there is one, and still keeps it. Rows made since
+  /// then vanish.
+  void roll_back();
   /// The rows as they are, or with `kept` as they were at keep_version(). One at a time.
   std::unique_ptr<RowSnapshot> snapshot(bool kept);
 

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace shardstep {
+
+/// Rows in a scratch RocksDB, which is opened by the first write. Nothing in it survives a crash.
+///
+/// One thread writes and makes spaces and views. Any may read what it knows to have been written.
+/// Calls throw DataError. It must outlive its spaces, views and cursors.
+class Disk {
+ public:
+  explicit Disk(std::filesystem::path scratch);
+  ~Disk();
+
+  /// A range of keys for rows of one size. Once it is gone, compaction discards them.
+  struct Space {
+    uint64_t number;
+    size_t row_bytes;
+  };
+  std::shared_ptr<const Space> make_space(size_t row_bytes);
+
+  /// Copies the row into a batch. Reads do not see it before flush().
+  void put(const Space& space, int64_t id, const float* row);
+  void erase(const Space& space, int64_t id);
+  void flush();
+  /// Records that rows were lost, as a failed flush() does.
+  void fail(const std::string& text);
+  /// Throws if rows were lost.
+  void check() const;
+
+  /// Calls `on_row` with the place in `ids` and the unaligned bytes of each row that exists.
+  void get(const Space& space, std::span<const int64_t> ids,
+           const std::function<void(size_t, const void*)>& on_row) const;
+
+  /// Walks rows in rising order of id.
+  class Cursor {
+   public:
+    virtual ~Cursor() = default;
+    /// Moves to the next row, or at first to the first. False at the end.
+    virtual bool next() = 0;
+
+    int64_t id = 0;
+    /// Unaligned, and valid until next().
+    const void* row = nullptr;
+  };
+
+  /// The flushed rows of a space at one moment.
+  class View {
+   public:
+    virtual ~View() = default;
+    /// The view must outlive it.
+    virtual std::unique_ptr<Cursor> cursor() const = 0;
+  };
+  /// Something must have been flushed.
+  std::unique_ptr<View> view(std::shared_ptr<const Space> space) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shardstep
