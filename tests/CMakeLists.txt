@@ -20,6 +20,8 @@ target_link_libraries(bench-copy PRIVATE shardstep_core)
 add_executable(kernel-driver server/kernel_driver.cc)
 target_link_libraries(kernel-driver PRIVATE shardstep_server shardstep_storage)
 
+add_subdirectory(tables)
+
 if(LibTorch_FOUND)
   # Its oracle for the 16-bit types is torch's own conversion.
   add_executable(tensor-view-tests worker/tensor_view_test.cc)
