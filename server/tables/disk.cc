@@ -1,144 +1,63 @@
 #include "server/tables/disk.h"
 
-#include <algorithm>
-#include <limits>
+#include <future>
 #include <optional>
-#include <tuple>
 #include <vector>
 
-#include <fmt/format.h>
-#include <rocksdb/db.h>
-#include <rocksdb/snapshot.h>
-#include <rocksdb/version.h>
-#include <rocksdb/write_batch.h>
-
-#include "server/tables/disk_options.h"
-#include "server/tables/scratch_folder.h"
+#include "server/tables/database.h"
 #include "shardstep/error.h"
 
 namespace shardstep {
 namespace {
 
 constexpr size_t kBatchBytes = size_t{1} << 20U;
-constexpr int64_t kLowestId = std::numeric_limits<int64_t>::min();
-
-void require(const rocksdb::Status& status, const char* action, const rocksdb::DB& db) {
-  if (status.ok()) return;
-  throw DataError(fmt::format("cannot {} table rows in {}: {}. Check that disk and its free space.",
-                              action, db.GetName(), status.ToString()));
-}
-
-const void* row_in(const rocksdb::Slice& value, const Disk::Space& space, const rocksdb::DB& db) {
-  if (value.size() != space.row_bytes) {
-    require(rocksdb::Status::Corruption("a row has the wrong size"), "read", db);
-  }
-  return value.data();
-}
-
-std::unique_ptr<rocksdb::DB> open_db(const std::string& path, LiveSpaces& live) {
-  std::unique_ptr<rocksdb::DB> db;
-#if ROCKSDB_MAJOR >= 10
-  const rocksdb::Status status = rocksdb::DB::Open(disk_options(live), path, &db);
-#else
-  rocksdb::DB* opened = nullptr;
-  const rocksdb::Status status = rocksdb::DB::Open(disk_options(live), path, &opened);
-  db.reset(opened);
-#endif
-  if (!status.ok()) {
-    throw DataError(fmt::format("cannot open {} for table rows: {}.", path, status.ToString()));
-  }
-  return db;
-}
-
-class SpaceCursor : public Disk::Cursor {
- public:
-  SpaceCursor(rocksdb::DB& db, const rocksdb::Snapshot* snapshot, const Disk::Space& space)
-      : db_(db), space_(space), end_key_(space.number + 1, kLowestId), end_(end_key_.slice()) {
-    rocksdb::ReadOptions options;
-    options.snapshot = snapshot;
-    options.fill_cache = false;
-    options.iterate_upper_bound = &end_;
-    iterator_.reset(db.NewIterator(options));
-  }
-
-  bool next() override {
-    if (std::exchange(started_, true)) {
-      iterator_->Next();
-    } else {
-      iterator_->Seek(DiskKey(space_.number, kLowestId).slice());
-    }
-    if (!iterator_->Valid()) {
-      require(iterator_->status(), "read", db_);
-      return false;
-    }
-    id = DiskKey::id_of(iterator_->key());
-    row = row_in(iterator_->value(), space_, db_);
-    return true;
-  }
-
- private:
-  rocksdb::DB& db_;
-  Disk::Space space_;
-  DiskKey end_key_;
-  rocksdb::Slice end_;
-  std::unique_ptr<rocksdb::Iterator> iterator_;
-  bool started_ = false;
-};
-
-class SpaceView : public Disk::View {
- public:
-  SpaceView(rocksdb::DB& db, std::shared_ptr<const Disk::Space> space)
-      : db_(db), space_(std::move(space)), snapshot_(&db) {}
-
-  std::unique_ptr<Disk::Cursor> cursor() const override {
-    return std::make_unique<SpaceCursor>(db_, snapshot_.snapshot(), *space_);
-  }
-
- private:
-  rocksdb::DB& db_;
-  std::shared_ptr<const Disk::Space> space_;
-  mutable rocksdb::ManagedSnapshot snapshot_;
-};
+/// Fewer rows are written sooner than a thread starts.
+constexpr size_t kRowsToHandOver = 64;
+constexpr size_t kBytesPerEstimate = size_t{4} << 20U;
 
 }  // namespace
 
 struct Disk::State {
-  struct Change {
-    uint64_t space;
-    int64_t id;
-    /// In `values`. An erasure has no bytes.
-    size_t offset;
-    size_t size;
-  };
-
   std::filesystem::path scratch;
   LiveSpaces live;
-  std::optional<ScratchFolder> folder;
-  std::unique_ptr<rocksdb::DB> db;
-
-  std::vector<Change> changes;
-  std::string values;
-  rocksdb::WriteBatch batch;
+  std::optional<Database> database;
   std::optional<std::string> failure;
+  uint64_t index_bytes = 0;
+  size_t written_since_estimate = 0;
 
-  void write() {
-    if (!db) db = open_db(folder.emplace(scratch).path(), live);
-    // The memtable takes keys in order several times as fast.
-    std::stable_sort(changes.begin(), changes.end(), [](const Change& a, const Change& b) {
-      return std::tie(a.space, a.id) < std::tie(b.space, b.id);
-    });
-    batch.Clear();
-    for (const Change& change : changes) {
-      const DiskKey key(change.space, change.id);
-      const rocksdb::Slice value(values.data() + change.offset, change.size);
-      require(value.empty() ? batch.Delete(key.slice()) : batch.Put(key.slice(), value), "write",
-              *db);
+  RowBatch filling;
+  /// Sorted. Until `writer` is done, the database may lack these rows.
+  RowBatch writing;
+  std::future<void> writer;
+
+  void start_write() {
+    if (!database) database.emplace(scratch, live);
+    if ((written_since_estimate += filling.bytes()) >= kBytesPerEstimate) {
+      index_bytes = database->index_bytes();
+      written_since_estimate = 0;
     }
-    rocksdb::WriteOptions options;
-    options.disableWAL = true;
-    require(db->Write(options, &batch), "write", *db);
-    changes.clear();
-    values.clear();
+    filling.sort();
+    finish_write();
+    std::swap(filling, writing);
+    if (writing.size() < kRowsToHandOver) {
+      database->write(writing);
+    } else {
+      writer = std::async(std::launch::async, [this] { database->write(writing); });
+    }
+  }
+
+  void finish_write() {
+    if (writer.valid()) writer.get();
+    writing.clear();
+  }
+
+  void or_fail(void (State::*action)()) {
+    try {
+      (this->*action)();
+    } catch (const std::exception& error) {
+      failure = error.what();
+      throw;
+    }
   }
 };
 
@@ -163,26 +82,20 @@ std::shared_ptr<const Disk::Space> Disk::make_space(size_t row_bytes) {
 }
 
 void Disk::put(const Space& space, int64_t id, const float* row) {
-  state_->changes.push_back({space.number, id, state_->values.size(), space.row_bytes});
-  state_->values.append(reinterpret_cast<const char*>(row), space.row_bytes);
-  if (state_->values.size() + state_->changes.size() * sizeof(State::Change) >= kBatchBytes) {
-    flush();
-  }
+  state_->filling.add(space.number, id, {reinterpret_cast<const char*>(row), space.row_bytes});
+  if (state_->filling.bytes() >= kBatchBytes) flush();
 }
 
-void Disk::erase(const Space& space, int64_t id) {
-  state_->changes.push_back({space.number, id, 0, 0});
-}
+void Disk::erase(const Space& space, int64_t id) { state_->filling.add(space.number, id, {}); }
 
 void Disk::flush() {
   check();
-  if (state_->changes.empty()) return;
-  try {
-    state_->write();
-  } catch (const std::exception& error) {
-    fail(error.what());
-    throw;
-  }
+  if (state_->filling.size() > 0) state_->or_fail(&State::start_write);
+}
+
+void Disk::settle() {
+  flush();
+  state_->or_fail(&State::finish_write);
 }
 
 void Disk::fail(const std::string& text) { state_->failure = text; }
@@ -191,27 +104,30 @@ void Disk::check() const {
   if (state_->failure) throw DataError(*state_->failure);
 }
 
-void Disk::get(const Space& space, std::span<const int64_t> ids,
-               const std::function<void(size_t, const void*)>& on_row) const {
-  rocksdb::DB& db = *state_->db;
-  std::vector<DiskKey> keys;
-  std::vector<rocksdb::Slice> slices;
-  keys.reserve(ids.size());
-  slices.reserve(ids.size());
-  for (const int64_t id : ids) slices.push_back(keys.emplace_back(space.number, id).slice());
-  std::vector<rocksdb::PinnableSlice> values(ids.size());
-  std::vector<rocksdb::Status> statuses(ids.size());
-  db.MultiGet({}, db.DefaultColumnFamily(), ids.size(), slices.data(), values.data(),
-              statuses.data());
+void Disk::get(const Space& space, std::span<const int64_t> ids, const OnRow& on_row) const {
+  std::vector<int64_t> rest;
+  std::vector<size_t> places;
   for (size_t i = 0; i < ids.size(); ++i) {
-    if (statuses[i].IsNotFound()) continue;
-    require(statuses[i], "read", db);
-    on_row(i, row_in(values[i], space, db));
+    if (const auto row = state_->writing.find(space.number, ids[i])) {
+      if (!row->empty()) on_row(i, row->data());
+    } else {
+      rest.push_back(ids[i]);
+      places.push_back(i);
+    }
   }
+  get_settled(space, rest, [&](size_t i, const void* row) { on_row(places[i], row); });
 }
 
-std::unique_ptr<Disk::View> Disk::view(std::shared_ptr<const Space> space) const {
-  return std::make_unique<SpaceView>(*state_->db, std::move(space));
+void Disk::get_settled(const Space& space, std::span<const int64_t> ids,
+                       const OnRow& on_row) const {
+  state_->database->get(space, ids, on_row);
 }
+
+std::unique_ptr<Disk::View> Disk::view(std::shared_ptr<const Space> space) {
+  settle();
+  return state_->database->view(std::move(space));
+}
+
+uint64_t Disk::index_bytes() const { return state_->index_bytes; }
 
 }  // namespace shardstep

@@ -11,7 +11,7 @@ namespace shardstep {
 
 /// Rows in a scratch RocksDB, which is opened by the first write. Nothing in it survives a crash.
 ///
-/// One thread writes and makes spaces and views. Any may read what it knows to have been written.
+/// One thread may call it, but any may call get_settled() and use a view.
 /// Calls throw DataError. It must outlive its spaces, views and cursors.
 class Disk {
  public:
@@ -28,15 +28,21 @@ class Disk {
   /// Copies the row into a batch. Reads do not see it before flush().
   void put(const Space& space, int64_t id, const float* row);
   void erase(const Space& space, int64_t id);
+  /// Starts to write the batch in the background. A later call throws if that fails.
   void flush();
+  /// Flushes, and waits for the write.
+  void settle();
   /// Records that rows were lost, as a failed flush() does.
   void fail(const std::string& text);
   /// Throws if rows were lost.
   void check() const;
 
-  /// Calls `on_row` with the place in `ids` and the unaligned bytes of each row that exists.
-  void get(const Space& space, std::span<const int64_t> ids,
-           const std::function<void(size_t, const void*)>& on_row) const;
+  /// Gets a place in `ids` and the unaligned bytes of that row.
+  using OnRow = std::function<void(size_t, const void*)>;
+  /// Calls `on_row` for each row that exists. Something must have been flushed.
+  void get(const Space& space, std::span<const int64_t> ids, const OnRow& on_row) const;
+  /// The same for rows that have not been put since settle().
+  void get_settled(const Space& space, std::span<const int64_t> ids, const OnRow& on_row) const;
 
   /// Walks rows in rising order of id.
   class Cursor {
@@ -50,7 +56,7 @@ class Disk {
     const void* row = nullptr;
   };
 
-  /// The flushed rows of a space at one moment.
+  /// The rows of a space at one moment.
   class View {
    public:
     virtual ~View() = default;
@@ -58,7 +64,10 @@ class Disk {
     virtual std::unique_ptr<Cursor> cursor() const = 0;
   };
   /// Something must have been flushed.
-  std::unique_ptr<View> view(std::shared_ptr<const Space> space) const;
+  std::unique_ptr<View> view(std::shared_ptr<const Space> space);
+
+  /// A recent size of RocksDB's indexes and Bloom filters, which stay in memory.
+  uint64_t index_bytes() const;
 
  private:
   struct State;

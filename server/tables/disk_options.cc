@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include <rocksdb/cache.h>
 #include <rocksdb/compaction_filter.h>
+#include <rocksdb/file_system.h>
 #include <rocksdb/filter_policy.h>
 #include <rocksdb/table.h>
 
@@ -45,34 +45,63 @@ class DeadSpaceFilters : public rocksdb::CompactionFilterFactory {
   LiveSpaces& live_;
 };
 
+class UnsyncedFile : public rocksdb::FSWritableFileOwnerWrapper {
+ public:
+  using FSWritableFileOwnerWrapper::FSWritableFileOwnerWrapper;
+
+  rocksdb::IOStatus Sync(const rocksdb::IOOptions& /*options*/,
+                         rocksdb::IODebugContext* /*context*/) override {
+    return rocksdb::IOStatus::OK();
+  }
+};
+
+class UnsyncedFiles : public rocksdb::FileSystemWrapper {
+ public:
+  UnsyncedFiles() : FileSystemWrapper(Default()) {}
+
+  const char* Name() const override { return "UnsyncedFiles"; }
+  rocksdb::IOStatus NewWritableFile(const std::string& path, const rocksdb::FileOptions& options,
+                                    std::unique_ptr<rocksdb::FSWritableFile>* file,
+                                    rocksdb::IODebugContext* context) override {
+    rocksdb::IOStatus status = target()->NewWritableFile(path, options, file, context);
+    if (status.ok()) *file = std::make_unique<UnsyncedFile>(std::move(*file));
+    return status;
+  }
+};
+
 }  // namespace
 
-rocksdb::Options disk_options(LiveSpaces& live) {
+std::unique_ptr<rocksdb::Env> make_scratch_env() {
+  return rocksdb::NewCompositeEnv(std::make_shared<UnsyncedFiles>());
+}
+
+rocksdb::Options disk_options(rocksdb::Env& env, LiveSpaces& live) {
   rocksdb::BlockBasedTableOptions table;
   table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
-  table.block_size = 2048;
   table.checksum = rocksdb::kXXH3;
-  // Indexes and filters grow with the table, so they live in the cache, in small partitions.
-  table.block_cache = rocksdb::NewLRUCache(32 * kMiB, 2);
-  table.cache_index_and_filter_blocks = true;
-  table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
-  table.partition_filters = true;
+  // A row that is read moves to the RowMap, so a block cache would hold only what is not needed.
+  // Indexes and filters stay in memory.
+  table.no_block_cache = true;
+  table.index_block_restart_interval = 8;
 
   rocksdb::Options options;
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
   options.compaction_filter_factory = std::make_shared<DeadSpaceFilters>(live);
+  options.env = &env;
   options.create_if_missing = true;
   options.avoid_flush_during_shutdown = true;
   options.info_log_level = rocksdb::WARN_LEVEL;
   options.stats_dump_period_sec = 0;
   options.compression = rocksdb::kNoCompression;
-  options.write_buffer_size = 24 * kMiB;
+  options.write_buffer_size = 16 * kMiB;
   options.max_write_buffer_number = 2;
   options.memtable_whole_key_filtering = true;
   options.memtable_prefix_bloom_size_ratio = 0.02;
   options.allow_concurrent_memtable_write = false;
+  // Levelled compaction would write each row more often.
   options.compaction_style = rocksdb::kCompactionStyleUniversal;
   options.level0_file_num_compaction_trigger = 8;
+  options.target_file_size_base = 256 * kMiB;
   options.max_background_jobs = 3;
   return options;
 }

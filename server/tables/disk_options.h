@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <set>
 
+#include <rocksdb/env.h>
 #include <rocksdb/options.h>
 
 namespace shardstep {
@@ -44,8 +46,11 @@ struct LiveSpaces {
   uint64_t next = 0;
 };
 
-/// Settings for random reads and writes of rows, in bounded memory. `live` must outlive the
-/// database.
-rocksdb::Options disk_options(LiveSpaces& live);
+/// The host's files, except that they are never synced. Most are then compacted away before the
+/// kernel has written them.
+std::unique_ptr<rocksdb::Env> make_scratch_env();
+
+/// Settings for random reads and writes of rows. Both arguments must outlive the database.
+rocksdb::Options disk_options(rocksdb::Env& env, LiveSpaces& live);
 
 }  // namespace shardstep

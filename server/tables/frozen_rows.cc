@@ -102,7 +102,7 @@ void FrozenRows::preserve(Slot slot) {
 void FrozenRows::spill_last_page() {
   if (!spilled_) spilled_ = disk_.make_space(copies_.row_bytes());
   for (const Slot slot : last_page_) disk_.put(*spilled_, slot, copies_[places_[slot]]);
-  disk_.flush();
+  disk_.settle();
   for (const Slot slot : last_page_) places_[slot] = kOnDisk;
   copy_count_ -= last_page_.size();
 }
@@ -129,7 +129,7 @@ void FrozenRows::read(std::span<const Slot> slots, float* out) {
     }
   }
   if (keys.empty()) return;
-  disk_.get(*spilled_, keys, [&](size_t i, const void* row) {
+  disk_.get_settled(*spilled_, keys, [&](size_t i, const void* row) {
     std::memcpy(targets[i], row, width_ * sizeof(float));
   });
 }

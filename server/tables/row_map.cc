@@ -23,7 +23,7 @@ void RowMap::find(std::span<const int64_t> ids, Use use, Slot* slots) {
     Marks& marks = marks_[slot];
     if (use == Use::kRead || !marks.read) {
       ++hits_;
-      if (marks.uses < kMostUses) ++marks.uses;
+      marks.credit = std::min<uint8_t>(marks.credit + kCreditPerUse, kMostCredit);
     }
     marks.read = use == Use::kRead;
   }
@@ -43,20 +43,20 @@ void RowMap::load(std::span<const int64_t> ids, Use use, Slot* slots) {
     ++misses_;
     Slot& slot = *targets[i] = index_.find(absent[i]);  // The id may be there twice.
     if (slot != kNoSlot) return;
-    slot = append(absent[i], {.uses = grace_, .read = use == Use::kRead});
+    slot = append(absent[i], {.credit = grace_, .read = use == Use::kRead});
     std::memcpy(rows_[slot], row, rows_.row_bytes());
   });
 }
 
 Slot RowMap::add(int64_t id) {
-  const Slot slot = append(id, {.uses = grace_, .dirty = true});
+  const Slot slot = append(id, {.credit = grace_, .dirty = true});
   ++size_;
   return slot;
 }
 
 float* RowMap::replace(int64_t id) {
   const Slot slot = index_.find(id);
-  return change(slot != kNoSlot ? slot : append(id, {.uses = grace_}));
+  return change(slot != kNoSlot ? slot : append(id, {.credit = grace_}));
 }
 
 Slot RowMap::append(int64_t id, Marks marks) {
@@ -130,8 +130,8 @@ bool RowMap::sweep() {
   // An evicted row's slot goes to the newest row, which the hand then leaves behind.
   const Slot slot = hand_++;
   Marks& marks = marks_[slot];
-  if (marks.uses > 0) {
-    --marks.uses;
+  if (marks.credit > 0) {
+    --marks.credit;
     return true;
   }
   if (marks.dirty) {

@@ -16,6 +16,8 @@ namespace shardstep {
 /// disk must be flushed before the next find() or freeze().
 class RowMap {
  public:
+  static constexpr uint8_t kMostCredit = 31;
+
   /// A new row survives `grace` sweeps without being used.
   RowMap(RowMemory& memory, Disk& disk, size_t width, uint8_t grace);
 
@@ -38,8 +40,8 @@ class RowMap {
     return rows_[slot];
   }
 
-  /// Moves the hand of the CLOCK over one row, and evicts it if it has no uses left. At the end it
-  /// returns false instead, and starts again.
+  /// Moves the hand of the CLOCK over one row, and evicts it if it has no credit left. At the end
+  /// it returns false instead, and starts again.
   bool sweep();
 
   std::shared_ptr<FrozenRows> freeze();
@@ -51,7 +53,8 @@ class RowMap {
 
  private:
   struct Marks {
-    uint8_t uses : 3;
+    /// Sweeps that the row will survive.
+    uint8_t credit : 5;
     /// Since the last change.
     bool read : 1;
     /// The disk lacks these values.
@@ -59,7 +62,8 @@ class RowMap {
     /// One of `frozen_` may read these values.
     bool shared : 1;
   };
-  static constexpr uint8_t kMostUses = 7;
+  /// Large, so that rows which were used only once leave well before the others.
+  static constexpr uint8_t kCreditPerUse = 8;
 
   void load(std::span<const int64_t> ids, Use use, Slot* slots);
   Slot append(int64_t id, Marks marks);

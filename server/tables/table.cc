@@ -8,13 +8,13 @@
 namespace shardstep {
 namespace {
 
-constexpr size_t kPieceFloats = size_t{1} << 16U;
-constexpr size_t kPieceRows = 512;
+constexpr size_t kPieceFloats = size_t{1} << 17U;
+constexpr size_t kPieceRows = 1024;
 constexpr size_t kPrefetchRows = 6;
 constexpr size_t kPrefetchFloats = 256;
 constexpr size_t kLineFloats = 16;
 /// The log lasts for a step, so it is the last thing worth evicting.
-constexpr uint8_t kUndoGrace = 7;
+constexpr uint8_t kUndoGrace = RowMap::kMostCredit;
 
 }  // namespace
 

@@ -15,6 +15,9 @@ namespace {
 /// A map's slots are 32 bits wide.
 constexpr size_t kMostSlots = size_t{1} << 31U;
 
+/// RocksDB's indexes grow with the rows on disk. Past this size they count against the budget.
+constexpr uint64_t kFreeIndexBytes = uint64_t{16} << 20U;
+
 /// What snapshots need after the set is gone.
 struct Storage {
   Storage(const TableSet::Options& options, size_t maps)
@@ -22,6 +25,7 @@ struct Storage {
 
   RowMemory memory;
   Disk disk;
+  RowMemory::Charge disk_index{memory.used};
 };
 
 }  // namespace
@@ -44,6 +48,8 @@ struct TableSet::State {
   /// Evicts until the rows are within the budget, or none is left.
   void trim() {
     const RowMemory& memory = storage->memory;
+    storage->disk_index.set(std::max(storage->disk.index_bytes(), kFreeIndexBytes) -
+                            kFreeIndexBytes);
     const auto holds_rows = [](const RowMap* map) { return map->in_memory() > 0; };
     while (memory.used > memory.budget()) {
       if (maps[hand]->sweep()) continue;

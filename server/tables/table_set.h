@@ -32,7 +32,7 @@ class TableSet {
   struct Options {
     /// For hot rows, their index, the undo log and what a snapshot holds, over all tables. A call
     /// may pass it by some hundred rows while it runs. Once rows spill, RocksDB takes up to about
-    /// 100 MiB more.
+    /// 80 MiB more, and what its indexes need past that comes out of this budget.
     uint64_t memory_bytes = 0;
     /// Made when first needed, and removed when the set and its snapshots are gone. What a killed
     /// process left in it is removed at once. Sets may share it, but nothing else may.
@@ -75,7 +75,8 @@ class TableSet {
   /// Returns the rows to the kept version, if there is one, and still keeps it. Rows made since
   /// then vanish.
   void roll_back();
-  /// The rows as they are, or with `kept` as they were at keep_version(). One at a time.
+  /// The rows as they are, or with `kept` as they were at keep_version(). It copies the ids in
+  /// memory, and a row only when it is about to change.
   std::unique_ptr<RowSnapshot> snapshot(bool kept);
 
   Counters counters() const;

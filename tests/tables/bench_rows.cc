@@ -1,13 +1,17 @@
 // The rate at which a TableSet serves and updates skewed rows. Peak memory is the process's, so a
 // run measures one budget: compare `bench-rows` with `bench-rows --share 0.1`.
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <ctime>
 #include <fstream>
 #include <future>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
@@ -44,6 +48,13 @@ double peak_mib() {
   double kib = 0;
   status >> kib;
   return kib / 1024;
+}
+
+/// What the page cache did not have.
+double mib_read_from_device() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return static_cast<double>(usage.ru_inblock) * 512 / kMiB;
 }
 
 void fill(TableSet& set, int64_t rows, size_t width) {
@@ -104,9 +115,8 @@ void run(const Settings& settings) {
                {budget, settings.folder / fmt::format("bench-rows-{:x}", random_id())});
   const double fill_start = now_ms();
   fill(set, settings.rows, row_width(table));
-  fmt::print("table {:.0f} MiB, budget {:.0f} MiB, written in {:.1f} s; the page cache is warm\n",
-             table_bytes / kMiB, static_cast<double>(budget) / kMiB,
-             (now_ms() - fill_start) / 1000);
+  fmt::print("table {:.0f} MiB, budget {:.0f} MiB, written in {:.1f} s\n", table_bytes / kMiB,
+             static_cast<double>(budget) / kMiB, (now_ms() - fill_start) / 1000);
 
   std::mt19937_64 random(0);
   std::vector<float> weights(kLookups * kDim);
@@ -144,6 +154,7 @@ void run(const Settings& settings) {
              cpu_ms / settings.steps);
   fmt::print("{:.0f} rows/s, hit rate {:.1f}%, peak memory {:.0f} MiB\n",
              1000 * rows / (read_ms + step_ms), 100 * hits / (hits + misses), peak_mib());
+  fmt::print("{:.0f} MiB of reads missed the page cache\n", mib_read_from_device());
   if (settings.snapshots) {
     fmt::print("{} snapshots, longest pause {:.1f} ms\n", checkpointer.taken,
                checkpointer.longest_pause_ms);

@@ -32,7 +32,7 @@ class FileSizeLimit {
 class TableDisk : public WithScratch {
  protected:
   static constexpr int64_t kDim = 1024;
-  /// Enough to fill every memtable twice over.
+  /// Enough to fill eight memtables.
   static constexpr size_t kManyRows = 32'000;
 
   /// Each row is its id, plus `offset`, throughout.
@@ -40,8 +40,9 @@ class TableDisk : public WithScratch {
     for (size_t first = 0; first < rows; first += 100) {
       const std::vector<int64_t> ids = id_range(static_cast<int64_t>(first), 100);
       std::vector<float> values;
-      for (const int64_t id : ids)
+      for (const int64_t id : ids) {
         values.insert(values.end(), kDim, static_cast<float>(id) + offset);
+      }
       set.write_rows({0, ids, values});
     }
   }
@@ -115,7 +116,7 @@ TEST_F(TableDisk, AfterAFailedWriteNoCallPretendsToHaveTheRows) {
 
 TEST_F(TableDisk, DamagedFilesAreAnErrorAndNeverFreshRows) {
   TableSet set(spec, options);
-  write(set, kManyRows);
+  write(set, kManyRows / 2);  // Too few for a compaction to replace the files.
   int damaged = 0;
   for (const auto& entry : fs::recursive_directory_iterator(scratch)) {
     if (entry.path().extension() != ".sst") continue;
