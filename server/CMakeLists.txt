@@ -1,3 +1,5 @@
+add_subdirectory(tables)
+
 add_library(shardstep_server STATIC
   archivist.cc chunk_task.cc decision.cc exact_sum.cc job_admin.cc job_list.cc kernels.cc node.cc shard.cc
   shard_store.cc staging.cc update_rule.cc
