@@ -6,7 +6,7 @@ add_custom_command(
   DEPENDS wire.fbs)
 
 add_library(shardstep_common STATIC
-  address.cc bytes.cc error.cc hyperparameters.cc link.cc manifest.cc message.cc placement.cc posix.cc
+  address.cc bytes.cc error.cc hyperparameters.cc link.cc manifest.cc message.cc placement.cc posix.cc row_block.cc staleness.cc
   text.cc transport.cc ${generated}/common/wire_generated.h)
 target_include_directories(shardstep_common PUBLIC include ${PROJECT_SOURCE_DIR})
 target_include_directories(shardstep_common SYSTEM PUBLIC ${generated})

@@ -15,11 +15,16 @@
 
 namespace shardstep {
 
-Bytes Bytes::copy_of(const void* data, size_t size) {
+Bytes Bytes::allocate(size_t size) {
   if (size == 0) return {};
-  std::shared_ptr<void> owner(::operator new(size), [](void* block) { ::operator delete(block); });
-  void* copy = std::memcpy(owner.get(), data, size);
-  return {std::move(owner), copy, size};
+  void* data = ::operator new(size);
+  return {std::shared_ptr<void>(data, [](void* block) { ::operator delete(block); }), data, size};
+}
+
+Bytes Bytes::copy_of(const void* data, size_t size) {
+  Bytes copy = allocate(size);
+  if (size > 0) std::memcpy(copy.data(), data, size);
+  return copy;
 }
 
 /// Cuts blocks from large mappings, on huge pages where the kernel allows. A job asks for the

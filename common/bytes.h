@@ -14,7 +14,8 @@ class Bytes {
   Bytes(std::shared_ptr<void> owner, void* data, size_t size)
       : owner_(std::move(owner)), data_(data), size_(size) {}
 
-  /// A copy on the heap, aligned for any scalar.
+  /// These two are on the heap, and aligned for any scalar.
+  static Bytes allocate(size_t size);
   static Bytes copy_of(const void* data, size_t size);
 
   size_t size() const { return size_; }

@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "common/text.h"
 #include "shardstep/error.h"
 
 namespace shardstep {
@@ -96,6 +97,24 @@ void validate(const Hyperparameters& settings) {
       throw UsageError(fmt::format("{} is {}, and it must be in [0, 1).", field, value));
     }
   });
+}
+
+std::optional<std::string_view> unsupported_for_rows(const Hyperparameters& settings) {
+  if (settings.weight_decay != 0) return "weight_decay";
+  if (settings.momentum != 0) return "momentum";
+  if (settings.nesterov) return "nesterov";
+  if (settings.amsgrad) return "amsgrad";
+  if (settings.centered) return "centered";
+  return std::nullopt;
+}
+
+void validate_for(const TensorSpec& tensor, const Hyperparameters& settings) {
+  const auto setting = has_rows(tensor) ? unsupported_for_rows(settings) : std::nullopt;
+  if (!setting) return;
+  throw UsageError(fmt::format(
+      "{} is updated only in the rows that a batch touches, which cannot honour {}. Put it in a "
+      "parameter group without that, or use sparse=False.",
+      quote(tensor.name), *setting));
 }
 
 std::optional<FieldDifference> first_difference(const Hyperparameters& a,

@@ -35,6 +35,11 @@ std::vector<std::pair<std::string_view, double>> fields_of(const Hyperparameters
 /// Throws UsageError for a value that would ruin the weights, such as a rate that is NaN.
 void validate(const Hyperparameters& settings);
 
+/// torch.optim's name for the first setting that an update of only the touched rows cannot honour.
+std::optional<std::string_view> unsupported_for_rows(const Hyperparameters& settings);
+/// Throws UsageError, naming the setting, if `tensor` has rows and there is such a setting.
+void validate_for(const TensorSpec& tensor, const Hyperparameters& settings);
+
 struct FieldDifference {
   std::string_view name;
   std::string first;

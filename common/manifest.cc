@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <functional>
 #include <numeric>
 #include <unordered_set>
@@ -70,7 +71,23 @@ void validate_tensor(const TensorSpec& tensor) {
       reject(fmt::format("has the impossible shape {}", format_shape(tensor.shape)));
     }
   }
-  const bool mastered = tensor.kind == TensorKind::Parameter || tensor.kind == TensorKind::Frozen;
+  if (has_rows(tensor)) {
+    if (tensor.shape.size() != (tensor.kind == TensorKind::Sparse ? 2 : 1) ||
+        tensor.shape.back() < 1 || tensor.shape.back() > limits::kRowElements) {
+      reject(fmt::format("has shape {}, and a row must have a dimension from 1 to {}",
+                         format_shape(tensor.shape), limits::kRowElements));
+    }
+    if (tensor.row_optimizer > OptimizerKind::MAX) reject("has an unknown optimizer");
+    if (!steps_rows(tensor.row_optimizer)) {
+      reject(fmt::format("has sparse gradients, which {} cannot apply. Use SGD, Adagrad or SparseAdam, or sparse=False",
+                         EnumNameOptimizerKind(tensor.row_optimizer)));
+    }
+    if (!std::isfinite(tensor.init_std) || tensor.init_std < 0 ||
+        !std::isfinite(tensor.initial_accumulator) || tensor.initial_accumulator < 0) {
+      reject("needs an init_std and an initial_accumulator_value of 0 or more");
+    }
+  }
+  const bool mastered = tensor.kind != TensorKind::Buffer && tensor.kind != TensorKind::Local;
   if (mastered && tensor.dtype != DType::Float32 && tensor.dtype != DType::Float16 &&
       tensor.dtype != DType::BFloat16) {
     reject(fmt::format(
@@ -87,6 +104,11 @@ std::string_view kind_phrase(TensorKind kind) {
   constexpr std::array kPhrases = {"trained",          "frozen", "a buffer",
                                    "frozen and local", "sparse", "a table"};
   return kPhrases.at(static_cast<size_t>(kind));
+}
+
+std::string_view mode_name(Mode mode) {
+  constexpr std::array kNames = {"fixed and synchronous", "asynchronous", "elastic"};
+  return kNames.at(static_cast<size_t>(mode));
 }
 
 size_t dtype_size(DType dtype) { return kDTypes.at(static_cast<size_t>(dtype)).size; }
@@ -120,6 +142,7 @@ void validate(const JobSpec& spec) {
   if (spec.mode > Mode::MAX || spec.resume > Resume::MAX || !(spec.checkpoint_seconds >= 0)) {
     throw UsageError("the mode, resume or checkpoint_seconds has an unknown value.");
   }
+  if (spec.mode == Mode::Async) validate_range("the slots of an asynchronous job", spec.world_size, 1, 1);
   validate_range("checkpoint_keep", spec.checkpoint_keep, 1, limits::kCheckpointsKept);
   for (const auto& address : spec.addresses) validate_name("server", address);
 
@@ -130,7 +153,11 @@ void validate(const JobSpec& spec) {
     if (!names.insert(tensor.name).second) {
       throw UsageError(fmt::format("two tensors are named {}.", quote(tensor.name)));
     }
-    if (tensor.kind != TensorKind::Local) {
+    if (tensor.kind == TensorKind::Parameter && spec.optimizer >= OptimizerKind::SparseAdam) {
+      throw UsageError(fmt::format("{} is dense, and {} steps only sparse tensors. Give it to another optimizer.",
+                                   quote(tensor.name), EnumNameOptimizerKind(spec.optimizer)));
+    }
+    if (tensor.kind != TensorKind::Local && !has_rows(tensor)) {
       bytes += element_count(tensor) * dtype_size(wire_dtype(tensor));
     }
   }
@@ -145,7 +172,10 @@ std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, c
   const auto differs = [&](std::string_view what, const auto& in_a, const auto& in_b) {
     return fmt::format("{} {} on rank {} and {} on rank {}.", what, in_a, rank_a, in_b, rank_b);
   };
-  if (a.world_size != b.world_size) return differs("the world size is", a.world_size, b.world_size);
+  if (a.mode != b.mode) return differs("the job is", mode_name(a.mode), mode_name(b.mode));
+  if (a.world_size != b.world_size) {
+    return differs(is_open(a) ? "the number of slots is" : "the world size is", a.world_size, b.world_size);
+  }
   if (a.server_ids != b.server_ids) {
     const auto list = [](const JobSpec& spec) {
       return printable(fmt::format("{}", fmt::join(spec.addresses, ",")));
@@ -165,6 +195,9 @@ std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, c
   compare("checkpoint_every is", a.checkpoint_every, b.checkpoint_every);
   compare("checkpoint_seconds is", a.checkpoint_seconds, b.checkpoint_seconds);
   compare("checkpoint_keep is", a.checkpoint_keep, b.checkpoint_keep);
+  compare("max_staleness is", a.max_staleness, b.max_staleness);
+  compare("scale_by_staleness is", a.scale_by_staleness, b.scale_by_staleness);
+  compare("the seed is", a.seed, b.seed);
   if (setting) return setting;
 
   for (size_t i = 0; i < std::max(a.tensors.size(), b.tensors.size()); ++i) {
@@ -187,6 +220,12 @@ std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, c
     if (x.aliases != y.aliases) {
       return differs(it + " is tied to", printable(fmt::format("[{}]", fmt::join(x.aliases, ", "))),
                      printable(fmt::format("[{}]", fmt::join(y.aliases, ", "))));
+    }
+    if (has_rows(x)) {
+      const auto describe = [](const TensorSpec& t) {
+        return fmt::format("({}, {}, {}, {})", EnumNameOptimizerKind(t.row_optimizer), t.seed, t.init_std, t.initial_accumulator);
+      };
+      return differs(it + " has the optimizer, seed, init_std and initial accumulator", describe(x), describe(y));
     }
     if (x.transient != y.transient) {
       return differs(it + " has persistent", !x.transient, !y.transient);

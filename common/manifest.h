@@ -26,6 +26,10 @@ constexpr size_t kDimensions = 16;
 constexpr uint64_t kElements = uint64_t{1} << 40U;
 constexpr size_t kChunks = size_t{1} << 22U;
 constexpr size_t kNameBytes = 1024;
+constexpr int64_t kRowElements = int64_t{1} << 16U;
+/// The rows that one lookup may ask of one shard, and that many ids.
+constexpr uint64_t kLookupBytes = uint64_t{1} << 30U;
+constexpr uint64_t kLookupIds = uint64_t{1} << 24U;
 constexpr uint32_t kWorkers = 1U << 14U;
 constexpr size_t kServers = 1024;
 constexpr uint32_t kMinChunkBytes = 16U << 10U;
@@ -44,6 +48,8 @@ std::optional<DType> dtype_named(std::string_view name);
 
 /// Completes "the tensor is ...".
 std::string_view kind_phrase(TensorKind kind);
+/// Completes "the job is ...".
+std::string_view mode_name(Mode mode);
 
 uint64_t element_count(std::span<const int64_t> shape);
 inline uint64_t element_count(const TensorSpec& tensor) { return element_count(tensor.shape); }
@@ -51,6 +57,23 @@ inline uint64_t element_count(const TensorSpec& tensor) { return element_count(t
 /// Parameters travel and are mastered as float32. Buffers travel as they are.
 inline DType wire_dtype(const TensorSpec& tensor) {
   return tensor.kind == TensorKind::Buffer ? tensor.dtype : DType::Float32;
+}
+
+/// Whether workers may come and go.
+inline bool is_open(const JobSpec& spec) { return spec.mode != Mode::Sync; }
+
+inline bool has_rows(const TensorSpec& tensor) {
+  return tensor.kind == TensorKind::Sparse || tensor.kind == TensorKind::Table;
+}
+
+inline OptimizerKind optimizer_of(const JobSpec& spec, size_t tensor) {
+  return has_rows(spec.tensors[tensor]) ? spec.tensors[tensor].row_optimizer : spec.optimizer;
+}
+
+/// Whether TensorSpec.row_optimizer may be this one.
+inline bool steps_rows(OptimizerKind optimizer) {
+  return optimizer == OptimizerKind::SGD || optimizer == OptimizerKind::Adagrad ||
+         optimizer == OptimizerKind::SparseAdam || optimizer == OptimizerKind::RowwiseAdagrad;
 }
 
 inline Duration timeout_of(const JobSpec& spec) {

@@ -3,16 +3,13 @@
 #include <cstdint>
 #include <span>
 
+#include "common/arithmetic.h"
 #include "common/manifest.h"
 
 // Tensors that servers keep row by row: see TensorKind::Sparse and TensorKind::Table. A stored row
 // is its weights and then each of its optimizer's state arrays, all float32.
 
 namespace shardstep {
-
-inline bool has_rows(const TensorSpec& tensor) {
-  return tensor.kind == TensorKind::Sparse || tensor.kind == TensorKind::Table;
-}
 
 inline size_t row_dim(const TensorSpec& tensor) { return tensor.shape.back(); }
 
@@ -28,13 +25,6 @@ inline size_t row_width(const TensorSpec& tensor) {
     default:
       return row_dim(tensor);
   }
-}
-
-/// The finaliser of SplitMix64, which maps no two values to the same one.
-constexpr uint64_t mix_bits(uint64_t value) {
-  value = (value ^ value >> 30U) * 0xbf58476d1ce4e5b9U;
-  value = (value ^ value >> 27U) * 0x94d049bb133111ebU;
-  return value ^ value >> 31U;
 }
 
 /// Part of the disk format: a checkpoint's part holds exactly the rows of its shard.

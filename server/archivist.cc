@@ -1,5 +1,7 @@
 #include "server/archivist.h"
 
+#include <algorithm>
+
 #include <fmt/format.h>
 
 #include "common/text.h"
@@ -7,6 +9,24 @@
 
 namespace shardstep {
 namespace {
+
+msg::Surveyed survey_of(const JobFolder& folder) {
+  const JobFolder::Listing listing = folder.list();
+  msg::Surveyed survey;
+  for (const CheckpointName& mark : listing.marks) survey.marks.push_back(ref_of(mark));
+  for (const JobFolder::Part& part : listing.parts) {
+    msg::StoredPart& stored = survey.parts.emplace_back();
+    stored.name = new_ref(part.name);
+    stored.shard = part.shard;
+    if (survey.job_id != 0 || std::count(listing.marks.begin(), listing.marks.end(), part.name) == 0) continue;
+    try {
+      survey.job_id = PartReader(folder, part.name, part.shard).header().job_id;
+    } catch (const DataError&) {
+      // Loading reports it, if it comes to that part.
+    }
+  }
+  return survey;
+}
 
 void write_chunks(PartWriter& writer, const Share& share, const Contents& contents,
                   const StateIndex& index) {
@@ -45,23 +65,16 @@ void Archivist::errand(std::function<void(const JobFolder&)> work,
 // ---- Restoring ----
 
 void Archivist::survey() const {
-  const auto listing = std::make_shared<JobFolder::Listing>();
-  errand([listing](const JobFolder& folder) { *listing = folder.list(); },
-         [this, listing](const Errand::Outcome& failure) {
+  const auto answer = std::make_shared<msg::Surveyed>();
+  errand([answer](const JobFolder& folder) { *answer = survey_of(folder); },
+         [this, answer](const Errand::Outcome& failure) {
            if (failure) return answer_unloadable(UnavailableError(failure->what()));
-           msg::Surveyed answer;
-           for (const CheckpointName& mark : listing->marks) answer.marks.push_back(ref_of(mark));
-           for (const JobFolder::Part& part : listing->parts) {
-             msg::StoredPart& stored = answer.parts.emplace_back();
-             stored.name = new_ref(part.name);
-             stored.shard = part.shard;
-           }
-           out_.send(coordinator_, std::move(answer));
+           out_.send(coordinator_, std::move(*answer));
          });
 }
 
-void Archivist::load(const msg::Load& request) {
-  assembler_ = std::make_shared<Assembler>(share_);
+void Archivist::load(const msg::Load& request, std::shared_ptr<RowEngine> rows) {
+  assembler_ = std::make_shared<Assembler>(share_, std::move(rows));
   moved_here_.clear();
   const auto result = std::make_shared<std::pair<msg::Loaded, Assembler::Moves>>();
   auto read = [result, assembler = assembler_, name = name_of(request.name),
@@ -75,7 +88,9 @@ void Archivist::load(const msg::Load& request) {
       answer.checkpoint_id = header.checkpoint_id;
       answer.runs = header.epoch;
       answer.imported = header.imported;
-      if (shard == 0) answer.progress = std::make_unique<Progress>(header.progress);
+      if (shard != 0) return;
+      answer.progress = std::make_unique<Progress>(header.progress);
+      answer.index = std::make_unique<StateIndex>(assembler->index());
     } catch (const NewerFormatError& error) {
       throw MismatchError(error.what());
     }
@@ -92,18 +107,18 @@ void Archivist::add(const msg::Move& move, Bytes values) {
   moved_here_.emplace_back(move, std::move(values));
 }
 
-void Archivist::seal(std::function<void(Contents)> install) {
+void Archivist::seal(std::function<void(Restored)> install) {
   expect(assembler_ != nullptr, "nothing was loaded that could be sealed");
-  const auto contents = std::make_shared<Contents>(0, 0);
-  auto finish = [contents, assembler = std::exchange(assembler_, nullptr),
+  const auto restored = std::make_shared<Restored>();
+  auto finish = [restored, assembler = std::exchange(assembler_, nullptr),
                  moves = std::exchange(moved_here_, {})](const JobFolder&) {
     for (const auto& [move, values] : moves) assembler->add(move, values);
-    *contents = assembler->finish();
+    *restored = assembler->finish();
   };
   errand(std::move(finish),
-         [this, contents, install = std::move(install)](const Errand::Outcome& failure) {
+         [this, restored, install = std::move(install)](const Errand::Outcome& failure) {
            if (failure) return answer_unloadable(*failure);
-           install(std::move(*contents));
+           install(std::move(*restored));
            out_.send(coordinator_, msg::Loaded());
          });
 }
@@ -123,7 +138,7 @@ void Archivist::answer_unloadable(const Error& failure) const {
 
 // ---- Saving ----
 
-void Archivist::save(const msg::Save& request, Contents contents) const {
+void Archivist::save(const msg::Save& request, Contents contents, std::shared_ptr<RowSnapshot> rows) const {
   expect(request.progress != nullptr, "a checkpoint is to have no progress");
   PartHeader header{.name = name_of(request.name),
                     .shard = share_.shard,
@@ -131,14 +146,15 @@ void Archivist::save(const msg::Save& request, Contents contents) const {
                     .checkpoint_id = request.checkpoint_id,
                     .epoch = request.runs,
                     .time_ms = request.time_ms,
-                    .index = contents.index,
+                    .index = request.index ? *request.index : contents.index,
                     .progress = *request.progress};
   auto write = [share = share_, header = std::move(header),
-                contents = std::move(contents)](const JobFolder& folder) mutable {
+                contents = std::move(contents), rows = std::move(rows)](const JobFolder& folder) mutable {
     header.spec = *share.spec;
     PartWriter writer(folder, header);
     write_chunks(writer, share, contents, header.index);
     contents.values.clear();  // Steps can use the blocks while the disk syncs.
+    if (rows) std::exchange(rows, nullptr)->read_all([&](const RowSpan& span) { writer.add(span); });
     writer.finish();
   };
   errand(std::move(write), [this](const Errand::Outcome& failure) { answer_saved(failure); });

@@ -15,12 +15,13 @@ class Archivist {
   Archivist(const Outbox& out, Share share, Peer coordinator);
 
   void survey() const;
-  void load(const msg::Load& request);
+  /// `rows` is new, or null for a job without any.
+  void load(const msg::Load& request, std::shared_ptr<RowEngine> rows);
   void add(const msg::Move& move, Bytes values);
   /// Hands what was loaded to `install`, if it is whole.
-  void seal(std::function<void(Contents)> install);
+  void seal(std::function<void(Restored)> install);
 
-  void save(const msg::Save& request, Contents contents) const;
+  void save(const msg::Save& request, Contents contents, std::shared_ptr<RowSnapshot> rows) const;
   void mark(const msg::Mark& request) const;
 
  private:

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <new>
 
+#include "common/text.h"
 #include "server/kernels.h"
 
 namespace shardstep {
@@ -127,6 +128,16 @@ void ChunkTask::run() noexcept {
     out_of_memory = true;
   }
   inputs.clear();
+}
+
+void ChunkTask::check(const JobSpec& spec) const {
+  if (out_of_memory) throw UnavailableError("it ran out of memory.");
+  if (non_finite) throw not_finite(spec.tensors[*non_finite]);
+}
+
+DataError not_finite(const TensorSpec& tensor) {
+  return DataError("the summed gradient of " + quote(tensor.name) +
+                   " is not finite, though no worker reported that its own was not. It was not applied.");
 }
 
 }  // namespace shardstep

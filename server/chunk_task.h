@@ -62,6 +62,11 @@ struct ChunkTask {
 
   const Chunk& layout() const { return plan->placement->chunks()[chunk]; }
   void run() noexcept;
+  /// Throws if run() failed.
+  void check(const JobSpec& spec) const;
 };
+
+/// For a summed gradient that is not finite, though no worker said so of its own.
+DataError not_finite(const TensorSpec& tensor);
 
 }  // namespace shardstep

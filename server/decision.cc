@@ -98,6 +98,7 @@ void weigh(const JobSpec& spec, std::span<const msg::Commit> commits, const msg:
   if (divisor == 0 && lead.operation == Operation::Step) decision.skip = "no rank had any samples";
   decision.slot_scale = divisor == 0 ? 0 : static_cast<float>(1 / divisor);
   decision.unscale = static_cast<float>(1 / lead.loss_scale);
+  if (spec.mode == Mode::Async) decision.unscale *= lead.clip_factor;
 }
 
 }  // namespace
@@ -109,6 +110,9 @@ void check_groups(const JobSpec& spec, std::span<const int32_t> group_of,
     expect(group < static_cast<int64_t>(groups.size()), "a parameter group does not exist");
   }
   for (const Hyperparameters& group : groups) validate(group);
+  for (size_t tensor = 0; tensor < group_of.size(); ++tensor) {
+    if (group_of[tensor] >= 0) validate_for(spec.tensors[tensor], groups[group_of[tensor]]);
+  }
 }
 
 void check_report(const JobSpec& spec, const msg::Report* report) {
@@ -135,7 +139,8 @@ void check_commit(const JobSpec& spec, const Placement& placement, const msg::Co
              commit.present.size() == spec.tensors.size() &&
              commit.non_finite < static_cast<int64_t>(spec.tensors.size()),
          "a commit does not fit the job");
-  expect(std::isnormal(static_cast<float>(commit.loss_scale)) && !std::isnan(commit.max_norm),
+  expect(std::isnormal(static_cast<float>(commit.loss_scale)) && !std::isnan(commit.max_norm) &&
+ commit.clip_factor >= 0 && commit.clip_factor <= 1,
          "a commit has an unusable loss scale or max_norm");
   for (size_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
     if (commit.present[tensor] == 0) continue;
@@ -200,6 +205,25 @@ msg::Decision narrow_to_shard(const msg::Decision& decision, const Placement& pl
     contribution.revisions = std::move(revisions);
   }
   return narrowed;
+}
+
+const Hyperparameters* settings_for(const msg::Decision& decision, size_t tensor) {
+  if (decision.operation != Operation::Step || !decision.skip.empty() || decision.group_of[tensor] < 0) {
+    return nullptr;
+  }
+  const bool has_gradient =
+      std::any_of(decision.contributions.begin(), decision.contributions.end(),
+                  [&](const msg::Contribution& slot) { return slot.present[tensor] != 0; });
+  return has_gradient ? &decision.groups[decision.group_of[tensor]] : nullptr;
+}
+
+void count_updates(const JobSpec& spec, const msg::Decision& decision, StateIndex& index) {
+  for (size_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
+    if (const Hyperparameters* settings = settings_for(decision, tensor)) {
+      ++index.steps[tensor];
+      index.arrays[tensor] |= state_arrays_used(optimizer_of(spec, tensor), *settings);
+    }
+  }
 }
 
 const char* call_name(Operation operation) {

@@ -27,6 +27,11 @@ msg::Decision decide(const JobSpec& spec, const Placement& placement,
 msg::Decision narrow_to_shard(const msg::Decision& decision, const Placement& placement,
                               uint32_t shard);
 
+/// The settings with which a step updates `tensor`. Null if it does not.
+const Hyperparameters* settings_for(const msg::Decision& decision, size_t tensor);
+/// Enters a step in `index`.
+void count_updates(const JobSpec& spec, const msg::Decision& decision, StateIndex& index);
+
 /// Whether such a round changes what the shards hold. A step that is skipped still counts.
 inline bool makes_version(Operation operation) {
   return operation == Operation::Step || operation == Operation::SetWeights ||

@@ -20,6 +20,7 @@ struct Flags {
   std::string data_dir;
   unsigned threads = usable_cores();
   uint64_t memory = usable_memory();
+  std::optional<uint64_t> table_memory;
 };
 
 void allow_many_connections() {
@@ -50,7 +51,7 @@ int serve(const Flags& flags) {
   Daemon daemon(
       address, flags.threads,
       {.server_id = data_dir.server_id(), .first_epoch = random_id(), .memory_limit = flags.memory},
-      {.data_dir = flags.data_dir, .wall_clock = wall_clock});
+      {.data_dir = flags.data_dir, .table_memory = flags.table_memory.value_or(flags.memory / 4), .wall_clock = wall_clock});
   const std::string numeric = resolve(address.host).value_or("");
   if (!numeric.starts_with("127.") && numeric != "::1") {
     spdlog::warn("there is no access control: whoever reaches {} can read and change its jobs",
@@ -80,6 +81,8 @@ int main(int argc, char** argv) {
       ->check(CLI::Range(1, 1024))
       ->capture_default_str();
   app.add_option("--memory", flags.memory, "What all jobs may reserve, as 16GiB (default: all)")
+      ->transform(CLI::AsSizeValue(false));
+  app.add_option("--table-memory", flags.table_memory, "For each job's embedding rows; the rest go to disk (default: a quarter of --memory)")
       ->transform(CLI::AsSizeValue(false));
   return shardstep::run_program(app, argc, argv, [&] { return shardstep::serve(flags); });
 }

@@ -29,7 +29,7 @@ bool is_for_coordinator(wire::Body type) {
   constexpr std::array kTypes = {
       Body::Commit,     Body::Report,      Body::Checkpoint, Body::Abort,         Body::Register,
       Body::WorkerLost, Body::PartialNorm, Body::Surveyed,   Body::Misplaced,     Body::Loaded,
-      Body::Saved,      Body::Halted,      Body::Ended,      Body::WantCheckpoint};
+      Body::Saved,      Body::Halted,      Body::Ended,      Body::WantCheckpoint, Body::Request, Body::GiveBack, Body::NextTurn, Body::Leave};
   return std::find(kTypes.begin(), kTypes.end(), type) != kTypes.end();
 }
 
@@ -38,10 +38,14 @@ Error shutdown_error(const JobSpec& spec, size_t shard) {
                                    job_label(spec), printable(spec.addresses[shard])));
 }
 
+UnavailableError still_running(const JobSpec& spec) {
+  return UnavailableError(job_label(spec) + " is running. Stop its workers first.");
+}
+
 const JobSpec& checked_spec(const std::unique_ptr<JobSpec>& spec, uint32_t rank) {
   expect(spec != nullptr, "a request describes no job");
   validate(*spec);
-  expect(rank < spec->world_size, "a rank is not below the world size");
+  expect(is_open(*spec) || rank < spec->world_size, "a rank is not below the world size");
   return *spec;
 }
 
@@ -105,7 +109,7 @@ void Node::on_attach(Peer from, const msg::Attach& request) {
 }
 
 void Node::on_open(Peer from, Epoch epoch, const msg::Open& request) {
-  const JobSpec& spec = checked_spec(request.spec, request.rank);
+  const JobSpec& spec = checked_spec(request.spec, request.seat);
   expect(request.shard < spec.server_ids.size() &&
              spec.server_ids[request.shard] == options_.server_id,
          "a worker opened a shard on the wrong server");
@@ -147,11 +151,15 @@ void Node::drop_older_runs(const Shard& newest) {
 void Node::on_delete(Peer from, const std::string& name) {
   for (const auto& [epoch, coordinator] : coordinators_) {
     if (coordinator->spec().name != name) continue;
-    if (!coordinator->stuck()) {
-      throw UnavailableError(job_label(coordinator->spec()) +
-                             " is running. Stop its workers first.");
+    if (!coordinator->stuck() && !coordinator->deserted()) {
+      throw still_running(coordinator->spec());
     }
     coordinator->abandon(DataError(job_label(coordinator->spec()) + " was deleted."));
+  }
+  for (const auto& [epoch, shard] : shards_) {
+    if (shard->spec().name != name || shard->finished()) continue;
+    if (shard->in_use()) throw still_running(shard->spec());
+    shard->abandon(DataError(job_label(shard->spec()) + " was deleted."));
   }
   delete_job(host_, from, name);
 }
@@ -161,7 +169,7 @@ std::unique_ptr<Shard> Node::make_shard(Epoch epoch, const msg::Open& request) {
   auto placement = std::make_shared<const Placement>(spec);
   uint64_t free = options_.memory_limit;
   for (const auto& [epoch, shard] : shards_) free -= shard->reserved_bytes();
-  if (const uint64_t needed = ShardStore::bytes_needed(spec, *placement, request.shard);
+  if (const uint64_t needed = SyncStore::bytes_needed(spec, *placement, request.shard);
       needed > free) {
     throw UnavailableError(fmt::format(
         "{} needs {} on server {}, which has {} free. Use more servers, or raise its --memory.",
@@ -231,7 +239,7 @@ void Node::shut_down(Time now) {
     if (!shard->started()) {
       shard->abandon(why);
     } else if (!shard->halted()) {
-      shard->abort(why);
+      shard->ask_to_stop(why);
     }
   }
   settle();

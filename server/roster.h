@@ -14,6 +14,8 @@ namespace shardstep {
 class Roster {
  public:
   explicit Roster(uint32_t seats) : size_(seats) {}
+  /// An open job never gives out a seat twice.
+  static Roster for_workers(const JobSpec& spec) { return Roster(is_open(spec) ? UINT32_MAX : spec.world_size); }
 
   /// Throws ProtocolError unless the seat exists and is free and the peer has no other.
   void seat(uint32_t seat, Peer peer) {
@@ -37,7 +39,6 @@ class Roster {
   }
 
   size_t seated() const { return seats_.size(); }
-  bool full() const { return seats_.size() == size_; }
   const std::map<uint32_t, Peer>& by_seat() const { return peers_; }
 
   std::vector<Peer> peers() const {

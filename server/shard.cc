@@ -3,58 +3,79 @@
 #include <fmt/format.h>
 
 #include "common/text.h"
+#include "server/decision.h"
 
 namespace shardstep {
 
 Shard::Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
              uint32_t index, Peer coordinator)
     : JobRole(host, epoch, std::move(job)),
-      share_{out().shared_spec(), std::move(placement), index},
-      coordinator_(coordinator),
-      reserved_bytes_(ShardStore::bytes_needed(spec(), *share_.placement, index)),
-      workers_(spec().world_size),
-      credit_owed_(spec().world_size),
-      store_(share_, *this),
-      archivist_(out(), share_, coordinator) {
+      parts_{out(), spec(), {out().shared_spec(), std::move(placement), index}, coordinator,
+             Roster::for_workers(spec()), [this](const std::function<void()>& work) { guarded(work); }},
+      reserved_bytes_(SyncStore::bytes_needed(spec(), *parts_.share.placement, index)),
+      rows_(parts_),
+      sync_(parts_, rows_, [this] { save_when_ready(); }),
+      archivist_(out(), parts_.share, coordinator) {
   out().note(fmt::format("holding shard {} of {}, with {} reserved", index, spec().addresses.size(),
                          format_bytes(reserved_bytes_)));
 }
 
 void Shard::open(Peer worker, const msg::Open& request) {
-  expect(
-      !started_ && request.shard == share_.shard && !first_difference(spec(), 0, *request.spec, 0),
-      "a worker opened a shard of another job");
-  workers_.seat(request.rank, worker);
-  out().send(coordinator_, msg::Register{.shard = share_.shard,
-                                         .workers = static_cast<uint32_t>(workers_.seated())});
+  if (halted_) return;  // The coordinator has told the worker why.
+  expect((!started_ || is_open(spec())) && request.shard == index() && !first_difference(spec(), 0, *request.spec, 0),
+         "a worker opened a shard of another job");
+  parts_.workers.seat(request.seat, worker);
+  guests_[request.seat] = {.identity = request.identity};
+  if (started_) return;
+  tell_coordinator(msg::Register{.shard = index(), .workers = static_cast<uint32_t>(parts_.workers.seated())});
 }
 
 std::vector<Peer> Shard::peers() const {
-  std::vector<Peer> peers = workers_.peers();
-  peers.push_back(coordinator_);
+  std::vector<Peer> peers = parts_.workers.peers();
+  peers.push_back(parts_.coordinator);
   return peers;
 }
 
 void Shard::on_message(Peer from, Message& message) {
-  if (from == coordinator_) {
+  if (from == parts_.coordinator) {
     on_coordinator_message(message);
-  } else if (const auto slot = workers_.seat_of(from); slot && !halted_) {
-    on_worker_message(from, *slot, message);
+  } else if (const auto seat = parts_.workers.seat_of(from); seat && started_ && !halted_) {
+    on_worker_message(*seat, message);
   }
+}
+
+void Shard::on_worker_message(uint32_t seat, Message& message) {
+  if (spec().mode == Mode::Async && !async_ && sync_.created()) {
+    async_.emplace(parts_, rows_, sync_.take_contents());
+  }
+  if (const auto* lookup = message.as<msg::Lookup>()) return rows_.look_up(seat, *lookup, message.payload());
+  const auto* fetch = message.as<msg::Fetch>();
+  expect(fetch == nullptr || fetch->array < static_cast<int>(kStateArrays), "a fetch names an unknown state array");
+  Guest& guest = guests_.at(seat);
+  if (message.as<msg::Push>() != nullptr) {
+    // Credit comes back on arrival. If a chunk held it until it was stepped, a worker could run
+    // out before its last chunk, and the step would never come.
+    guest.credit_owed += message.payload().size();
+    if (guest.credit_owed >= credit_window(spec()) / 4) {
+      parts_.tell(seat, msg::Credit{.bytes = std::exchange(guest.credit_owed, 0)});
+    }
+  }
+  store().on_worker_message(seat, guest.identity, message);
 }
 
 void Shard::on_coordinator_message(Message& message) {
   if (auto* decision = message.as<msg::Decision>()) {
-    if (!halted_) store_.on_decision(std::move(*decision));
+    expect(!async_, "a decision came for an asynchronous job");
+    if (!halted_) sync_.on_decision(std::move(*decision));
   } else if (const auto* norm = message.as<msg::Norm>()) {
-    if (!halted_) store_.on_norm(*norm);
+    if (!halted_) sync_.on_norm(*norm);
   } else if (message.as<msg::Halt>() != nullptr) {
     halt();
   } else if (message.as<msg::End>() != nullptr) {
-    out().send(coordinator_, msg::Ended{});
+    tell_coordinator(msg::Ended{});
     leave();
   } else if (const auto* failure = message.as<msg::Failure>()) {
-    if (share_.shard != 0) out().log(error_from_peer(failure->code, failure->text));
+    if (index() != 0) out().log(error_from_peer(failure->code, failure->text));
     leave();
   } else {
     expect(on_checkpoint_message(message), "a coordinator sent a message that is not for a shard");
@@ -66,15 +87,21 @@ bool Shard::on_checkpoint_message(Message& message) {
     started_ = true;
     archivist_.survey();
   } else if (const auto* load = message.as<msg::Load>()) {
-    archivist_.load(*load);
+    archivist_.load(*load, rows_.make_engine());
   } else if (const auto* move = message.as<msg::Move>()) {
     archivist_.add(*move, message.payload());
   } else if (message.as<msg::Seal>() != nullptr) {
-    archivist_.seal([this](Contents contents) { store_.install(std::move(contents)); });
+    archivist_.seal([this](Restored restored) {
+      guarded([&] {
+        sync_.install(std::move(restored.contents), !restored.imported);
+        rows_.install(std::move(restored.rows));
+      });
+    });
   } else if (auto* save = message.as<msg::Save>()) {
     expect(!pending_save_ && save->name && save->progress &&
-               (store_.contents(save->version) != nullptr || save->version > store_.version()),
+               (store().contents(save->version) != nullptr || save->version > store().version()),
            "a version that is gone is to be saved");
+    if (save->index) check_state(spec(), 0, save->index.get());
     pending_save_ = std::move(*save);
     save_when_ready();
   } else if (const auto* mark = message.as<msg::Mark>()) {
@@ -87,95 +114,71 @@ bool Shard::on_checkpoint_message(Message& message) {
 
 void Shard::save_when_ready() {
   if (!pending_save_) return;
-  if (const Contents* contents = store_.contents(pending_save_->version)) {
-    archivist_.save(*pending_save_, *contents);
-    pending_save_.reset();
-  }
+  const msg::Save request = *pending_save_;
+  const Contents* contents = store().contents(request.version);
+  if (contents == nullptr) return;
+  pending_save_.reset();
+  rows_.snapshot(sync_.is_restore_point(request.version),
+                 [this, request, contents = *contents](std::shared_ptr<RowSnapshot> rows) mutable {
+                   archivist_.save(request, std::move(contents), std::move(rows));
+                 });
 }
 
 void Shard::halt() {
   halted_ = true;
-  workers_ = Roster(0);
   if (std::exchange(pending_save_, std::nullopt)) {
-    out().send(coordinator_, msg::Saved{.error = "the step was not finished."});
+    tell_coordinator(msg::Saved{.error = "the step was not finished."});
   }
-  out().send(coordinator_, msg::Halted{.version = store_.version()});
-}
-
-void Shard::on_worker_message(Peer from, uint32_t slot, Message& message) {
-  if (const auto* push = message.as<msg::Push>()) {
-    // Credit comes back on arrival. If a chunk held it until it was stepped, a worker could run
-    // out before its last chunk, and the step would never come.
-    credit_owed_[slot] += message.payload().size();
-    if (credit_owed_[slot] >= credit_window(spec()) / 4) {
-      out().send(from, msg::Credit{.bytes = std::exchange(credit_owed_[slot], 0)});
-    }
-    store_.on_push(slot, *push, message.payload());
-  } else if (const auto* fetch = message.as<msg::Fetch>()) {
-    out().send(from, store_.fetch(slot, *fetch));
-  } else {
-    expect(false, "a worker sent a message that is not for a shard");
-  }
+  tell_coordinator(msg::Halted{.version = store().version()});
 }
 
 void Shard::on_task_done(ChunkTask task) {
+  guarded([&] { store().on_task_done(std::move(task)); });
+}
+
+void Shard::guarded(const std::function<void()>& work) {
   try {
-    if (!halted_) store_.on_task_done(std::move(task));
+    if (!halted_) work();
   } catch (const Error& error) {
     halted_ = true;
-    abort({error.code(),
-           out().labelled(fmt::format("server {} gave up: {}", address(), error.what()))});
+    abort({error.code(), out().labelled(fmt::format("server {} gave up: {}", address(), error.what()))});
   }
 }
 
 void Shard::on_peer_lost(Peer peer, const std::string& what) {
-  if (peer == coordinator_) {
-    abandon(PeerLostError(
-        out().labelled(fmt::format("server {} reports that the coordinator at {} {}", address(),
-                                   printable(spec().addresses[0]), what))));
-  } else if (const auto slot = workers_.seat_of(peer)) {
-    workers_.vacate(*slot);
-    out().send(coordinator_, msg::WorkerLost{.rank = *slot, .text = what});
+  if (peer == parts_.coordinator) {
+    abandon(PeerLostError(out().labelled(fmt::format("server {} reports that the coordinator at {} {}",
+                                                     address(), printable(spec().addresses[0]), what))));
+  } else if (const auto seat = parts_.workers.seat_of(peer)) {
+    parts_.workers.vacate(*seat);
+    guests_.erase(*seat);
+    store().on_worker_gone(*seat);
+    rows_.forget(*seat);
+    tell_coordinator(msg::WorkerLost{.rank = *seat, .text = what});
     // The coordinator may be out of reach, and there is nothing to save yet.
-    if (!started_ && workers_.seated() == 0) {
+    if (!started_ && parts_.workers.seated() == 0) {
       abandon(PeerLostError(out().labelled("every worker has left.")));
     }
   }
 }
 
-void Shard::abort(const Error& error) {
-  if (share_.shard != 0) out().log(error);
-  out().send(coordinator_, msg::Abort{.code = error.exit_code(), .text = error.what()});
+void Shard::abort(const Error& error, bool can_go_on) {
+  if (index() != 0) out().log(error);
+  tell_coordinator(msg::Abort{.code = error.exit_code(), .text = error.what(), .between_rounds = can_go_on});
 }
 
 void Shard::abandon(const Error& error) {
   abort(error);
-  // So that the coordinator does not wait for it to save.
-  out().send(coordinator_, msg::Ended{});
+  tell_coordinator(msg::Ended{});  // So that the coordinator does not wait for it to save.
   leave();
 }
 
 void Shard::leave() {
-  if (coordinator_ != kLocalCoordinator) out().host().effects.hangups.push_back(coordinator_);
+  if (parts_.coordinator != kLocalCoordinator) out().host().effects.hangups.push_back(parts_.coordinator);
+  rows_.close();
   set_finished();
 }
 
-std::string Shard::address() const { return printable(spec().addresses[share_.shard]); }
-
-void Shard::run(ChunkTask task) {
-  task.epoch = epoch();
-  out().host().effects.tasks.push_back(std::move(task));
-}
-
-void Shard::send_to_slot(uint32_t slot, const msg::Data& data, const Bytes& payload) {
-  if (const auto worker = workers_.at(slot)) out().send(*worker, data, payload);
-}
-
-void Shard::report(msg::PartialNorm norm) { out().send(coordinator_, std::move(norm)); }
-
-void Shard::finish(const msg::Done& done) {
-  for (const Peer worker : workers_.peers()) out().send(worker, done);
-  save_when_ready();
-}
+std::string Shard::address() const { return printable(spec().addresses[index()]); }
 
 }  // namespace shardstep

@@ -1,20 +1,21 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "server/archivist.h"
+#include "server/async_store.h"
 #include "server/job_role.h"
-#include "server/roster.h"
-#include "server/shard_store.h"
+#include "server/sync_store.h"
 
 namespace shardstep {
 
 /// One server's share of a job, as a state machine: its workers, their credit, and its link to
 /// the coordinator. It reports trouble to the coordinator, which alone tells the workers, so that
 /// all of them hear the same first cause.
-class Shard final : public JobRole, private ShardStore::Listener {
+class Shard final : public JobRole {
  public:
   Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
         uint32_t index, Peer coordinator);
@@ -22,16 +23,17 @@ class Shard final : public JobRole, private ShardStore::Listener {
   /// Adds a worker. Throws if it does not belong here.
   void open(Peer worker, const msg::Open& request);
   void on_task_done(ChunkTask task);
-  void want_checkpoint() const { out().send(coordinator_, msg::WantCheckpoint{}); }
-  /// Asks the coordinator to end the run. What the shard holds stays, to be saved.
-  void abort(const Error& error);
+  void want_checkpoint() const { tell_coordinator(msg::WantCheckpoint{}); }
+  /// Asks the coordinator to end the run at a step that can be saved.
+  void ask_to_stop(const Error& why) { abort(why, true); }
   /// Gives up the job at once.
   void abandon(const Error& error);
 
-  /// Whether the coordinator has turned to it, as it does once every worker is there.
+  /// Whether the coordinator has turned to it, as it does once the first workers are there.
   bool started() const { return started_; }
   bool halted() const { return halted_; }
-  uint32_t index() const { return share_.shard; }
+  bool in_use() const { return !halted_ && parts_.workers.seated() > 0; }
+  uint32_t index() const { return parts_.share.shard; }
   uint64_t reserved_bytes() const { return reserved_bytes_; }
 
   std::vector<Peer> peers() const override;
@@ -39,29 +41,39 @@ class Shard final : public JobRole, private ShardStore::Listener {
   void on_peer_lost(Peer peer, const std::string& what) override;
 
  private:
+  struct Guest {
+    uint64_t identity = 0;
+    /// Bytes that have arrived and whose credit has not gone back yet.
+    uint64_t credit_owed = 0;
+  };
+
   void on_coordinator_message(Message& message);
   /// Returns false if the message is about something else.
   bool on_checkpoint_message(Message& message);
-  void on_worker_message(Peer from, uint32_t slot, Message& message);
+  void on_worker_message(uint32_t seat, Message& message);
+  void guarded(const std::function<void()>& work);
   void save_when_ready();
+  void abort(const Error& error, bool can_go_on = false);
   void halt();
-  std::string address() const;
   void leave();
+  Store& store() { return async_ ? static_cast<Store&>(*async_) : sync_; }
+  std::string address() const;
 
-  void run(ChunkTask task) override;
-  void send_to_slot(uint32_t slot, const msg::Data& data, const Bytes& payload) override;
-  void report(msg::PartialNorm norm) override;
-  void finish(const msg::Done& done) override;
+  template <typename Body>
+  void tell_coordinator(Body body) const {
+    out().send(parts_.coordinator, std::move(body));
+  }
 
-  Share share_;
-  Peer coordinator_;
+  ShardParts parts_;
   uint64_t reserved_bytes_;
-  Roster workers_;
+  /// By seat.
+  std::map<uint32_t, Guest> guests_;
   bool started_ = false;
   bool halted_ = false;
-  /// Per slot: bytes that have arrived and whose credit has not gone back yet.
-  std::vector<uint64_t> credit_owed_;
-  ShardStore store_;
+  RowStore rows_;
+  SyncStore sync_;
+  /// Takes over from `sync_` once an asynchronous job has been created.
+  std::optional<AsyncStore> async_;
   Archivist archivist_;
   /// For the version that the present round is making.
   std::optional<msg::Save> pending_save_;

@@ -59,6 +59,7 @@ void fields(Is<Progress> auto& progress, auto field) {
   field("group_of", progress.group_of);
   field("scheduled", progress.scheduled);
   field("states", progress.states);
+  field("skipped", progress.skipped);
 }
 
 void fields(Is<PartHeader> auto& header, auto field) {

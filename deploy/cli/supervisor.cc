@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -56,71 +57,84 @@ std::string cores_for_each(unsigned processes) {
   return std::to_string(std::max(1U, usable_cores() / processes));
 }
 
-bool any_running(const std::deque<Child>& children) {
-  return std::any_of(children.begin(), children.end(), [](auto& child) { return child.running(); });
+/// These would only happen again.
+bool is_permanent(int exit_code) {
+  const auto code = static_cast<ExitCode>(exit_code);
+  return code == ExitCode::kUsage || code == ExitCode::kBadData || code == ExitCode::kProtocol ||
+         code == ExitCode::kMismatch;
 }
 
 }  // namespace
 
 void announce(std::string_view text) { write_line(STDERR_FILENO, "shardstep", text); }
 
+Supervisor::Supervisor(RunPlan plan, const SignalQueue& signals)
+    : plan_(std::move(plan)), signals_(signals), addresses_(plan_.servers) {
+  for (unsigned i = 0; i < plan_.servers; ++i) posts_.push_back({true, i});
+  for (unsigned i = 0; i < plan_.workers; ++i) posts_.push_back({false, i});
+}
+
 int Supervisor::run(int lifeline) {
   next_start_report_ = Clock::now() + kStartReports;
-  start_servers();
-  while (!abandoned_ && (any_running(servers_) || any_running(workers_))) {
+  for (unsigned i = 0; i < plan_.servers; ++i) start(posts_[i]);
+  while (!abandoned_ && std::any_of(posts_.begin(), posts_.end(), std::mem_fn(&Post::running))) {
     wait_for_activity(lifeline);
-    for (Child* child : children()) child->read_output();
+    for (const Post& post : posts_) {
+      if (post.child) post.child->read_output();
+    }
     while (const auto signal = signals_.take()) on_signal(*signal);
     advance();
   }
-  return failure_.value_or(0);
+  return failure_.value_or(has_finisher_ ? 0 : casualty_.value_or(0));
 }
 
-void Supervisor::start_servers() {
-  addresses_.resize(plan_.servers);
-  for (unsigned i = 0; i < plan_.servers; ++i) {
-    const std::string label = fmt::format("server {}", i);
-    const std::vector<std::string> command = {
-        beside_this_program("shardstep-server"), "--listen=127.0.0.1:0",
-        "--data-dir=" + server_dir(plan_.data_dir, i).string(),
-        "--threads=" + cores_for_each(plan_.servers)};
-    servers_.emplace_back(label, command, Environment(), [=, this](int, std::string_view line) {
-      constexpr std::string_view kReady = "listening on ";
-      if (line.starts_with(kReady)) addresses_[i] = line.substr(kReady.size());
-      write_line(STDERR_FILENO, label, line);
-    });
-  }
+void Supervisor::start(Post& post) { post.is_server ? start_server(post) : start_worker(post); }
+
+void Supervisor::start_server(Post& post) {
+  const std::string label = fmt::format("server {}", post.number);
+  std::string& address = addresses_[post.number];
+  std::vector<std::string> command = {beside_this_program("shardstep-server"),
+                                      "--listen=" + (address.empty() ? "127.0.0.1:0" : address),
+                                      "--data-dir=" + server_dir(plan_.data_dir, post.number).string(),
+                                      "--threads=" + cores_for_each(plan_.servers)};
+  if (plan_.table_memory) command.push_back("--table-memory=" + *plan_.table_memory);
+  post.child = std::make_unique<Child>(label, command, Environment(), [label, &address](int, std::string_view line) {
+    constexpr std::string_view kReady = "listening on ";
+    if (line.starts_with(kReady)) address = line.substr(kReady.size());
+    write_line(STDERR_FILENO, label, line);
+  });
 }
 
-void Supervisor::start_workers() {
-  Environment shared = {{"SHARDSTEP_SERVERS", fmt::to_string(fmt::join(addresses_, ","))},
-                        {"SHARDSTEP_JOB", plan_.job},
-                        {"WORLD_SIZE", std::to_string(plan_.workers)},
-                        {"LOCAL_WORLD_SIZE", std::to_string(plan_.workers)},
-                        {"MASTER_ADDR", "127.0.0.1"},
-                        {"MASTER_PORT", std::to_string(free_port())},
-                        {"PYTHONUNBUFFERED", "1"}};
-  if (!environment("OMP_NUM_THREADS")) shared["OMP_NUM_THREADS"] = cores_for_each(plan_.workers);
-  if (plan_.checkpoint_every) {
-    shared["SHARDSTEP_CHECKPOINT_EVERY"] = std::to_string(*plan_.checkpoint_every);
-  }
+void Supervisor::start_worker(Post& post) {
+  Environment variables = {{"SHARDSTEP_SERVERS", fmt::to_string(fmt::join(addresses_, ","))},
+                           {"SHARDSTEP_JOB", plan_.job},
+                           {"RANK", std::to_string(post.number)},
+                           {"LOCAL_RANK", std::to_string(post.number)},
+                           {"WORLD_SIZE", std::to_string(plan_.workers)},
+                           {"LOCAL_WORLD_SIZE", std::to_string(plan_.workers)},
+                           {"MASTER_ADDR", "127.0.0.1"},
+                           {"MASTER_PORT", std::to_string(master_port_)},
+                           {"PYTHONUNBUFFERED", "1"}};
+  if (!environment("OMP_NUM_THREADS")) variables["OMP_NUM_THREADS"] = cores_for_each(plan_.workers);
+  const auto pass = [&](const char* name, const auto& value) {
+    if (value) variables[name] = fmt::to_string(*value);
+  };
+  pass("SHARDSTEP_CHECKPOINT_EVERY", plan_.checkpoint_every);
+  pass("SHARDSTEP_SLOTS", plan_.slots);
+  pass("SHARDSTEP_MODE", plan_.mode);
   std::vector<std::string> command = plan_.command;
   command[0] = beside_this_program(command[0]);
-  for (unsigned rank = 0; rank < plan_.workers; ++rank) {
-    shared["RANK"] = shared["LOCAL_RANK"] = std::to_string(rank);
-    const std::string label = fmt::format("worker {}", rank);
-    workers_.emplace_back(label, command, shared, [label](int stream, std::string_view line) {
-      write_line(stream, label, line);
-    });
-  }
+  const std::string label = fmt::format("worker {}", post.number);
+  post.child = std::make_unique<Child>(label, command, variables,
+                                       [label](int stream, std::string_view line) { write_line(stream, label, line); });
 }
 
 void Supervisor::wait_for_activity(int lifeline) {
   std::vector<pollfd> items = {{lifeline, POLLIN}, {signals_.fd(), POLLIN}};
-  for (const Child* child : children()) {
-    for (const int fd : child->fds()) items.push_back({fd, POLLIN});
+  for (const Post& post : posts_) {
+    for (const int fd : post.child ? post.child->fds() : std::vector<int>()) items.push_back({fd, POLLIN});
   }
-  const bool has_timer = deadline_ || workers_.empty();
+  const bool has_timer = deadline_ || master_port_ == 0;
   poll(items.data(), items.size(), has_timer ? 100 : -1);
   abandoned_ = items[0].revents != 0;
 }
@@ -129,8 +143,8 @@ void Supervisor::on_signal(int signal) {
   if (signal == SIGCHLD) return reap();
   if (signal == SIGUSR1) {
     // Every job has a shard on the first server.
-    if (!workers_.empty()) servers_.front().signal(signal);
-    for (const Child& worker : workers_) worker.signal_if_handled(signal);
+    if (master_port_ != 0) posts_.front().child->signal(signal);
+    for (const Child* worker : running(false)) worker->signal_if_handled(signal);
     return;
   }
   if (signal != SIGUSR2) {
@@ -140,32 +154,44 @@ void Supervisor::on_signal(int signal) {
     fail(128 + signal, kTimeToStop);
     next_signal_ = SIGKILL;
   }
-  for (const Child& worker : workers_) worker.signal(signal);
+  for (const Child* worker : running(false)) worker->signal(signal);
 }
 
 void Supervisor::reap() {
   int status = 0;
   for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-    for (auto* group : {&servers_, &workers_}) {
-      for (Child& child : *group) {
-        if (child.running() && child.pid() == pid) on_exit(child, group == &servers_, status);
-      }
+    for (Post& post : posts_) {
+      if (post.running() && post.child->pid() == pid) on_exit(post, status);
     }
   }
 }
 
-void Supervisor::on_exit(Child& child, bool is_server, int status) {
+void Supervisor::on_exit(Post& post, int status) {
+  Child& child = *post.child;
+  const pid_t group = child.pid();
   child.set_exited();
   child.finish_output();
   const int code = exit_code_of(status);
-  if (is_server ? stopping_servers_ : code == 0) return;
+  has_finisher_ = has_finisher_ || (!post.is_server && code == 0);
+  if (post.is_server ? stopping_servers_ && (code == 0 || code == 128 + SIGTERM) : code == 0) return;
   announce(WIFSIGNALED(status) ? fmt::format("{} was killed by signal {} ({})", child.label(),
                                              WTERMSIG(status), strsignal(WTERMSIG(status)))
                                : fmt::format("{} exited with code {}", child.label(), code));
+  if (!failure_ && !stopping_servers_ && !is_permanent(code)) {
+    if (post.restarts < plan_.max_restarts) {
+      announce(fmt::format("restarting {}, for time {} of {}", child.label(), ++post.restarts, plan_.max_restarts));
+      kill(-group, SIGKILL);  // Whatever it has left behind.
+      return start(post);
+    }
+    if (!post.is_server && plan_.is_open()) {
+      casualty_ = code;
+      return;
+    }
+  }
   // Those who lose a peer exit with "run me again", and may do so before that peer has exited.
   constexpr int kRunAgain = static_cast<int>(ExitCode::kRunAgain);
   if (failure_ == kRunAgain && code != 0 && next_signal_ == SIGTERM) failure_ = code;
-  fail(code == 0 ? kRunAgain : code, kTimeToReport);
+  fail(code == 0 ? kRunAgain : code, stopping_servers_ ? kTimeToStop : kTimeToReport);
 }
 
 void Supervisor::fail(int code, Duration grace) {
@@ -176,36 +202,38 @@ void Supervisor::fail(int code, Duration grace) {
 
 void Supervisor::advance() {
   const Time now = Clock::now();
-  if (workers_.empty() && !failure_) {
+  if (master_port_ == 0 && !failure_) {
     const auto late = std::find(addresses_.begin(), addresses_.end(), "");
-    if (late == addresses_.end()) return start_workers();
-    if (now >= next_start_report_) {
+    if (late == addresses_.end()) {
+      master_port_ = free_port();
+      for (size_t i = plan_.servers; i < posts_.size(); ++i) start(posts_[i]);
+    } else if (now >= next_start_report_) {
       announce(fmt::format("waiting for server {} to listen", late - addresses_.begin()));
       next_start_report_ = now + kStartReports;
     }
     return;
   }
-  if (!any_running(workers_) && !stopping_servers_) {
+  if (running(false).empty() && !stopping_servers_) {
     stopping_servers_ = true;
-    for (const Child& server : servers_) server.signal(SIGTERM);
+    for (const Child* server : running(true)) server->signal(SIGTERM);
     next_signal_ = SIGKILL;
     deadline_ = now + kTimeToStop;
   }
   if (!deadline_ || now < *deadline_) return;
-  for (const Child& child : stopping_servers_ ? servers_ : workers_) {
-    if (!child.running()) continue;
-    announce(fmt::format("sending SIG{} to {}", sigabbrev_np(next_signal_), child.label()));
-    child.signal(next_signal_);
+  for (const Child* child : running(stopping_servers_)) {
+    announce(fmt::format("sending SIG{} to {}", sigabbrev_np(next_signal_), child->label()));
+    child->signal(next_signal_);
   }
   next_signal_ = SIGKILL;
   deadline_ = now + kTimeToStop;
 }
 
-std::vector<Child*> Supervisor::children() {
-  std::vector<Child*> all;
-  for (Child& server : servers_) all.push_back(&server);
-  for (Child& worker : workers_) all.push_back(&worker);
-  return all;
+std::vector<Child*> Supervisor::running(bool servers) const {
+  std::vector<Child*> children;
+  for (const Post& post : posts_) {
+    if (post.is_server == servers && post.running()) children.push_back(post.child.get());
+  }
+  return children;
 }
 
 }  // namespace shardstep

@@ -4,31 +4,41 @@
 
 #include <fmt/format.h>
 
-#include "server/coordinator/fixed_rounds.h"
+#include "server/coordinator/async_rounds.h"
+#include "server/coordinator/elastic_rounds.h"
 
 namespace shardstep {
+namespace {
+
+/// How long a server that is shutting down waits for the workers' next call, if only that can tell
+/// it their registered state.
+constexpr std::chrono::seconds kTimeToTellState(10);
+
+}  // namespace
 
 Coordinator::Coordinator(Host& host, Epoch epoch, const msg::Attach& first)
     : JobRole(host, epoch, *first.spec),
       crew_(out()),
-      first_rank_(first.rank),
-      first_groups_(first.groups),
-      restorer_(crew_) {}
+      first_(first),
+      restorer_(crew_) {
+  first_.spec.reset();
+}
 
 // ---- Admission ----
 
 std::optional<std::string> Coordinator::objection_to(const msg::Attach& request) const {
+  if (is_open(spec())) return first_difference(spec(), first_.rank, *request.spec, request.rank);
   if (phase_ != Phase::kGathering) {
     return fmt::format(
         "it is already running with {} workers, so rank {} is taken. Give this run another job "
         "name, or wait for that one to end.",
         spec().world_size, request.rank);
   }
-  if (auto difference = first_difference(spec(), first_rank_, *request.spec, request.rank)) {
+  if (auto difference = first_difference(spec(), first_.rank, *request.spec, request.rank)) {
     return difference;
   }
   if (request.spec->resume != spec().resume) {
-    return fmt::format("resume is not the same on ranks {} and {}.", first_rank_, request.rank);
+    return fmt::format("resume is not the same on ranks {} and {}.", first_.rank, request.rank);
   }
   if (crew_.workers.at(request.rank)) {
     return fmt::format(
@@ -46,18 +56,26 @@ void Coordinator::attach(Peer worker, const msg::Attach& request) {
   }
   if (const auto objection = objection_to(request)) {
     const std::string text = out().labelled(*objection);
-    if (phase_ == Phase::kGathering) abandon(MismatchError(text));
+    if (phase_ == Phase::kGathering && !is_open(spec())) abandon(MismatchError(text));
     throw MismatchError(text);
   }
-  crew_.workers.seat(request.rank, worker);
-  out().send(worker, msg::Admitted{});
+  if (open_rounds_) return open_rounds_->admit(worker, request);
+  if (is_open(spec()) && crew_.workers.seated() > 0) {
+    return out().send(worker, msg::Busy{.why = "another worker is creating or restoring it"});
+  }
+  const uint32_t seat = is_open(spec()) ? 0 : request.rank;
+  crew_.workers.seat(seat, worker);
+  out().send(worker, msg::Admitted{.seat = seat});
 }
 
 void Coordinator::on_register(Peer from, const msg::Register& request) {
-  expect(phase_ == Phase::kGathering, "a shard registered with a job that has started");
+  if (phase_ != Phase::kGathering) {
+    // A server that has been restarted, and that a worker has found before this one missed it.
+    return out().send(from, to_failure(PeerLostError(out().labelled("it has started without this server."))));
+  }
   if (crew_.shards.seat_of(from) != request.shard) crew_.shards.seat(request.shard, from);
-  if (request.workers == spec().world_size) ready_shards_.insert(request.shard);
-  if (!crew_.workers.full() || ready_shards_.size() < crew_.shard_count()) return;
+  if (request.workers == crew_.founders()) ready_shards_.insert(request.shard);
+  if (crew_.workers.seated() < crew_.founders() || ready_shards_.size() < crew_.shard_count()) return;
   phase_ = Phase::kRestoring;
   restorer_.start();
 }
@@ -65,12 +83,14 @@ void Coordinator::on_register(Peer from, const msg::Register& request) {
 void Coordinator::start(const Heritage& heritage) {
   phase_ = Phase::kRunning;
   keeper_ = std::make_unique<Keeper>(crew_, heritage);
-  rounds_ = std::make_unique<FixedRounds>(crew_, *keeper_, first_groups_);
+  origin_ = heritage.origin;
+  fixed_rounds_ = std::make_unique<FixedRounds>(crew_, *keeper_, first_.groups);
+  if (is_open(spec()) && keeper_->created()) open_up();
   out().note(fmt::format(
-      "{}, with world size {}, {} tensors and {}",
+      "{}: {}, with {} slots, {} tensors and {}",
       heritage.origin == Origin::Resumed ? fmt::format("resumed at step {}", keeper_->steps())
                                          : "started",
-      spec().world_size, spec().tensors.size(), EnumNameOptimizerKind(spec().optimizer)));
+      mode_name(spec().mode), spec().world_size, spec().tensors.size(), EnumNameOptimizerKind(spec().optimizer)));
 
   msg::Started started;
   started.origin = heritage.origin;
@@ -81,6 +101,14 @@ void Coordinator::start(const Heritage& heritage) {
       if (state.rank == rank) started.progress->states.push_back(state);
     }
     out().send(peer, started);
+  }
+}
+
+void Coordinator::open_up() {
+  if (spec().mode == Mode::Async) {
+    open_rounds_ = std::make_unique<AsyncRounds>(crew_, *keeper_, first_, origin_);
+  } else {
+    open_rounds_ = std::make_unique<ElasticRounds>(crew_, *keeper_, first_, origin_, fixed_rounds_->round());
   }
 }
 
@@ -104,7 +132,12 @@ void Coordinator::on_message(Peer from, Message& message) {
 }
 
 void Coordinator::on_worker_message(uint32_t rank, Message& message) {
-  if (phase_ == Phase::kRunning) return rounds_->on_worker_message(rank, message);
+  if (phase_ == Phase::kRunning) {
+    // The first worker asks for a turn once every shard has finished creating the job.
+    const bool wants_turn = message.as<msg::Request>() != nullptr || message.as<msg::NextTurn>() != nullptr;
+    if (wants_turn && is_open(spec()) && !open_rounds_ && keeper_->created()) open_up();
+    return rounds().on_worker_message(rank, message);
+  }
   const auto* abort = message.as<msg::Abort>();
   expect(abort != nullptr || phase_ > Phase::kRunning, "a worker's message is out of turn");
   if (abort != nullptr) crew_.fail(error_from_peer(abort->code, abort->text));
@@ -114,7 +147,8 @@ void Coordinator::on_shard_message(uint32_t shard, Message& message) {
   if (const auto* lost = message.as<msg::WorkerLost>()) {
     on_worker_lost(lost->rank, printable(lost->text));
   } else if (const auto* abort = message.as<msg::Abort>()) {
-    crew_.fail(error_from_peer(abort->code, abort->text));
+    const Error why = error_from_peer(abort->code, abort->text);
+    abort->between_rounds ? stop(why) : crew_.fail(why);
   } else if (message.as<msg::WantCheckpoint>() != nullptr) {
     if (phase_ == Phase::kRunning) keeper_->request();
   } else if (phase_ <= Phase::kRestoring) {
@@ -130,7 +164,7 @@ void Coordinator::on_shard_message(uint32_t shard, Message& message) {
     }
     crew_.shards.vacate(shard);
   } else if (phase_ == Phase::kRunning) {
-    rounds_->on_shard_message(shard, message);
+    rounds().on_shard_message(shard, message);
   }
 }
 
@@ -149,6 +183,7 @@ void Coordinator::on_peer_lost(Peer peer, const std::string& what) {
 
 void Coordinator::on_worker_lost(uint32_t rank, const std::string& what) {
   if (!crew_.workers.at(rank)) return;
+  if (phase_ == Phase::kRunning) return rounds().on_worker_lost(rank, what);
   crew_.fail_with<PeerLostError>(fmt::format("{}, rank {} {}", when(), rank, what));
   if (phase_ > Phase::kRunning) crew_.workers.vacate(rank);
 }
@@ -159,7 +194,12 @@ void Coordinator::on_tick() {
 }
 
 void Coordinator::stop(const Error& why) {
-  crew_.fail(why);
+  if (phase_ != Phase::kRunning || open_rounds_ || !fixed_rounds_->withholds_state()) {
+    crew_.fail(why);
+  } else if (!stopping_) {
+    stopping_ = {why, out().now() + kTimeToTellState};
+    keeper_->request();
+  }
   advance();
 }
 
@@ -172,8 +212,9 @@ void Coordinator::advance() {
     if (const Heritage* heritage = restorer_.result()) start(*heritage);
   }
   if (phase_ == Phase::kRunning) {
-    if (!crew_.failure) rounds_->advance();
-    if (!crew_.failure && !rounds_->closed()) return;
+    if (!crew_.failure) rounds().advance();
+    if (stopping_ && (!keeper_->holds_back() || out().now() >= stopping_->second)) crew_.fail(stopping_->first);
+    if (!crew_.failure && !rounds().closed()) return;
     if (crew_.failure) dismiss_workers(*crew_.failure);
     phase_ = Phase::kHalting;
     crew_.tell_all(crew_.shards, msg::Halt{});
@@ -194,7 +235,7 @@ void Coordinator::advance() {
   }
   if (phase_ == Phase::kEnding && crew_.shards.seated() == 0) {
     out().note(
-        fmt::format("{} after {} steps", rounds_->closed() ? "closed" : "idle", keeper_->steps()));
+        fmt::format("{} after {} steps", rounds().closed() ? "closed" : "idle", keeper_->steps()));
     crew_.tell_all(crew_.workers, msg::Closed{});
     set_finished();
   }
@@ -221,14 +262,15 @@ msg::Heartbeat Coordinator::heartbeat() const {
     case Phase::kRestoring:
       return {.waiting_for = restorer_.waiting_for(), .restoring = true};
     case Phase::kRunning:
-      return {.waiting_for = rounds_->waiting_for()};
+      return {.waiting_for = rounds().waiting_for()};
     default:
       return {.waiting_for = keeper_->waiting_for()};
   }
 }
 
 std::string Coordinator::waiting_for_start() const {
-  if (const auto missing = crew_.workers.empty_seats(); !missing.empty()) {
+  if (crew_.workers.seated() < crew_.founders()) {
+    const auto missing = crew_.workers.empty_seats();
     return fmt::format("{} of {} {} not reached {}", list_ranks(missing), spec().world_size,
                        missing.size() == 1 ? "has" : "have", printable(spec().addresses[0]));
   }

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "server/coordinator/keeper.h"
+#include "server/coordinator/fixed_rounds.h"
+#include "server/coordinator/open_rounds.h"
 #include "server/coordinator/restorer.h"
-#include "server/coordinator/rounds.h"
 #include "server/job_role.h"
 
 namespace shardstep {
@@ -28,6 +28,8 @@ class Coordinator final : public JobRole {
   void stop(const Error& why);
   /// Whether the run is over but for a checkpoint that fails.
   bool stuck() const { return phase_ == Phase::kSaving && !keeper_->error().empty(); }
+  /// Whether it is an open job that waits for a worker.
+  bool deserted() const { return open_rounds_ && phase_ == Phase::kRunning && crew_.workers.seated() == 0; }
   /// Ends the run without saving.
   void abandon(const Error& why);
 
@@ -48,20 +50,29 @@ class Coordinator final : public JobRole {
   /// Moves on through the phases as far as it can.
   void advance();
   void start(const Heritage& heritage);
+  void open_up();
+  Rounds& rounds() const {
+    return open_rounds_ ? static_cast<Rounds&>(*open_rounds_) : *fixed_rounds_;
+  }
   void dismiss_workers(const Error& why);
   std::string waiting_for_start() const;
   std::string when() const;
 
   Crew crew_;
-  uint32_t first_rank_;
-  std::vector<Hyperparameters> first_groups_;
+  /// Without its job.
+  msg::Attach first_;
   Phase phase_ = Phase::kGathering;
   /// The shards that every worker has opened.
   std::set<uint32_t> ready_shards_;
   Restorer restorer_;
   // From the start on.
   std::unique_ptr<Keeper> keeper_;
-  std::unique_ptr<Rounds> rounds_;
+  Origin origin_ = Origin::New;
+  std::unique_ptr<FixedRounds> fixed_rounds_;
+  /// Takes over once an open job has been created.
+  std::unique_ptr<OpenRounds> open_rounds_;
+  /// Why the run is to end once a checkpoint has begun, and when at the latest.
+  std::optional<std::pair<Error, Time>> stopping_;
   /// The newest version that each halted shard has whole.
   std::map<uint32_t, uint64_t> halted_;
 };

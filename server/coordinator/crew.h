@@ -16,10 +16,12 @@ struct Crew {
       : out(outbox),
         spec(outbox.spec()),
         placement(spec),
-        workers(spec.world_size),
+        workers(Roster::for_workers(spec)),
         shards(shard_count()) {}
 
   uint32_t shard_count() const { return static_cast<uint32_t>(spec.addresses.size()); }
+  /// How many workers the start needs. One alone creates or restores an open job.
+  uint32_t founders() const { return is_open(spec) ? 1 : spec.world_size; }
   std::string server(uint32_t shard) const { return "server " + printable(spec.addresses[shard]); }
 
   template <typename Body>

@@ -45,6 +45,7 @@ void FixedRounds::on_report(uint32_t rank, msg::Report* report) {
   if (report->round != round_) return;
   for (NamedState& state : report->states) state.rank = rank;
   stateful_ = stateful_ || report->withheld || !report->states.empty();
+  withholds_state_ = withholds_state_ || report->withheld;
   reports_[rank] = std::move(*report);
   asked_.erase(rank);
   has_new_reports_ = true;
@@ -62,10 +63,14 @@ void FixedRounds::on_abort(uint32_t rank, const msg::Abort& abort) {
   if (crew_.workers.seated() == 0) crew_.fail(*departure_);
 }
 
+void FixedRounds::on_worker_lost(uint32_t worker, const std::string& what) {
+  crew_.fail_with<PeerLostError>(fmt::format("at step {}, rank {} {}", keeper_.steps(), worker, what));
+}
+
 void FixedRounds::advance() {
   describe_version();
   keeper_.save_if_due();
-  if (commits_.size() < crew_.spec.world_size || keeper_.holds_back() || !asked_.empty()) return;
+  if (commits_.size() < crew_.founders() || keeper_.holds_back() || !asked_.empty()) return;
   try {
     decide_round();
   } catch (const MismatchError& error) {
@@ -78,8 +83,8 @@ void FixedRounds::advance() {
 // the script's next call. A rank that has made one is waiting in it, and its state stands still.
 void FixedRounds::describe_version() {
   if (reports_.empty()) return;
-  if (stateful_ && reports_.size() < crew_.spec.world_size) return keeper_.doubt_description();
-  const bool closing = commits_.size() == crew_.spec.world_size &&
+  if (stateful_ && reports_.size() < crew_.founders()) return keeper_.doubt_description();
+  const bool closing = commits_.size() == crew_.founders() &&
                        std::all_of(commits_.begin(), commits_.end(), [](const auto& entry) {
                          return entry.second.operation == Operation::Close;
                        });
@@ -136,7 +141,7 @@ void FixedRounds::decide_round() {
 
 std::string FixedRounds::waiting_for() const {
   std::vector<uint32_t> late;
-  for (uint32_t rank = 0; rank < crew_.spec.world_size; ++rank) {
+  for (uint32_t rank = 0; rank < crew_.founders(); ++rank) {
     if (!reports_.contains(rank)) late.push_back(rank);
   }
   if (reports_.empty() || late.empty() || (commits_.empty() && !stateful_)) {

@@ -12,6 +12,7 @@
 namespace shardstep {
 
 /// The rounds of a job whose every rank takes part in each: one commit from each makes a decision.
+/// An open job is created through them, by its first worker.
 class FixedRounds final : public Rounds {
  public:
   /// `first_groups` are the parameter groups as this run's script made them.
@@ -21,9 +22,13 @@ class FixedRounds final : public Rounds {
   void on_shard_message(uint32_t shard, Message& message) override {
     announcer_.on_shard_message(shard, message);
   }
+  void on_worker_lost(uint32_t worker, const std::string& what) override;
   void advance() override;
   bool closed() const override { return closed_; }
   std::string waiting_for() const override;
+  uint64_t round() const { return round_; }
+  /// Whether registered state is too large to come with every step.
+  bool withholds_state() const { return withholds_state_; }
 
  private:
   void on_commit(uint32_t rank, msg::Commit commit);
@@ -46,6 +51,7 @@ class FixedRounds final : public Rounds {
   bool has_new_reports_ = false;
   /// Whether any rank has registered state.
   bool stateful_ = false;
+  bool withholds_state_ = false;
 
   /// Why a rank left between rounds. It fails the job when another rank needs the next round.
   std::optional<Error> departure_;

@@ -1,8 +1,11 @@
 #include "server/coordinator/keeper.h"
 
+#include <algorithm>
 #include <bit>
 
 #include <fmt/format.h>
+
+#include "server/decision.h"
 
 namespace shardstep {
 namespace {
@@ -13,7 +16,9 @@ constexpr std::chrono::seconds kRetryInterval(2);
 }  // namespace
 
 Keeper::Keeper(Crew& crew, const Heritage& heritage)
-    : crew_(crew), saver_(crew, heritage), last_attempt_(crew.out.now()) {
+    : crew_(crew), saver_(crew, heritage), index_(heritage.index), last_attempt_(crew.out.now()) {
+  index_.steps.resize(crew.spec.tensors.size());
+  index_.arrays.resize(crew.spec.tensors.size());
   if (heritage.origin != Origin::Resumed) return;
   current_ = {.progress = heritage.progress, .whole = true, .described = true};
   saved_ = current_;
@@ -34,6 +39,10 @@ bool Keeper::advance(const msg::Decision& decision, Progress progress, bool desc
   const bool is_step = decision.operation == Operation::Step;
   const bool sets_state = decision.operation == Operation::SetState;
   const bool ends_state = sets_state && decision.array + size_t{1} == kStateArrays;
+  if (crew_.spec.mode == Mode::Async) {
+    if (sets_state) index_ = *decision.index;
+    count_updates(crew_.spec, decision, index_);
+  }
   if (!created_ && (ends_state || is_step)) created_ = due_ = true;
   progress.steps = steps() + (is_step ? 1 : 0);
   current_ = {current_.number + 1, std::move(progress), sets_state ? ends_state : created_,
@@ -60,8 +69,16 @@ void Keeper::request_for(uint32_t worker) {
 
 void Keeper::finish(uint64_t version) {
   finishing_ = true;
+  const uint64_t decided = steps();
   if (current_.number > version || !current_.savable())
     current_ = restore_point_.value_or(Version());
+  const uint64_t safe = std::max({steps(), saved_.value_or(Version()).progress.steps, saving_.value_or(Version()).progress.steps});
+  if (decided > safe + 2) {
+    crew_.out.warn(fmt::format(
+        "the steps from {} to {} cannot be saved, since the workers' registered state is too large to "
+        "come with every step. Save more often, or keep it smaller.",
+        safe, decided));
+  }
   due_ = true;
   error_.clear();
   save_if_due();
@@ -90,7 +107,7 @@ void Keeper::save_if_due() {
 
 void Keeper::save(const Version& version) {
   saving_ = version;
-  saver_.start(version.number, version.progress);
+  saver_.start(version.number, version.progress, index_);
 }
 
 void Keeper::on_saved(uint32_t shard, const msg::Saved& answer) {

@@ -44,6 +44,8 @@ class Keeper {
   void finish(uint64_t version);
   /// Whether nothing is being saved or is to be.
   bool settled() const { return !saver_.busy() && !holds_back(); }
+  /// Whether there is a checkpoint to return to, or the attempt at the first one has failed.
+  bool has_tried() const { return saved_ || failures_ > 0; }
   /// Why the last attempt failed. Empty if it did not.
   const std::string& error() const { return error_; }
 
@@ -68,6 +70,8 @@ class Keeper {
 
   Crew& crew_;
   Saver saver_;
+  /// Only kept for an asynchronous job.
+  StateIndex index_;
   Version current_;
   std::optional<Version> restore_point_;
   bool created_ = false;

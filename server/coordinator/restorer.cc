@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "server/checkpoint_ref.h"
+#include "server/decision.h"
 
 namespace shardstep {
 
@@ -51,6 +52,7 @@ void Restorer::choose() {
                    [](auto& a, auto& b) { return a.serial > b.serial; });
 
   if (marks.empty()) {
+    if (const auto objection = objection_to_starting()) return crew_.fail_with<DataError>(*objection);
     if (crew_.spec.resume == Resume::Must) {
       return crew_.fail_with<DataError>(
           "there is no checkpoint to resume from on these servers, and resume is \"must\". Check "
@@ -79,14 +81,37 @@ void Restorer::choose() {
   load_newest();
 }
 
+std::optional<std::string> Restorer::objection_to_starting() const {
+  for (const auto& [shard, survey] : surveys_) {
+    for (const msg::StoredPart& part : survey.parts) {
+      if (part.name->step == 0) continue;
+      return fmt::format(
+          "{} has a part of step {}, and no checkpoint is marked as complete. If the folders were "
+          "copied, copy their empty .done files too. To start again, delete the job.",
+          crew_.server(shard), part.name->step);
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<std::string> Restorer::objection_to_folders() const {
   const auto& marks = heritage_.checkpoints;
+  const uint64_t job_id = surveys_.begin()->second.job_id;
   for (const auto& [shard, survey] : surveys_) {
+    if (job_id != 0 && survey.job_id != 0 && survey.job_id != job_id) {
+      return fmt::format("the data folders of {} and {} are from two different jobs of this name. Use folders that belong together.",
+                         crew_.server(0), crew_.server(shard));
+    }
+  }
+  for (const auto& [shard, survey] : surveys_) {
+    const auto is_newest = [&](const auto& mark) { return name_of(mark) == marks.front(); };
+    bool knows_newest = std::any_of(survey.marks.begin(), survey.marks.end(), is_newest);
     std::optional<uint32_t> held;
     for (const msg::StoredPart& part : survey.parts) {
       const bool complete =
           std::find(marks.begin(), marks.end(), name_of(part.name)) != marks.end();
       if (complete && held != shard) held = part.shard;
+      knows_newest = knows_newest || is_newest(part.name);
     }
     if (!held) {
       return fmt::format(
@@ -100,6 +125,12 @@ std::optional<std::string> Restorer::objection_to_folders() const {
           "order "
           "that the job had.",
           crew_.server(shard), *held, shard);
+    }
+    if (!knows_newest) {
+      return fmt::format(
+          "the data folder of {} is older than the others: it has no trace of the checkpoint of step "
+          "{}. Bring its newer files, or remove that step's files from the other folders.",
+          crew_.server(shard), marks.front().step);
     }
   }
   return std::nullopt;
@@ -143,6 +174,8 @@ void Restorer::on_all_loaded() {
                                                   : "two different jobs of this name"));
   }
   expect(first.progress != nullptr, "a checkpoint came without its progress");
+  check_state(crew_.spec, 0, first.index.get());
+  heritage_.index = *first.index;
   heritage_.origin = first.imported ? Origin::Imported : Origin::Resumed;
   heritage_.progress = *first.progress;
   heritage_.job_id = first.job_id;

@@ -15,6 +15,7 @@ namespace shardstep {
 struct Heritage {
   Origin origin = Origin::New;
   Progress progress;
+  StateIndex index;
   uint64_t job_id = 0;
   uint64_t runs = 0;
   /// The complete checkpoints that are not known to be damaged, newest first.
@@ -43,6 +44,8 @@ class Restorer {
   void choose();
   /// Why the folders cannot be this job's, on these servers and in this order.
   std::optional<std::string> objection_to_folders() const;
+  /// Why a job without a complete checkpoint may yet not be a new one.
+  std::optional<std::string> objection_to_starting() const;
   void load_newest();
   void on_all_loaded();
 

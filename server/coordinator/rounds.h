@@ -14,6 +14,8 @@ class Rounds {
   /// These throw ProtocolError if the sender is at fault.
   virtual void on_worker_message(uint32_t worker, Message& message) = 0;
   virtual void on_shard_message(uint32_t shard, Message& message) = 0;
+  /// `what` completes "the worker ...".
+  virtual void on_worker_lost(uint32_t worker, const std::string& what) = 0;
   /// Does whatever has become possible. It is called after every event.
   virtual void advance() = 0;
 

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "common/rows.h"
+#include "common/arithmetic.h"
 #include "server/checkpoint_ref.h"
 
 namespace shardstep {
@@ -16,7 +16,7 @@ Saver::Saver(Crew& crew, const Heritage& heritage)
       retained_(heritage.checkpoints),
       name_{.serial = heritage.last_serial} {}
 
-void Saver::start(uint64_t version, const Progress& progress) {
+void Saver::start(uint64_t version, const Progress& progress, const StateIndex& index) {
   name_ = {name_.serial + 1, progress.steps, crew_.shard_count()};
   stage_ = Stage::kWriting;
   error_.clear();
@@ -30,6 +30,7 @@ void Saver::start(uint64_t version, const Progress& progress) {
   save.runs = runs_;
   save.time_ms = crew_.out.host().wall_clock();
   save.progress = std::make_unique<Progress>(progress);
+  if (crew_.spec.mode == Mode::Async) save.index = std::make_unique<StateIndex>(index);
   for (uint32_t shard = 0; shard < crew_.shard_count(); ++shard) {
     crew_.tell(crew_.shards, shard, save);
     awaited_.insert(shard);

@@ -17,7 +17,7 @@ class Saver {
   Saver(Crew& crew, const Heritage& heritage);
 
   bool busy() const { return stage_ != Stage::kIdle; }
-  void start(uint64_t version, const Progress& progress);
+  void start(uint64_t version, const Progress& progress, const StateIndex& index);
   /// When this answer is the last: why the checkpoint failed, or an empty text if it is durable.
   std::optional<std::string> on_saved(uint32_t shard, const msg::Saved& answer);
   std::string waiting_for() const;

@@ -9,9 +9,10 @@
 
 namespace shardstep {
 
-Assembler::Assembler(Share share)
+Assembler::Assembler(Share share, std::shared_ptr<RowEngine> rows)
     : share_(std::move(share)),
       contents_(share_.chunk_ids().size(), share_.spec->tensors.size()),
+      rows_(std::move(rows)),
       placed_(share_.spec->tensors.size()),
       stored_(share_.spec->tensors.size()) {}
 
@@ -34,7 +35,10 @@ Assembler::Moves Assembler::read(const PartReader& part) {
                                  wire_dtype(share_.spec->tensors[*tensor]));
     place({*tensor, run.array, run.first, values}, moves);
   };
-  part.read_all(on_run, [](const RowSpan&) {});
+  part.read_all(on_run, [&](const RowSpan& rows) {
+    if (const auto& tensor = places.at(rows.tensor)) rows_->tables().write_rows({*tensor, rows.ids, rows.values});
+  });
+  imported_ = header.imported;
   return moves;
 }
 
@@ -83,7 +87,7 @@ Bytes& Assembler::block(uint32_t index, int array) {
   return block;
 }
 
-Contents Assembler::finish() {
+Restored Assembler::finish() {
   std::vector<uint64_t> expected(placed_.size());
   for (uint32_t index = 0; index < contents_.values.size(); ++index) {
     block(index, kWeights);
@@ -100,7 +104,7 @@ Contents Assembler::finish() {
           fmt::format("some values of {} are missing.", quote(share_.spec->tensors[tensor].name)));
     }
   }
-  return std::move(contents_);
+  return {std::move(contents_), std::move(rows_), imported_};
 }
 
 }  // namespace shardstep

@@ -5,10 +5,17 @@
 #include <vector>
 
 #include "server/contents.h"
-#include "server/share.h"
+#include "server/rows/row_engine.h"
 #include "storage/part.h"
 
 namespace shardstep {
+
+struct Restored {
+  Contents contents{0, 0};
+  /// Null for a job without rows.
+  std::shared_ptr<RowEngine> rows;
+  bool imported = false;
+};
 
 /// Builds a shard's Contents from a checkpoint. The checkpoint knows nothing of chunks, so values
 /// may be in one server's part and belong to another: after a change of chunk size, say.
@@ -16,15 +23,17 @@ class Assembler {
  public:
   using Moves = std::vector<std::pair<msg::Misplaced, Bytes>>;
 
-  explicit Assembler(Share share);
+  /// `rows` is new.
+  Assembler(Share share, std::shared_ptr<RowEngine> rows);
 
   /// Takes in the shard's own part, and returns the values that belong to other shards. Throws
   /// MismatchError if it is not of this job, and DataError if it is damaged.
   Moves read(const PartReader& part);
+  const StateIndex& index() const { return contents_.index; }
   /// Takes in values from another shard's part.
   void add(const msg::Move& move, const Bytes& values);
   /// Throws DataError if any value is missing.
-  Contents finish();
+  Restored finish();
 
  private:
   void place(const Run& run, Moves& moves);
@@ -32,6 +41,8 @@ class Assembler {
 
   Share share_;
   Contents contents_;
+  std::shared_ptr<RowEngine> rows_;
+  bool imported_ = false;
   /// Per tensor: the elements placed so far, of the weights and of each state array.
   std::vector<std::array<uint64_t, 1 + kStateArrays>> placed_;
   /// The tensors that the checkpoint has.

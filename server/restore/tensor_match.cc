@@ -38,7 +38,8 @@ class Matcher {
       found[entry->second] = true;
     }
     for (size_t i = 0; i < found.size(); ++i) {
-      if (found[i] || (stored_.imported && job_.tensors[i].transient)) continue;
+      const bool may_be_new = job_.tensors[i].transient || job_.tensors[i].kind == TensorKind::Table;
+      if (found[i] || (stored_.imported && may_be_new)) continue;
       differs(quote(job_.tensors[i].name) + " is", "missing", "present");
     }
     return places;
@@ -65,8 +66,8 @@ class Matcher {
 
   void compare_jobs() const {
     const JobSpec& was = stored_.spec;
-    require<std::string_view>("the mode is", EnumNameMode(was.mode), EnumNameMode(job_.mode));
-    require("the world size is", was.world_size, job_.world_size);
+    require("the job is", mode_name(was.mode), mode_name(job_.mode));
+    require(is_open(was) ? "the number of slots is" : "the world size is", was.world_size, job_.world_size);
     require<std::string_view>("the optimizer is", EnumNameOptimizerKind(was.optimizer),
                               EnumNameOptimizerKind(job_.optimizer));
   }
@@ -86,6 +87,10 @@ class Matcher {
     if (family(was.kind) != family(is.kind)) {
       differs(it + " is", kind_phrase(was.kind), kind_phrase(is.kind));
     }
+    require<std::string_view>(it + " has the optimizer", EnumNameOptimizerKind(was.row_optimizer),
+                              EnumNameOptimizerKind(is.row_optimizer));
+    require(it + " has the seed", was.seed, is.seed);
+    require(it + " has init_std", was.init_std, is.init_std);
     require(it + " has this many tied names:", was.aliases.size(), is.aliases.size());
     require(it + " is frozen and local, and its hash is", fmt::format("{:016x}", was.hash),
             fmt::format("{:016x}", is.hash));

@@ -4,21 +4,7 @@
 
 namespace shardstep {
 
-bool steps_rows(OptimizerKind optimizer) {
-  return optimizer == OptimizerKind::SGD || optimizer == OptimizerKind::Adagrad ||
-         optimizer == OptimizerKind::RowwiseAdagrad || optimizer == OptimizerKind::SparseAdam;
-}
-
 // Dampening and decoupled_weight_decay do nothing without momentum and weight_decay.
-std::optional<std::string_view> unsupported_for_rows(const Hyperparameters& settings) {
-  if (settings.weight_decay != 0) return "weight_decay";
-  if (settings.momentum != 0) return "momentum";
-  if (settings.nesterov) return "nesterov";
-  if (settings.amsgrad) return "amsgrad";
-  if (settings.centered) return "centered";
-  return std::nullopt;
-}
-
 RowRule make_row_rule(OptimizerKind optimizer, const Hyperparameters& settings, uint64_t count) {
   const auto t = static_cast<double>(count);
   double rate = settings.lr;

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <string_view>
 
 #include "common/hyperparameters.h"
 
@@ -21,12 +19,6 @@ struct RowRule {
   float square_rate = 0;
   float eps = 0;
 };
-
-/// Whether TensorSpec.row_optimizer may be this one.
-bool steps_rows(OptimizerKind optimizer);
-
-/// torch.optim's name for the first setting that an update of only the touched rows cannot honour.
-std::optional<std::string_view> unsupported_for_rows(const Hyperparameters& settings);
 
 /// The rule for a tensor's update number `count`, from 1.
 RowRule make_row_rule(OptimizerKind optimizer, const Hyperparameters& settings, uint64_t count);

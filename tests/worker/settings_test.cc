@@ -37,7 +37,7 @@ TEST(Settings, NameTheVariableAtFault) {
   EXPECT_ERROR(with({{"SHARDSTEP_TIMEOUT", "5m"}}), UsageError, "SHARDSTEP_TIMEOUT is \"5m\"");
   EXPECT_ERROR(with({{"SHARDSTEP_TIMEOUT", "nan"}}), UsageError, "SHARDSTEP_TIMEOUT is nan");
   EXPECT_ERROR(with({{"SHARDSTEP_SERVERS", " "}}), UsageError, "no servers are given");
-  EXPECT_ERROR(with({{"SHARDSTEP_MODE", "async"}}), UsageError, "SHARDSTEP_MODE");
+  EXPECT_ERROR(with({{"SHARDSTEP_MODE", "hogwild"}}), UsageError, "SHARDSTEP_MODE");
 }
 
 TEST(PushQueue, StopsAtItsWindowAndSendsOnlyTheNewestRevision) {

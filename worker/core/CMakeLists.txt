@@ -1,6 +1,8 @@
 add_library(shardstep_core STATIC
-  client.cc connection.cc gradient_pusher.cc job_checks.cc model.cc neighbours.cc optimizer_state.cc packer.cc
-  replica.cc script_state.cc session.cc settings.cc
-  staged_packer.cc tensor_view.cc test_device.cc weight_guard.cc)
+  async_stepping.cc client.cc client_calls.cc connection.cc data_order.cc elastic_stepping.cc
+  fixed_stepping.cc gradient_pusher.cc greeting.cc job_checks.cc membership.cc model.cc
+  neighbours.cc optimizer_state.cc packer.cc replica.cc row_client.cc row_packing.cc
+  script_state.cc session.cc settings.cc staged_packer.cc table_settings.cc tensor_view.cc test_device.cc
+  weight_guard.cc worker.cc)
 target_include_directories(shardstep_core PUBLIC include)
 target_link_libraries(shardstep_core PUBLIC shardstep_common PRIVATE shardstep::device PkgConfig::xxhash)

@@ -11,8 +11,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A fixed worker makes one attempt at each round.
-constexpr uint32_t kAttempt = 1;
 constexpr Duration kFirstStartReport = 3s;
 constexpr Duration kFirstRoundReport = 10s;
 constexpr Duration kLaterReports = 30s;
@@ -25,9 +23,9 @@ constexpr Duration kFarewell = 1s;
 Client::Client(msg::Attach request, std::shared_ptr<const Placement> placement, Time now)
     : spec_(std::move(*request.spec)),
       placement_(std::move(placement)),
-      rank_(request.rank),
-      groups_(std::move(request.groups)),
+      request_(std::move(request)),
       links_(spec_.addresses.size() + 1),
+      greeting_(links_.size()),
       queues_(spec_.addresses.size(), PushQueue(credit_window(spec_))),
       next_tick_(now),
       start_deadline_(now + timeout_of(spec_)) {
@@ -38,13 +36,13 @@ Client::Client(msg::Attach request, std::shared_ptr<const Placement> placement, 
 
 void Client::on_connected(size_t link) {
   if (phase_ != Phase::kGreeting) return;
-  links_[link].trouble = "accepts connections but does not answer as a Shardstep server";
+  greeting_.set_trouble(link, "accepts connections but does not answer as a Shardstep server");
   send(link, msg::Hello{});
 }
 
 void Client::on_disconnected(size_t link, const std::string& why, Time now) {
   if (phase_ == Phase::kGreeting) {
-    links_[link] = {.trouble = why};
+    greeting_.set_trouble(link, why);
   } else {
     on_server_lost(link, "disconnected. Its process died, or its network did.", now);
   }
@@ -83,36 +81,21 @@ void Client::handle(size_t link, Message& message, Time now) {
   if (phase_ == Phase::kLeaving) return;
   if (const auto* welcome = message.as<msg::Welcome>()) return on_welcome(link, welcome->server_id);
   if (const auto* busy = message.as<msg::Busy>()) return on_busy(*busy, now);
-  if (message.as<msg::Admitted>() != nullptr) return on_admitted(message.epoch());
+  if (const auto* admitted = message.as<msg::Admitted>()) return on_admitted(message.epoch(), admitted->seat);
   if (message.epoch() != epoch_) return;
   if (link == control_link()) return on_control_message(message, now);
   on_shard_message(link, message);
 }
 
 void Client::on_welcome(size_t link, uint64_t server_id) {
-  if (phase_ != Phase::kGreeting) return;
-  links_[link].welcomed = true;
-  if (link != control_link()) {
-    for (size_t other = 0; other < control_link(); ++other) {
-      if (other == link || !links_[other].welcomed || spec_.server_ids[other] != server_id)
-        continue;
-      throw UsageError(fmt::format(
-          "{} and {} are the same server, or one's data folder is a copy of the other's. List each "
-          "server once.",
-          address(std::min(link, other)), address(std::max(link, other))));
-    }
-    spec_.server_ids[link] = server_id;
-  }
-  if (!std::all_of(links_.begin(), links_.end(), [](const Link& l) { return l.welcomed; })) return;
+  if (phase_ != Phase::kGreeting || !greeting_.welcome(link, server_id, spec_)) return;
   phase_ = Phase::kStarting;
   attach();
 }
 
 void Client::attach() {
-  msg::Attach request;
+  msg::Attach request = request_;
   request.spec = std::make_unique<JobSpec>(spec_);
-  request.rank = rank_;
-  request.groups = groups_;
   send(control_link(), std::move(request));
 }
 
@@ -125,13 +108,15 @@ void Client::on_busy(const msg::Busy& busy, Time now) {
       std::min(next_tick_, now + std::max<Duration>(kFirstRetry, (now - waiting_since_) / 4));
 }
 
-void Client::on_admitted(Epoch epoch) {
+void Client::on_admitted(Epoch epoch, uint32_t seat) {
   expect(phase_ == Phase::kStarting && epoch_ == Epoch::kNone, "an admission is out of turn");
   epoch_ = epoch;
+  slot_ = is_open(spec_) ? 0 : seat;
   for (uint32_t shard = 0; shard < control_link(); ++shard) {
     msg::Open open;
     open.spec = std::make_unique<JobSpec>(spec_);
-    open.rank = rank_;
+    open.seat = seat;
+    open.identity = request_.identity;
     open.shard = shard;
     send(shard, std::move(open));
   }
@@ -147,9 +132,17 @@ void Client::on_control_message(Message& message, Time now) {
     if (question->round == round_ && phase_ == Phase::kInRound)
       effects_.events.emplace_back(*question);
   } else if (auto* saved = message.as<msg::Checkpointed>()) {
-    expect(phase_ == Phase::kSaving, "a checkpoint ended out of turn");
-    phase_ = Phase::kIdle;
-    effects_.events.emplace_back(std::move(*saved));
+    on_answer(std::move(*saved));
+  } else if (auto* lease = message.as<msg::Lease>()) {
+    round_ = lease->round;
+    steps_ = lease->step;
+    slot_ = lease->slot;
+    attempt_ = lease->attempt;
+    for (PushQueue& queue : queues_) queue.clear();
+    on_answer(std::move(*lease));
+  } else if (const auto* turn = message.as<msg::Turn>()) {
+    steps_ = turn->steps;
+    on_answer(*turn);
   } else if (auto* started = message.as<msg::Started>()) {
     expect(phase_ == Phase::kStarting && started->progress, "a start is out of turn");
     steps_ = started->progress->steps;
@@ -160,12 +153,16 @@ void Client::on_control_message(Message& message, Time now) {
     if (request->round != round_) return;
     for (OutgoingChunk& chunk : std::exchange(buffers_, {})) push(std::move(chunk));
   } else {
-    expect(message.as<msg::Closed>() != nullptr && phase_ == Phase::kInRound,
+    expect(message.as<msg::Closed>() != nullptr && (phase_ == Phase::kInRound || phase_ == Phase::kAsking),
            "a coordinator's message is out of turn");
-    msg::Done done;
-    done.operation = Operation::Close;
-    stop(std::move(done));
+    stop(msg::Closed());
   }
+}
+
+void Client::on_answer(ClientEvent answer) {
+  expect(phase_ == Phase::kAsking, "an answer is out of turn");
+  phase_ = Phase::kIdle;
+  effects_.events.push_back(std::move(answer));
 }
 
 void Client::on_shard_message(size_t shard, Message& message) {
@@ -180,6 +177,10 @@ void Client::on_shard_message(size_t shard, Message& message) {
                chunks[data->chunk].bytes == message.payload().size(),
            "a chunk is out of turn, or does not fit the job");
     effects_.events.emplace_back(IncomingChunk{std::move(*data), message.payload()});
+  } else if (const auto* rows = message.as<msg::Rows>()) {
+    expect(links_[shard].owes_done && rows->round == round_, "rows are out of turn");
+    effects_.events.emplace_back(IncomingRows{
+        rows->array, RowBlock::parse(spec_, rows->tensor, static_cast<uint32_t>(shard), message.payload())});
   } else if (auto* done = message.as<msg::Done>()) {
     on_done(shard, std::move(*done));
   } else {
@@ -191,15 +192,20 @@ void Client::on_done(size_t shard, msg::Done done) {
   if (done.round < round_) return;
   expect(links_[shard].owes_done && done.round == round_, "a round ended out of turn");
   links_[shard].owes_done = false;
+  done.gone = done.gone || outcome_.gone;
+  done.staleness = std::max(done.staleness, outcome_.staleness);
+  outcome_ = std::move(done);
   if (std::any_of(links_.begin(), links_.end(), [](const Link& l) { return l.owes_done; })) return;
   if (phase_ == Phase::kInRound) {
     ++round_;
-    if (done.operation == Operation::Step) ++steps_;
+    if (outcome_.operation == Operation::Step) ++steps_;
     buffers_.clear();
     for (PushQueue& queue : queues_) queue.clear();  // A skipped step leaves chunks unsent.
   }
+  if (undelivered_) send(control_link(), std::move(*undelivered_));
+  undelivered_.reset();
   phase_ = Phase::kIdle;
-  effects_.events.emplace_back(std::move(done));
+  effects_.events.emplace_back(std::exchange(outcome_, {}));
 }
 
 void Client::on_tick(Time now) {
@@ -231,53 +237,6 @@ void Client::on_tick(Time now) {
   }
 }
 
-// ---- Calls from the training thread ----
-
-void Client::push(OutgoingChunk chunk) {
-  if (phase_ >= Phase::kLeaving) return;
-  const uint32_t shard = placement_->chunks()[chunk.chunk].shard;
-  queues_[shard].add(std::move(chunk));
-  drain(shard);
-}
-
-void Client::drain(size_t shard) {
-  while (auto next = queues_[shard].take()) {
-    const msg::Push push{
-        .round = round_, .attempt = kAttempt, .revision = next->revision, .chunk = next->chunk};
-    send(shard, push, std::move(next->payload));
-  }
-}
-
-void Client::commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now) {
-  if (phase_ >= Phase::kLeaving) return;
-  commit.round = round_;
-  if (commit.report) commit.report->round = round_;
-  commit.attempt = kAttempt;
-  buffers_ = std::move(buffers);
-  send(control_link(), std::move(commit));
-  begin_waiting(Phase::kInRound, now);
-}
-
-void Client::fetch(const msg::Fetch& request, Time now) {
-  if (phase_ >= Phase::kLeaving) return;
-  for (size_t shard = 0; shard < control_link(); ++shard) send(shard, request);
-  begin_waiting(Phase::kFetching, now);
-}
-
-void Client::checkpoint(msg::Report report, Time now) {
-  if (phase_ >= Phase::kLeaving) return;
-  report.round = round_;
-  msg::Checkpoint request;
-  request.report = std::make_unique<msg::Report>(std::move(report));
-  send(control_link(), std::move(request));
-  begin_waiting(Phase::kSaving, now);
-}
-
-void Client::report(msg::Report report) {
-  report.round = round_;
-  if (phase_ == Phase::kInRound) send(control_link(), std::move(report));
-}
-
 void Client::abort(const Error& error, Time now) {
   if (phase_ >= Phase::kLeaving) return;
   if (epoch_ == Epoch::kNone) return stop(error);
@@ -304,24 +263,22 @@ void Client::begin_waiting(Phase phase, Time now) {
       now + std::min(starting ? kFirstStartReport : kFirstRoundReport, timeout_of(spec_) / 2);
   coordinator_waits_for_.clear();
   for (size_t shard = 0; shard < control_link(); ++shard)
-    links_[shard].owes_done = !starting && phase != Phase::kSaving;
+    links_[shard].owes_done = !starting && phase != Phase::kAsking;
 }
 
 void Client::report_waiting(Time now) {
   if (phase_ == Phase::kIdle || now < next_report_) return;
   next_report_ = now + kLaterReports;
   effects_.notes.push_back(
-      fmt::format("{}: rank {} has waited {} {}: {}.", job_label(spec_), rank_,
+      fmt::format("{}: rank {} has waited {} {}: {}.", job_label(spec_), request_.rank,
                   format_duration(now - waiting_since_),
                   phase_ <= Phase::kStarting ? "for the start" : fmt::format("at step {}", steps_),
                   waiting_for()));
 }
 
 std::string Client::waiting_for() const {
-  for (size_t link = 0; link < links_.size(); ++link) {
-    if (links_[link].welcomed) continue;
-    return fmt::format("rank {} of {} finds no server at {}, which {}", rank_, spec_.world_size,
-                       address(link), links_[link].trouble);
+  if (const auto complaint = greeting_.complaint(spec_)) {
+    return fmt::format("rank {}{} {}", request_.rank, is_open(spec_) ? "" : fmt::format(" of {}", spec_.world_size), *complaint);
   }
   if (!coordinator_waits_for_.empty()) return coordinator_waits_for_;
   const auto late = std::find_if(links_.begin(), links_.end(), [](auto& l) { return l.owes_done; });

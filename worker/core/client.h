@@ -3,27 +3,16 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "common/clock.h"
 #include "common/hyperparameters.h"
 #include "common/message.h"
 #include "common/placement.h"
+#include "worker/core/greeting.h"
 #include "worker/core/push_queue.h"
 
 namespace shardstep {
-
-/// A chunk from a shard, whose number and size have been checked.
-struct IncomingChunk {
-  msg::Data data;
-  Bytes payload;
-};
-
-/// What the training thread hears. Done ends a round or a fetch. Nothing follows an Error, or the
-/// Done of a round that closes the job.
-using ClientEvent =
-    std::variant<IncomingChunk, msg::Done, msg::Started, msg::AskReport, msg::Checkpointed, Error>;
 
 /// A worker's side of the protocol, as a state machine without I/O.
 ///
@@ -51,16 +40,35 @@ class Client {
   void on_bad_message(size_t link, const Error& error, Time now);
   void on_tick(Time now);
 
-  // From the training thread. A commit or a fetch is followed by its Done before any other call
-  // but abort().
+  // From the training thread. These have no answer.
   void push(OutgoingChunk chunk);
-  /// `buffers` are pushed only if the coordinator asks for them.
-  void commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now);
-  void fetch(const msg::Fetch& request, Time now);
-  /// Followed by Checkpointed.
-  void checkpoint(msg::Report report, Time now);
+  void push_rows(const OutgoingRows& rows);
   /// Answers AskReport.
   void report(msg::Report report);
+  void give_back();
+
+  // Each of these has its answer before any other call but abort(). It is Done, unless one says.
+
+  /// Takes part in a fixed round, which may end in Closed. `buffers` are pushed only if the
+  /// coordinator asks for them.
+  void commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now);
+  /// Commits the leased slot, once every shard holds what was pushed for it.
+  void deliver(msg::Commit commit, Time now);
+  /// Begins the asynchronous push that is number `commit.round`. Its chunks and rows follow.
+  void apply(const msg::Commit& commit, Time now);
+  void fetch(int array, Time now);
+  /// Deferred lookups have no answer of their own.
+  void look_up(Lookups lookups, Time now);
+  /// Answered by Checkpointed.
+  void checkpoint(msg::Report report, Time now);
+  /// For Request, NextTurn and Leave, which are answered by Lease, Turn and Closed.
+  template <typename Question>
+  void ask(Question question, Time now) {
+    if (phase_ >= Phase::kLeaving) return;
+    send(control_link(), std::move(question));
+    begin_waiting(Phase::kAsking, now);
+  }
+
   /// Tells the coordinator why this worker is leaving, and then stops with that error.
   void abort(const Error& error, Time now);
 
@@ -74,26 +82,25 @@ class Client {
     kStarting,
     kIdle,
     kInRound,
-    kFetching,
-    kSaving,
+    kFetching, kAsking,
     kLeaving,
     kStopped
   };
 
   struct Link {
-    bool welcomed = false;
-    /// Why it is not welcomed yet.
-    std::string trouble = "does not answer";
     Time last_heard;
     /// Whether this shard's Done is still to come.
     bool owes_done = false;
+    /// Whether Flush is to follow the chunks that wait for credit.
+    bool flushing = false;
   };
 
   void handle(size_t link, Message& message, Time now);
   void on_welcome(size_t link, uint64_t server_id);
   void attach();
   void on_busy(const msg::Busy& busy, Time now);
-  void on_admitted(Epoch epoch);
+  void on_admitted(Epoch epoch, uint32_t seat);
+  void on_answer(ClientEvent answer);
   void on_control_message(Message& message, Time now);
   void on_shard_message(size_t shard, Message& message);
   void on_done(size_t shard, msg::Done done);
@@ -112,17 +119,25 @@ class Client {
 
   JobSpec spec_;
   std::shared_ptr<const Placement> placement_;
-  uint32_t rank_;
-  std::vector<Hyperparameters> groups_;
+  /// Without its job.
+  msg::Attach request_;
   Epoch epoch_ = Epoch::kNone;
   Phase phase_ = Phase::kGreeting;
   std::vector<Link> links_;
+  Greeting greeting_;
   std::vector<PushQueue> queues_;
   Effects effects_;
 
   uint64_t round_ = 0;
+  uint32_t slot_ = 0;
+  /// Only an elastic job has more than one for a slot.
+  uint32_t attempt_ = 1;
   uint64_t steps_ = 0;
   std::vector<OutgoingChunk> buffers_;
+  /// To be sent when the shards have answered.
+  std::optional<msg::Commit> undelivered_;
+  /// What they have answered so far.
+  msg::Done outcome_;
 
   Time next_tick_;
   Time waiting_since_;

@@ -39,6 +39,16 @@ void check_device(const TensorSpec& tensor, const TensorView& view, int device) 
       quote(tensor.name), device_name(view.device), device_name(device)));
 }
 
+void describe_rows(TensorSpec& tensor, OptimizerKind optimizer, const Hyperparameters& settings) {
+  tensor.initial_accumulator = static_cast<float>(settings.initial_accumulator_value);
+  if (tensor.kind == TensorKind::Sparse) {
+    tensor.row_optimizer = optimizer;
+  } else {
+    // So that two tables with one seed do not begin with the same rows.
+    tensor.seed += hash_all({.data = tensor.name.data(), .dtype = DType::UInt8, .elements = tensor.name.size()});
+  }
+}
+
 }  // namespace
 
 JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<TensorSpec> tensors,
@@ -46,16 +56,21 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
   JobSpec spec{.name = settings.job,
                .tensors = std::move(tensors),
                .optimizer = optimizer,
-               .world_size = settings.world_size,
+               .world_size = settings.slots,
                .chunk_bytes = settings.chunk_bytes,
                .timeout_ms = settings.timeout_ms,
                .server_ids = std::vector<uint64_t>(settings.servers.size()),
+               .mode = settings.mode,
                .resume = settings.resume,
                .checkpoint_every = settings.checkpoint_every,
                .checkpoint_seconds = settings.checkpoint_seconds,
-               .checkpoint_keep = settings.checkpoint_keep};
+               .checkpoint_keep = settings.checkpoint_keep,
+ .max_staleness = settings.max_staleness,
+ .scale_by_staleness = settings.scale_by_staleness,
+ .seed = settings.seed};
   for (const Address& server : settings.servers) spec.addresses.push_back(server.str());
   for (size_t i = 0; i < spec.tensors.size(); ++i) {
+    if (has_rows(spec.tensors[i])) describe_rows(spec.tensors[i], optimizer, groups.settings.at(groups.of_tensor[i]));
     TensorKind& kind = spec.tensors[i].kind;
     if (kind == TensorKind::Frozen && local_frozen) kind = TensorKind::Local;
     // Another optimizer may train it, so it cannot be local; but this job is unlikely to.
@@ -69,7 +84,8 @@ void check_no_overlap(const JobSpec& spec, std::span<const TensorView> values) {
   std::vector<std::tuple<uintptr_t, uintptr_t, size_t>> extents;  // Begin, end and tensor.
   for (size_t i = 0; i < values.size(); ++i) {
     const TensorView& value = values[i];
-    if (spec.tensors[i].kind != TensorKind::Parameter || value.elements == 0) continue;
+    const TensorKind kind = spec.tensors[i].kind;
+    if ((kind != TensorKind::Parameter && kind != TensorKind::Sparse) || value.elements == 0) continue;
     uint64_t reach = value.contiguous() ? value.elements : 1;
     for (size_t dim = 0; dim < value.shape.size(); ++dim) {
       reach += (value.shape[dim] - 1) * value.strides[dim];

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/hyperparameters.h"
+#include "common/row_block.h"
 #include "shardstep/error.h"
 #include "worker/core/tensor_view.h"
 
@@ -22,15 +23,22 @@ struct Groups {
   bool scheduled = false;
 };
 
+/// Gradients of some rows: int64 ids, which may repeat, and a float32 row for each. Both are
+/// contiguous and on the host.
+struct RowGradient {
+  TensorView ids;
+  TensorView values;
+};
+
 /// What a front end gives the core: a model and its optimizer. Tensors are numbered as in the
 /// manifest. The core calls it only on the thread that is calling the core.
 class Model {
  public:
   virtual ~Model() = default;
 
-  /// Every parameter and buffer.
+  /// Every parameter and buffer. Tables come last in the manifest, and are left out.
   virtual std::vector<TensorView> values() = 0;
-  /// One for every tensor: the gradients of the optimizer's parameters, and nulls.
+  /// One for every tensor: the gradients of the optimizer's dense parameters, and nulls.
   virtual std::vector<TensorView> gradients() = 0;
   virtual Groups groups() = 0;
   /// Gives one of the optimizer's parameter groups these settings.
@@ -42,6 +50,13 @@ class Model {
   /// The core has written to these parameters: raises their version counts, as an optimizer does.
   virtual void mark_written(std::span<const uint32_t> tensors) = 0;
 
+  // For Sparse tensors. The ids are null if there is no gradient.
+  virtual RowGradient sparse_gradient(uint32_t tensor) = 0;
+  virtual void write_rows(const RowBlock& rows) = 0;
+
+  /// Drops the gradients, and seeds the program's random generators.
+  virtual void begin_slot(uint64_t seed) = 0;
+
   /// Called now and then during a wait. It may throw, which gives up the job.
   virtual void check_interrupt() {}
 };
@@ -50,6 +65,11 @@ class Model {
 UsageError unsupported_dtype(const std::string& name, const std::string& dtype);
 UsageError unsupported_device(const std::string& name, const std::string& device);
 UsageError unsupported_sparse(const std::string& name);
+UsageError dense_gradient(const std::string& name);
+UsageError unsupported_embedding_option(const std::string& name, const std::string& option);
+UsageError bad_ids(const std::string& table, const std::string& dtype);
+UsageError unbound_table(const std::string& table);
+UsageError table_in_use(const std::string& table);
 UsageError listed_twice(const std::string& name);
 UsageError buffers_changed();
 

@@ -1,6 +1,7 @@
 #include "worker/core/optimizer_state.h"
 
 #include "worker/core/job_checks.h"
+#include "worker/core/worker.h"
 
 namespace shardstep {
 
@@ -16,8 +17,8 @@ StateIndex OptimizerState::checked_index(const JobSpec& spec) const {
   return index;
 }
 
-std::vector<uint64_t> fetch_state(const JobSpec& spec, Session& session, HostPacker& packer,
-                                  const CreateState& create) {
+std::vector<uint64_t> fetch_state(Worker& worker, const CreateState& create) {
+  const JobSpec& spec = worker.spec;
   StateIndex index;
   const auto names = state_array_names(spec.optimizer);
   for (size_t array = 0; array < kStateArrays && !names[array].empty(); ++array) {
@@ -27,21 +28,41 @@ std::vector<uint64_t> fetch_state(const JobSpec& spec, Session& session, HostPac
       views[tensor] = create(tensor, array);
       check_state(spec.tensors[tensor], views[tensor]);
     };
-    const msg::Done done =
-        session.fetch({.array = static_cast<int>(array)}, [&](const IncomingChunk& chunk) {
-          for (const Segment& segment : packer.changed_segments(chunk)) need(segment.tensor);
-          packer.unpack(chunk, views);
-        });
+    const auto on_chunk = [&](const IncomingChunk& chunk) {
+      for (const Segment& segment : worker.state_packer.changed_segments(chunk)) need(segment.tensor);
+      worker.state_packer.unpack(chunk, views);
+    };
+    const std::shared_ptr<void> restore(nullptr, [&](void*) { worker.on_state_rows = nullptr; });
+    worker.on_state_rows = [&](const RowBlock& rows) {
+      expect(spec.tensors[rows.tensor()].kind == TensorKind::Sparse, "a table's state was sent");
+      need(rows.tensor());
+      for (size_t i = 0; i < rows.size(); ++i) {
+        write_elements(views[rows.tensor()], rows.ids()[i] * rows.dim(), rows.dim(), DType::Float32, rows.row(i));
+      }
+    };
+    msg::Done done;
+    worker.membership->insist([&] { done = worker.session().fetch(static_cast<int>(array), on_chunk); });
     expect(done.index && done.index->arrays.size() == views.size() &&
                done.index->steps.size() == views.size(),
            "the optimizer state does not fit the job");
     index = *done.index;
     // An empty tensor has state too, though it is in no chunk.
     for (uint32_t tensor = 0; tensor < views.size(); ++tensor) {
-      if (has_array(index.arrays[tensor], array)) need(tensor);
+      if (has_array(index.arrays[tensor], array) && spec.tensors[tensor].kind != TensorKind::Table) need(tensor);
     }
   }
   return index.steps;
+}
+
+void send_state(Worker& worker, const OptimizerState& state, bool source) {
+  const StateIndex index = state.checked_index(worker.spec);
+  for (size_t array = 0; array < kStateArrays; ++array) {
+    msg::Commit commit = worker.new_commit(Operation::SetState);
+    commit.array = static_cast<uint8_t>(array);
+    commit.index = std::make_unique<StateIndex>(index);
+    if (source) worker.push_whole(worker.state_packer, state.arrays[array], commit);
+    worker.run_round(std::move(commit), {}, nullptr);
+  }
 }
 
 }  // namespace shardstep

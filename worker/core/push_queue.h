@@ -5,15 +5,9 @@
 #include <optional>
 #include <unordered_map>
 
-#include "common/bytes.h"
+#include "worker/core/client_events.h"
 
 namespace shardstep {
-
-struct OutgoingChunk {
-  uint32_t chunk = 0;
-  uint32_t revision = 0;
-  Bytes payload;
-};
 
 /// The chunks that wait for credit on the way to one shard, first come first served. A newer
 /// revision takes the place of one that has not left.
@@ -35,6 +29,7 @@ class PushQueue {
     return chunk;
   }
 
+  bool empty() const { return order_.empty(); }
   void credit(uint64_t bytes) { in_transit_ -= std::min(bytes, in_transit_); }
 
   void clear() {

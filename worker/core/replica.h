@@ -11,48 +11,64 @@
 
 #include "shardstep/job.h"
 #include "worker/core/call_mutex.h"
-#include "worker/core/gradient_pusher.h"
-#include "worker/core/model.h"
+#include "worker/core/data_order.h"
 #include "worker/core/optimizer_state.h"
-#include "worker/core/script_state.h"
-#include "worker/core/session.h"
-#include "worker/core/weight_guard.h"
+#include "worker/core/stepping.h"
 
 namespace shardstep {
 
+class ElasticStepping;
+
 /// Keeps one worker's model the same as the job's. Everything that the C++ and Python front ends
-/// have in common is here, and docs/from-ddp.md describes the behaviour.
+/// have in common is behind it, and docs/from-ddp.md describes the behaviour.
 ///
 /// Thread-safe, since autograd may call on_gradient() from threads of its own.
 class Replica final : public Job {
  public:
-  /// Returns once the job has started and `model` holds rank 0's values, or a checkpoint's.
-  /// `tensors` marks frozen parameters as Frozen. `model` must outlive the Replica.
-  Replica(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
-          Model& model);
+  /// Returns once the job has started and `model` holds its values. If the job is_new(), the caller
+  /// goes on with write_state(). `tensors` marks frozen parameters as Frozen. `model` must outlive
+  /// the Replica.
+  Replica(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer, Model& model);
   ~Replica() override;
 
-  const std::string& name() const override { return spec_.name; }
-  int rank() const override { return static_cast<int>(settings_.rank); }
-  int world_size() const override { return static_cast<int>(settings_.world_size); }
-  int64_t step() const override { return steps_; }
+  /// Whether the job still needs its first optimizer state from this worker.
+  bool is_new() const { return is_new_; }
+  bool is_elastic() const { return worker_.spec.mode == Mode::Elastic; }
+
+  const std::string& name() const override { return worker_.spec.name; }
+  int rank() const override { return static_cast<int>(worker_.settings.rank); }
+  int world_size() const override { return static_cast<int>(worker_.settings.world_size); }
+  int64_t step() const override { return worker_.steps; }
   bool resumed() const override { return resumed_; }
-  bool skipped() const override { return skipped_; }
+  bool skipped() const override { return worker_.skipped; }
   std::optional<double> grad_norm() const override;
   std::string digest() override;
   void join() override;
   void push_weights() override;
   void checkpoint() override;
-  void register_state(const std::string& name, ScriptState::Save save,
-                      ScriptState::Load load) override;
+  void register_state(const std::string& name, ScriptState::Save save, ScriptState::Load load) override;
+  std::map<int64_t, int64_t> staleness() override;
+
+  int slot_count() const override { return static_cast<int>(worker_.spec.world_size); }
+  uint64_t slot_seed(int64_t step, int slot) const override;
+  std::optional<Slot> next_slot(int64_t total_steps, const std::function<void(bool)>& advance) override;
+  void begin_slot() override;
+  void leave_slots() noexcept override;
+  std::vector<int64_t> batch_indices(int64_t examples, int64_t batch_size, bool shuffle, Slot slot) override;
 
   // From autograd's hooks, before and after it adds to a gradient. They never wait for the network.
   void before_gradient(uint32_t tensor, const TensorView& gradient);
   void on_gradient(uint32_t tensor, TensorView gradient);
+  void on_row_gradient(uint32_t table, RowGradient gradient);
   /// While set, gradients stay here until the step. Returns the previous setting.
   bool hold_gradients(bool hold) { return holding_.exchange(hold); }
   /// The gradients are about to be zeroed.
   void forget_gradients();
+
+  // As those of RowClient.
+  void read_rows(uint32_t table, std::span<const int64_t> ids, float* out);
+  void fetch_rows(WantedRows wanted);
+  void prefetch_rows(WantedRows wanted);
 
   // These two ask for something to be done to the averaged gradient of the next step.
   void clip(double max_norm);
@@ -62,12 +78,14 @@ class Replica final : public Job {
   void take_step(std::optional<int64_t> samples);
   void average_gradients(std::optional<int64_t> samples);
 
-  /// Reads the servers' optimizer state as fetch_state() does. One rank alone may call it.
+  /// As fetch_state(). One rank alone may call it.
   std::vector<uint64_t> read_state(const CreateState& create);
   /// Makes rank 0's `state` the servers'. Every rank calls it.
   void write_state(const OptimizerState& state);
+  /// Throws UsageError, naming `call`, in an open job.
+  void require_fixed(const char* call) const;
 
-  /// Joins, and ends the job when every rank has. Calling it again does nothing.
+  /// Waits for the final checkpoint, and leaves. Calling it again does nothing.
   void close();
   /// Leaves without joining: see Session::abandon().
   void abandon(const std::string& did) noexcept;
@@ -87,56 +105,30 @@ class Replica final : public Job {
   std::unique_lock<CallMutex> lock_in_parent();
   /// The same, and throws if the job is over.
   std::unique_lock<CallMutex> enter();
+  /// For a hook: the lock, unless there is no job left to tell.
+  std::unique_lock<CallMutex> enter_quietly();
   bool is_forked() const;
+  /// Whether the job starts from this worker's weights and state.
+  bool is_source() const { return rank() == 0 || is_open(worker_.spec); }
+  ElasticStepping& elastic();
 
-  void start();
-  /// Installs the servers' weights, but for transient buffers if they are `imported`.
-  void pull_weights(bool imported);
-  std::vector<TensorView> checked_values();
-  Groups checked_groups();
-  msg::Commit new_commit(Operation operation) const;
+  void pull_imported_weights();
+  void note_backward();
   msg::Commit commit_gradients(Operation operation, std::span<const TensorView> gradients,
                                std::optional<int64_t> samples);
-  /// Sends the chunks that have any of `tensors`, and enters them in `commit`.
-  void pack_all(Packer& packer, std::span<const TensorView> tensors, msg::Commit& commit,
-                const Packer::Send& send);
-  msg::Done run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers,
-                      const Session::OnChunk& on_chunk);
-  /// Runs a round whose results go into `values`.
-  msg::Done update_values(msg::Commit commit, std::vector<OutgoingChunk> buffers,
-                          std::span<const TensorView> values);
-  void record_step(const msg::Done& done, bool overflow_is_expected);
-
-  void follow_others(Operation until, std::span<const TensorView> values);
 
   const pid_t process_;
-  const Settings settings_;
-  Neighbours neighbours_;
-  Model& model_;
-  JobSpec spec_;
-  /// As TensorView::device, for all of the model.
-  const int device_;
-  const std::shared_ptr<const Placement> placement_;
-
   CallMutex mutex_;
-  /// Outlives `packer_`, whose thread sends through it.
-  std::unique_ptr<Session> session_;
-  const Packer::Send send_;
-  std::unique_ptr<Packer> packer_;
-  HostPacker state_packer_;
-  GradientPusher pusher_;
-  Requests requests_;
-  WeightGuard guard_;
-  ScriptState script_;
+  /// Outlives `worker_`, whose packer may send to it.
+  std::unique_ptr<Stepping> stepping_;
+  Worker worker_;
+  bool is_new_ = false;
   bool resumed_ = false;
-  uint64_t unexpected_skips_ = 0;
+  Requests requests_;
+  std::optional<DataOrder> data_order_;
 
   std::atomic<bool> holding_ = false;
   std::atomic<bool> closed_ = false;
-  std::atomic<int64_t> steps_ = 0;
-  std::atomic<bool> skipped_ = false;
-  /// Negative if the last step did not clip.
-  std::atomic<double> grad_norm_ = -1;
 };
 
 }  // namespace shardstep

@@ -1,5 +1,7 @@
 #include "worker/core/script_state.h"
 
+#include <algorithm>
+
 #include <fmt/format.h>
 
 #include "common/text.h"
@@ -27,10 +29,15 @@ void ScriptState::resume(Progress progress) {
 
 // A setting that the script now starts out with differently has been changed on purpose.
 void ScriptState::restore_groups(const Progress& saved) {
-  const size_t count = std::min(saved.groups.size(), model_.groups().settings.size());
-  for (size_t group = 0; group < count; ++group) {
-    Hyperparameters settings = saved.groups[group];
-    if (group < std::min(first_groups_.size(), saved.first_groups.size())) {
+  const Groups now = model_.groups();
+  // Groups are known by their tensors, since one that is added later moves those of tables along.
+  std::map<size_t, size_t> places;
+  for (size_t i = 0; i < std::min(now.of_tensor.size(), saved.group_of.size()); ++i) {
+    if (now.of_tensor[i] >= 0 && saved.group_of[i] >= 0) places.emplace(now.of_tensor[i], saved.group_of[i]);
+  }
+  for (const auto& [group, place] : places) {
+    Hyperparameters settings = saved.groups.at(place);
+    if (group == place && group < std::min(first_groups_.size(), saved.first_groups.size())) {
       const auto was = fields_of(saved.first_groups[group]);
       const auto is = fields_of(first_groups_[group]);
       for (size_t i = 0; i < is.size(); ++i) {
@@ -45,12 +52,12 @@ void ScriptState::restore_groups(const Progress& saved) {
             follows_scheduler ? "The restored scheduler overrides that." : "The new value holds."));
       }
     }
-    model_.set_group(group, settings);
+    if (settings != now.settings[group]) model_.set_group(group, settings);
   }
   has_restored_groups_ = true;
 }
 
-void ScriptState::add(const std::string& name, Save save, const Load& load) {
+void ScriptState::add(const std::string& name, Save save, Load load) {
   if (name.empty() || name.size() > limits::kNameBytes || !is_utf8(name)) {
     throw UsageError(
         fmt::format("a state's name must be 1 to {} bytes of UTF-8.", limits::kNameBytes));
@@ -62,17 +69,31 @@ void ScriptState::add(const std::string& name, Save save, const Load& load) {
     load(stored->second);
     unclaimed_.erase(stored);
     // A scheduler's state leaves out the rate that it has set.
-    if (resumed_from_ && resumed_from_->scheduled) restore_groups(*resumed_from_);
+    if (resumed_from_ && resumed_from_->scheduled && model_.groups().scheduled) restore_groups(*resumed_from_);
   } else if (resumed_from_ && resumed_from_->steps > 0) {
     say(fmt::format("{}: the checkpoint has no state named {}, so that object starts afresh.",
                     job_label(spec_), quote(name)));
   }
-  registered_[name] = std::move(save);
+  std::string first_state = spec_.mode == Mode::Elastic ? save() : std::string();
+  registered_[name] = {std::move(save), std::move(load), std::move(first_state)};
   try {
     capture();
   } catch (...) {
     registered_.erase(name);
     throw;
+  }
+}
+
+void ScriptState::restore(const Progress& progress) {
+  if (!groups_at_step_0_) groups_at_step_0_ = model_.groups().settings;
+  for (const auto& [name, object] : registered_) {
+    const auto stored = std::find_if(progress.states.begin(), progress.states.end(),
+                                     [&name = name](const NamedState& state) { return state.name == name; });
+    object.load(stored == progress.states.end() ? object.first_state : stored->value);
+  }
+  if (progress.steps > 0) return restore_groups(progress);
+  for (size_t group = 0; group < groups_at_step_0_->size(); ++group) {
+    model_.set_group(group, (*groups_at_step_0_)[group]);
   }
 }
 
@@ -92,7 +113,7 @@ void ScriptState::end_resumption() {
 
 std::vector<NamedState> ScriptState::capture() {
   std::vector<NamedState> states;
-  for (const auto& [name, save] : registered_) states.push_back({.name = name, .value = save()});
+  for (const auto& [name, object] : registered_) states.push_back({.name = name, .value = object.save()});
   for (const auto& [name, value] : unclaimed_) states.push_back({.name = name, .value = value});
   size_t bytes = 0;
   for (const NamedState& state : states) bytes += state.name.size() + state.value.size();
@@ -115,6 +136,7 @@ msg::Report ScriptState::report(const Groups& groups, bool in_full) {
     report.groups = resumed_from_->groups;
     report.scheduled = true;
   }
+  in_full = in_full || is_open(spec_);  // Its coordinator cannot wait for a worker to be asked.
   if (in_full || !is_large_) report.states = capture();
   report.withheld = !in_full && is_large_;
   if (report.withheld) report.states.clear();

@@ -17,7 +17,7 @@ Session::Session(const Settings& settings, msg::Attach request,
       hooks_(std::move(hooks)),
       connection_(std::make_unique<Connection>(
           settings.servers, Client(std::move(request), std::move(placement), Clock::now()))),
-      start_(await<msg::Started>({})) {}
+      start_(expect_answer<msg::Started>(await({}))) {}
 
 Session::~Session() { abandon("exited without calling close()"); }
 
@@ -25,42 +25,18 @@ void Session::check_open() const {
   if (ended_by_) throw_typed(*ended_by_);
 }
 
-void Session::push(OutgoingChunk chunk) {
-  connection_->post(
-      [chunk = std::move(chunk)](Client& client, Time) mutable { client.push(std::move(chunk)); });
-}
-
-msg::Done Session::commit(msg::Commit commit, std::vector<OutgoingChunk> buffers,
-                          const OnChunk& on_chunk) {
-  check_open();
-  connection_->post(
-      [commit = std::move(commit), buffers = std::move(buffers)](Client& client, Time now) mutable {
-        client.commit(std::move(commit), std::move(buffers), now);
-      });
-  msg::Done done = await<msg::Done>(on_chunk);
-  if (done.operation == Operation::Close) {
-    end(UsageError(who_ + " has closed its optimizer, and cannot use it again."));
-  }
-  return done;
-}
-
-msg::Done Session::fetch(const msg::Fetch& request, const OnChunk& on_chunk) {
-  check_open();
-  connection_->post([request](Client& client, Time now) { client.fetch(request, now); });
-  return await<msg::Done>(on_chunk);
+msg::Done Session::fetch(int array, const OnChunk& on_chunk) {
+  return call([array](Client& client, Time now) { client.fetch(array, now); }, on_chunk);
 }
 
 void Session::checkpoint() {
-  check_open();
-  connection_->post([report = hooks_.full_report()](Client& client, Time now) mutable {
+  const auto answer = call<msg::Checkpointed>([report = hooks_.full_report()](Client& client, Time now) mutable {
     client.checkpoint(std::move(report), now);
   });
-  const std::string error = await<msg::Checkpointed>({}).error;
-  if (!error.empty()) throw DataError(fmt::format("{}: {}", who_, printable(error)));
+  if (!answer.error.empty()) throw DataError(fmt::format("{}: {}", who_, printable(answer.error)));
 }
 
-template <typename Event>
-Event Session::await(const OnChunk& on_chunk) try {
+ClientEvent Session::await(const OnChunk& on_chunk) try {
   for (Time next_check = Clock::now() + kInterruptInterval;;) {
     auto event = connection_->next(kInterruptInterval);
     if (const Time now = Clock::now(); now >= next_check) {
@@ -68,17 +44,23 @@ Event Session::await(const OnChunk& on_chunk) try {
       next_check = now + kInterruptInterval;
     }
     if (!event) continue;
-    if (auto* awaited = std::get_if<Event>(&*event)) return std::move(*awaited);
-    if (const auto* error = std::get_if<Error>(&*event)) {
+    if (const auto* chunk = std::get_if<IncomingChunk>(&*event)) {
+      expect(on_chunk != nullptr, "a chunk is out of turn");
+      on_chunk(*chunk);
+    } else if (const auto* rows = std::get_if<IncomingRows>(&*event)) {
+      hooks_.on_rows(*rows);
+    } else if (std::holds_alternative<msg::AskReport>(*event)) {
+      post([report = hooks_.full_report()](Client& client, Time) mutable { client.report(std::move(report)); });
+    } else if (const auto* error = std::get_if<Error>(&*event)) {
       end(*error);
       throw_typed(*error);
-    }
-    if (std::holds_alternative<msg::AskReport>(*event)) {
-      connection_->post([report = hooks_.full_report()](Client& client, Time) mutable {
-        client.report(std::move(report));
-      });
+    } else if (std::holds_alternative<msg::Closed>(*event)) {
+      end(UsageError(who_ + " has closed its optimizer, and cannot use it again."));
+      msg::Done done;
+      done.operation = Operation::Close;
+      return done;
     } else {
-      on_chunk(std::get<IncomingChunk>(*event));
+      return std::move(*event);
     }
   }
 } catch (...) {

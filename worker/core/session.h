@@ -10,7 +10,7 @@
 
 namespace shardstep {
 
-/// The training thread's blocking view of a Connection. Once a call has thrown, the job is over
+/// The training thread's blocking view of a Connection. Once a wait has thrown, the session is over
 /// and every later call throws the same error. Not thread-safe.
 class Session {
  public:
@@ -22,6 +22,9 @@ class Session {
     std::function<void()> check_interrupt;
     /// This worker's report, with nothing withheld.
     std::function<msg::Report()> full_report;
+    std::function<void(const IncomingRows&)> on_rows;
+    /// Returns once no other thread is about to post().
+    std::function<void()> settle;
   };
 
   /// Returns when the job has started.
@@ -31,11 +34,24 @@ class Session {
 
   const msg::Started& start() const { return start_; }
 
-  /// Any thread may call this one.
-  void push(OutgoingChunk chunk);
-  /// Takes part in one round.
-  msg::Done commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, const OnChunk& on_chunk);
-  msg::Done fetch(const msg::Fetch& request, const OnChunk& on_chunk);
+  /// For a call of the Client that has no answer. Any thread may use this one.
+  void post(Connection::Command command) { connection_->post(std::move(command)); }
+  /// For one that has. A round that closes the job ends in a Done of Operation::Close.
+  template <typename Answer = msg::Done>
+  Answer call(Connection::Command command, const OnChunk& on_chunk = {}) {
+    check_open();
+    post(std::move(command));
+    return expect_answer<Answer>(await(on_chunk));
+  }
+  template <typename Answer, typename Question>
+  Answer ask(Question question) {
+    return call<Answer>([question = std::move(question)](Client& client, Time now) mutable {
+      client.ask(std::move(question), now);
+    });
+  }
+
+  /// `array` is a state array's number, or -1 for the weights.
+  msg::Done fetch(int array, const OnChunk& on_chunk);
   /// Returns once the step is durable. If that fails it throws DataError, and the job goes on.
   void checkpoint();
 
@@ -47,9 +63,17 @@ class Session {
   void check_open() const;
 
  private:
-  template <typename Event>
-  Event await(const OnChunk& on_chunk);
+  /// Handles what comes in on the way, and returns the event that ends the wait.
+  ClientEvent await(const OnChunk& on_chunk);
   void end(const Error& error);
+
+  template <typename Answer>
+  Answer expect_answer(ClientEvent event) {
+    auto* answer = std::get_if<Answer>(&event);
+    if (answer == nullptr) abandon("got the wrong answer from a server");
+    expect(answer != nullptr, "a server answered another question");
+    return std::move(*answer);
+  }
 
   std::string who_;
   Hooks hooks_;

@@ -91,15 +91,21 @@ Place find_place(const Options& options) {
   return place;
 }
 
-/// Running such a job as a plain one would differ without a word from what was asked for.
-void refuse_missing_features() {
-  if (const auto mode = trimmed_environment("SHARDSTEP_MODE"); mode && *mode != "sync") {
-    throw UsageError(
-        fmt::format("SHARDSTEP_MODE is {}, and this release has only \"sync\".", quote(*mode)));
+void choose_mode(const Options& options, Settings& settings) {
+  const bool is_async = choice(options.mode, "mode", "SHARDSTEP_MODE", {"sync", "async"}) == 1;
+  const auto slots = setting<int>(options.slots, "slots", {"SHARDSTEP_SLOTS"}, 1, limits::kWorkers);
+  const auto bound = setting<int>(options.max_staleness, "max_staleness", {"SHARDSTEP_MAX_STALENESS"}, 0, INT32_MAX);
+  if (is_async && slots) {
+    throw UsageError("slots are for synchronous jobs. An asynchronous one takes any number of workers as it is.");
   }
-  if (trimmed_environment("SHARDSTEP_SLOTS")) {
-    throw UsageError("SHARDSTEP_SLOTS is set, and this release has no elastic jobs.");
+  if (!is_async && (bound || options.scale_by_staleness)) {
+    throw UsageError("max_staleness and scale_by_staleness are only for the mode \"async\".");
   }
+  settings.mode = is_async ? Mode::Async : slots ? Mode::Elastic : Mode::Sync;
+  settings.slots = is_async ? 1 : slots.value_or(settings.world_size);
+  settings.max_staleness = bound.value_or(-1);
+  settings.scale_by_staleness = options.scale_by_staleness;
+  settings.seed = slots ? options.seed : 0;
 }
 
 }  // namespace
@@ -109,7 +115,6 @@ int rank() { return find_place({}).rank; }
 int world_size() { return find_place({}).world_size; }
 
 Settings::Settings(const Options& options) {
-  refuse_missing_features();
   const auto list = options.servers ? options.servers : trimmed_environment("SHARDSTEP_SERVERS");
   if (!list) {
     throw UsageError(
@@ -123,6 +128,7 @@ Settings::Settings(const Options& options) {
   const Place place = find_place(options);
   rank = place.rank;
   world_size = place.world_size;
+  choose_mode(options, *this);
   const double timeout = setting<double>(options.timeout, "timeout", {"SHARDSTEP_TIMEOUT"},
                                          limits::kMinTimeoutMs / 1000.0, UINT32_MAX / 1000)
                              .value_or(kDefaultTimeout);

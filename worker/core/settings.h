@@ -28,6 +28,12 @@ struct Settings {
   uint64_t checkpoint_every = 0;
   double checkpoint_seconds = 0;
   uint32_t checkpoint_keep = 0;
+  Mode mode = Mode::Sync;
+  /// The gradients in a step.
+  uint32_t slots = 1;
+  int max_staleness = -1;
+  bool scale_by_staleness = false;
+  uint64_t seed = 0;
   /// This worker's place among those of its host.
   int local_rank = 0;
   /// If set, a model on the host trains through a TestDevice.

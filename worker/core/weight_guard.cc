@@ -15,8 +15,8 @@ WeightGuard::WeightGuard(const JobSpec& spec, Packer& packer, Neighbours& neighb
       stamps_(spec.tensors.size()),
       trained_by_another_(spec.tensors.size()) {}
 
-void WeightGuard::accept(size_t tensor, const TensorView& value, int64_t step) {
-  if (spec_.tensors[tensor].kind != TensorKind::Local)
+void WeightGuard::accept(size_t tensor, const TensorView& value, std::optional<int64_t> step) {
+  if (value && spec_.tensors[tensor].kind != TensorKind::Local)
     stamps_[tensor] = Stamp(packer_, value, step);
 }
 
@@ -25,13 +25,13 @@ void WeightGuard::claim(std::span<const TensorView> values, const Groups& groups
   claimed_ = groups.of_tensor;
   std::set<const void*> trained;
   for (size_t i = 0; i < values.size(); ++i) {
-    if (claimed_[i] >= 0) trained.insert(values[i].data);
+    if (claimed_[i] >= 0 && values[i]) trained.insert(values[i].data);
   }
   neighbours_.set_trained(std::move(trained));
 }
 
 void WeightGuard::check(std::span<const TensorView> values, const Groups& groups,
-                        Session& session) {
+                        Session* session) {
   claim(values, groups);
   std::vector<bool> suspect(values.size());
   const auto examine = [&](size_t i) {
@@ -52,13 +52,23 @@ void WeightGuard::check(std::span<const TensorView> values, const Groups& groups
   // A parameter that was only put back as it was, after evaluating with averaged weights say, is
   // fine. So the servers' copy has the last word.
   size_t edited = values.size();
-  session.fetch({}, [&](const IncomingChunk& chunk) {
+  for (size_t i = values.size(); i-- > 0;) {
+    if (suspect[i] && (session == nullptr || has_rows(spec_.tensors[i]))) edited = i;
+  }
+  const auto compare = [&](const IncomingChunk& chunk) {
     for (const Segment& segment : packer_.changed_segments(chunk)) {
       if (suspect[segment.tensor] && !packer_.matches(chunk, segment, values[segment.tensor])) {
         edited = std::min<size_t>(edited, segment.tensor);
       }
     }
-  });
+  };
+  if (edited == values.size()) session->fetch(-1, compare);
+  if (edited < values.size() && is_open(spec_)) {
+    throw UsageError(quote(spec_.tensors[edited].name) +
+                     " was edited after the optimizer was made. In an elastic or asynchronous job only "
+                     "the servers change weights. Load them before making the optimizer, and evaluate "
+                     "other weights in a copy of the model.");
+  }
   if (edited < values.size()) {
     throw UsageError(
         quote(spec_.tensors[edited].name) +

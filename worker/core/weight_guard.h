@@ -17,12 +17,12 @@ class WeightGuard {
   /// The arguments must outlive it.
   WeightGuard(const JobSpec& spec, Packer& packer, Neighbours& neighbours);
 
-  /// `value` is as the job has it, before step number `step`.
-  void accept(size_t tensor, const TensorView& value, int64_t step);
+  /// `value` is as the job has it, before step number `step` if a thorough look may be due.
+  void accept(size_t tensor, const TensorView& value, std::optional<int64_t> step);
   /// Tells the other optimizers of this process which parameters are this one's.
   void claim(std::span<const TensorView> values, const Groups& groups);
-  /// Throws UsageError for an edit.
-  void check(std::span<const TensorView> values, const Groups& groups, Session& session);
+  /// Throws UsageError for an edit. With a `session`, one that has been undone is let pass.
+  void check(std::span<const TensorView> values, const Groups& groups, Session* session);
 
  private:
   const JobSpec& spec_;

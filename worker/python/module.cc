@@ -2,7 +2,9 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -75,26 +77,63 @@ class PythonReplica {
     replica_->write_state(state);
   }
 
-  void register_state(const std::string& name, nb::callable save, const nb::callable& load) {
-    // The core's copy of the function may go without the GIL, so it only borrows `save`.
-    const nb::handle borrowed = savers_.emplace_back(std::move(save));
+  void register_state(const std::string& name, nb::callable save, nb::callable load) {
+    // The core's copies of the functions may go without the GIL, so they only borrow these.
+    const nb::handle saver = callables_.emplace_back(std::move(save));
+    const nb::handle loader = callables_.emplace_back(std::move(load));
     const WithoutGil released;
     replica_->register_state(
         name,
-        [borrowed] {
+        [saver] {
           const nb::gil_scoped_acquire gil;
-          const auto state = nb::cast<nb::bytes>(borrowed());
+          const auto state = nb::cast<nb::bytes>(saver());
           return std::string(state.c_str(), state.size());
         },
-        [&load](const std::string& state) {
+        [loader](const std::string& state) {
           const nb::gil_scoped_acquire gil;
-          load(nb::bytes(state.data(), state.size()));
+          loader(nb::bytes(state.data(), state.size()));
         });
   }
 
+  std::optional<std::pair<int64_t, int>> next_slot(int64_t total_steps, const nb::callable& advance) const {
+    const WithoutGil released;
+    const auto slot = replica_->next_slot(total_steps, [&](bool skipped) {
+      const nb::gil_scoped_acquire gil;
+      advance(skipped);
+    });
+    return slot ? std::optional(std::pair(slot->step, slot->slot)) : std::nullopt;
+  }
+
+  void read_rows(uint32_t table, nb::handle ids, nb::handle out) const {
+    const TensorView wanted = model_.plain_view(ids);
+    const TensorView rows = model_.plain_view(out);
+    const WithoutGil released;
+    replica_->read_rows(table, ids_in(wanted), static_cast<float*>(rows.data));
+  }
+
+  void fetch_rows(const nb::dict& ids, bool ahead) const {
+    WantedRows wanted;
+    for (const auto [table, of_table] : ids) {
+      const TensorView view = model_.plain_view(of_table);
+      wanted[nb::cast<uint32_t>(table)].assign(ids_in(view).begin(), ids_in(view).end());
+    }
+    const WithoutGil released;
+    ahead ? replica_->prefetch_rows(std::move(wanted)) : replica_->fetch_rows(std::move(wanted));
+  }
+
+  void on_row_gradient(uint32_t table, nb::handle ids, nb::handle values) const {
+    RowGradient gradient{model_.plain_view(ids), model_.plain_view(values)};
+    const WithoutGil released;
+    replica_->on_row_gradient(table, std::move(gradient));
+  }
+
  private:
+  static std::span<const int64_t> ids_in(const TensorView& view) {
+    return {static_cast<const int64_t*>(view.data), view.elements};
+  }
+
   PythonModel model_;
-  std::vector<nb::callable> savers_;
+  std::vector<nb::callable> callables_;
   std::unique_ptr<Replica> replica_;
 };
 
@@ -134,6 +173,15 @@ void define(nb::module_& module) {
     return state_array_names(optimizer_named(optimizer));
   });
 
+  module.def("check_table", [](nb::handle table) { describe_python_table(table); });
+  // The words of errors that both front ends raise.
+  module.def("bad_ids", [](const std::string& table, const std::string& dtype) { return std::string(bad_ids(table, dtype).what()); });
+  module.def("unbound_table", [](const std::string& table) { return std::string(unbound_table(table).what()); });
+  module.def("table_in_use", [](const std::string& table) { return std::string(table_in_use(table).what()); });
+  module.def("unsupported_embedding_option", [](const std::string& name, const std::string& option) {
+    return std::string(unsupported_embedding_option(name, option).what());
+  });
+
   nb::class_<Options> options(module, "Options");
   options.def(nb::init());
   const auto field = [&](const char* name, auto member) {
@@ -152,6 +200,11 @@ void define(nb::module_& module) {
   field("checkpoint_every", &Options::checkpoint_every);
   field("checkpoint_seconds", &Options::checkpoint_seconds);
   field("checkpoint_keep", &Options::checkpoint_keep);
+  field("mode", &Options::mode);
+  field("max_staleness", &Options::max_staleness);
+  field("scale_by_staleness", &Options::scale_by_staleness);
+  field("slots", &Options::slots);
+  field("seed", &Options::seed);
 
   nb::class_<PythonReplica>(module, "Replica")
       .def(nb::init<const Options&, std::string_view, nb::object>())
@@ -160,6 +213,9 @@ void define(nb::module_& module) {
       .def_prop_ro("world_size", getter(&Replica::world_size))
       .def_prop_ro("step", getter(&Replica::step))
       .def_prop_ro("resumed", getter(&Replica::resumed))
+      .def_prop_ro("is_new", getter(&Replica::is_new))
+      .def_prop_ro("is_elastic", getter(&Replica::is_elastic))
+      .def_prop_ro("slot_count", getter(&Replica::slot_count))
       .def_prop_ro("skipped", getter(&Replica::skipped))
       .def_prop_ro("grad_norm", getter(&Replica::grad_norm))
       .def("digest", forward(&Replica::digest))
@@ -167,6 +223,20 @@ void define(nb::module_& module) {
       .def("push_weights", forward(&Replica::push_weights))
       .def("checkpoint", forward(&Replica::checkpoint))
       .def("register_state", &PythonReplica::register_state)
+      .def("staleness", forward(&Replica::staleness))
+      .def("require_fixed", [](const PythonReplica& self, const char* call) { self.core().require_fixed(call); })
+      .def("slot_seed", [](const PythonReplica& self, int64_t step, int slot) { return self.core().slot_seed(step, slot); })
+      .def("next_slot", &PythonReplica::next_slot)
+      .def("begin_slot", forward(&Replica::begin_slot))
+      .def("leave_slots", forward(&Replica::leave_slots))
+      .def("batch_indices",
+           [](const PythonReplica& self, int64_t examples, int64_t batch_size, bool shuffle, int64_t step, int slot) {
+             const WithoutGil released;
+             return self.core().batch_indices(examples, batch_size, shuffle, {step, slot});
+           })
+      .def("read_rows", &PythonReplica::read_rows)
+      .def("fetch_rows", &PythonReplica::fetch_rows)
+      .def("on_row_gradient", &PythonReplica::on_row_gradient)
       .def("before_gradient", &PythonReplica::before_gradient, nb::arg(), nb::arg(),
            nb::arg().none())
       .def("on_gradient", &PythonReplica::on_gradient)

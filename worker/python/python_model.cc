@@ -5,6 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "worker/core/table_settings.h"
+
 namespace shardstep {
 namespace {
 
@@ -30,6 +32,12 @@ std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 
 }  // namespace
 
+TensorSpec describe_python_table(nb::handle table) {
+  return describe_table(nb::cast<std::string>(table.attr("name")), nb::cast<int64_t>(table.attr("dim")),
+                        nb::cast<std::string>(table.attr("optimizer")), nb::cast<uint64_t>(table.attr("seed")),
+                        nb::cast<double>(table.attr("init_std")));
+}
+
 void free_released_tensors() {
   std::vector<PyObject*> objects;
   // Only tried: a forked child may have inherited the lock from a thread that it does not have.
@@ -49,6 +57,7 @@ PythonModel::PythonModel(nb::object model) : model_(std::move(model)) {
     const nb::object tensor = entry.attr("tensor");
     auto names = nb::cast<std::vector<std::string>>(entry.attr("names"));
     const TensorKind kind = nb::cast<bool>(entry.attr("is_buffer"))        ? TensorKind::Buffer
+ : nb::cast<bool>(entry.attr("is_sparse")) ? TensorKind::Sparse
                             : nb::cast<bool>(tensor.attr("requires_grad")) ? TensorKind::Parameter
                                                                            : TensorKind::Frozen;
     manifest_.push_back({.name = names.at(0),
@@ -58,6 +67,7 @@ PythonModel::PythonModel(nb::object model) : model_(std::move(model)) {
                          .aliases = {names.begin() + 1, names.end()},
                          .transient = nb::cast<bool>(entry.attr("transient"))});
   }
+  for (const nb::handle table : model_.attr("tables")) manifest_.push_back(describe_python_table(table));
 }
 
 DType PythonModel::checked_dtype(nb::handle tensor, const std::string& name) const {
@@ -95,6 +105,13 @@ TensorView PythonModel::view(nb::handle of, size_t tensor) const {
     view.stream = PyLong_AsVoidPtr(model_.attr(names_.current_stream)(view.device).ptr());
   }
   return view;
+}
+
+TensorView PythonModel::plain_view(nb::handle of) const {
+  return {.owner = share(of.attr(names_.storage)()),
+          .data = PyLong_AsVoidPtr(of.attr(names_.data_ptr)().ptr()),
+          .dtype = checked_dtype(of, "rows"),
+          .elements = nb::cast<uint64_t>(of.attr(names_.numel)())};
 }
 
 std::vector<TensorView> PythonModel::views(nb::handle list) const {
@@ -159,6 +176,28 @@ void PythonModel::scale_gradients(double factor) {
 void PythonModel::mark_written(std::span<const uint32_t> tensors) {
   const nb::gil_scoped_acquire gil;
   model_.attr("mark_written")(std::vector(tensors.begin(), tensors.end()));
+}
+
+RowGradient PythonModel::sparse_gradient(uint32_t tensor) {
+  const nb::gil_scoped_acquire gil;
+  const nb::object gradient = model_.attr("parameters")[tensor].attr("grad");
+  if (gradient.is_none()) return {};
+  if (gradient.attr(names_.layout).is(strided_)) throw dense_gradient(manifest_[tensor].name);
+  const nb::object pair = model_.attr("rows_of")(gradient);
+  return {plain_view(pair[0]), plain_view(pair[1])};
+}
+
+void PythonModel::write_rows(const RowBlock& rows) {
+  const nb::gil_scoped_acquire gil;
+  const Bytes& payload = rows.payload();
+  const nb::object memory = nb::steal(
+      PyMemoryView_FromMemory(payload.at<char>(), static_cast<Py_ssize_t>(payload.size()), PyBUF_WRITE));
+  model_.attr("write_rows")(rows.tensor(), rows.size(), memory);
+}
+
+void PythonModel::begin_slot(uint64_t seed) {
+  const nb::gil_scoped_acquire gil;
+  model_.attr("begin_slot")(seed);
 }
 
 void PythonModel::check_interrupt() {

@@ -23,6 +23,8 @@ class PythonModel final : public Model {
   TensorView view(nb::handle of, size_t tensor) const;
   /// For a list with one item per tensor.
   std::vector<TensorView> views(nb::handle list) const;
+  /// For a contiguous tensor on the host that is in no manifest: ids, or rows.
+  TensorView plain_view(nb::handle of) const;
 
   std::vector<TensorView> values() override;
   std::vector<TensorView> gradients() override;
@@ -31,6 +33,9 @@ class PythonModel final : public Model {
   TensorView create_gradient(uint32_t tensor) override;
   void scale_gradients(double factor) override;
   void mark_written(std::span<const uint32_t> tensors) override;
+  RowGradient sparse_gradient(uint32_t tensor) override;
+  void write_rows(const RowBlock& rows) override;
+  void begin_slot(uint64_t seed) override;
   void check_interrupt() override;
 
  private:
@@ -60,6 +65,9 @@ class PythonModel final : public Model {
     nb::object is_contiguous = intern("is_contiguous");
   } names_;
 };
+
+/// For a shardstep._tables.Table. Throws UsageError.
+TensorSpec describe_python_table(nb::handle table);
 
 /// Views are released on any thread, and ZeroMQ's must never wait for the GIL. So their tensors
 /// are only queued there, and this frees them. It needs the GIL.

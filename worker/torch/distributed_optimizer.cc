@@ -4,6 +4,7 @@
 
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/variable.h>
+#include <torch/nn/modules/embedding.h>
 
 #include "worker/core/replica.h"
 #include "worker/torch/torch_model.h"
@@ -44,7 +45,24 @@ struct DistributedOptimizer::Parts {
 };
 
 ModelTensors tensors_of(const torch::nn::Module& model) {
-  return {model.named_parameters().pairs(), [&model] { return model.named_buffers().pairs(); }};
+  ModelTensors tensors{model.named_parameters().pairs(), [&model] { return model.named_buffers().pairs(); }};
+  const auto add_if_sparse = [&](const std::string& name, const auto* embedding) {
+    if (embedding == nullptr || !embedding->options.sparse()) return;
+    if (embedding->options.max_norm()) throw unsupported_embedding_option(name, "max_norm");
+    tensors.sparse.push_back(embedding->weight);
+  };
+  const auto look_at = [&](const std::string& name, const torch::nn::Module& module) {
+    add_if_sparse(name, dynamic_cast<const torch::nn::EmbeddingImpl*>(&module));
+    add_if_sparse(name, dynamic_cast<const torch::nn::EmbeddingBagImpl*>(&module));
+    // As with its parameters, a const model does not make its tables const.
+    auto* table = const_cast<Table*>(dynamic_cast<const Table*>(&module));
+    if (table != nullptr && std::count(tensors.tables.begin(), tensors.tables.end(), table) == 0) {
+      tensors.tables.push_back(table);
+    }
+  };
+  look_at("the model", model);
+  for (const auto& module : model.named_modules("", false)) look_at(module.key(), *module.value());
+  return tensors;
 }
 
 DistributedOptimizer::DistributedOptimizer(const torch::nn::Module& model, Optimizer&& optimizer,
@@ -56,7 +74,7 @@ DistributedOptimizer::DistributedOptimizer(ModelTensors model, Optimizer&& optim
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), optimizer.defaults().clone()) {
   for (const auto& group : optimizer.param_groups()) param_groups_.push_back(group);
   parts_ = std::make_unique<Parts>(std::move(model), *this, StockOptimizer::of(optimizer), options);
-  if (!parts_->replica.resumed()) parts_->write_state(*this, optimizer);
+  if (parts_->replica.is_new()) parts_->write_state(*this, optimizer);
   optimizer.state().clear();
   parts_->model.hook(parts_->replica);
 }
@@ -95,6 +113,10 @@ std::shared_ptr<void> DistributedOptimizer::no_sync() {
   return {&parts_->replica,
           [was_holding](Replica* replica) { replica->hold_gradients(was_holding); }};
 }
+
+void DistributedOptimizer::fetch_rows(const TableIds& ids) { parts_->replica.fetch_rows(parts_->model.numbered(ids)); }
+
+void DistributedOptimizer::prefetch_rows(const TableIds& ids) { parts_->replica.prefetch_rows(parts_->model.numbered(ids)); }
 
 std::unique_ptr<torch::optim::Optimizer> DistributedOptimizer::state_dict() const {
   const TorchModel& model = parts_->model;

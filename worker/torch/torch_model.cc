@@ -1,11 +1,14 @@
 #include "worker/torch/torch_model.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "common/text.h"
+#include "worker/core/table_settings.h"
 #include "worker/torch/dtypes.h"
 
 namespace shardstep {
@@ -37,6 +40,13 @@ DType checked_dtype(const at::Tensor& tensor, const std::string& name) {
 
 }  // namespace
 
+TensorView plain_view(const at::Tensor& of) {
+  return {.owner = std::make_shared<c10::Storage>(of.storage()),
+          .data = of.data_ptr(),
+          .dtype = checked_dtype(of, "rows"),
+          .elements = static_cast<uint64_t>(of.numel())};
+}
+
 TorchModel::TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Optimizer& optimizer,
                        const StockOptimizer& stock)
     : optimizer_(optimizer), stock_(stock) {
@@ -46,11 +56,38 @@ TorchModel::TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Op
     }
   }
   unhooks_.resize(parameters_.size());
-  if (!with_buffers || !tensors.buffers) return;
-  list_buffers_ = std::move(tensors.buffers);
-  for (const auto& [name, tensor] : list_buffers_()) {
-    is_first_name_.push_back(add(name, tensor, TensorKind::Buffer));
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      const auto is_it = [&](const at::Tensor& other) { return other.is_same(parameter); };
+      if (parameter.requires_grad() && std::any_of(tensors.sparse.begin(), tensors.sparse.end(), is_it)) {
+        manifest_[index_of(parameter)].kind = TensorKind::Sparse;
+      }
+    }
   }
+  if (with_buffers && tensors.buffers) {
+    list_buffers_ = std::move(tensors.buffers);
+    for (const auto& [name, tensor] : list_buffers_()) {
+      is_first_name_.push_back(add(name, tensor, TensorKind::Buffer));
+    }
+  }
+  tables_ = std::move(tensors.tables);
+  for (const Table* table : tables_) {
+    if (*table->replica_ != nullptr) throw table_in_use(table->name_);
+    const TableOptions& options = table->options;
+    manifest_.push_back(describe_table(table->name_, table->dim_, options.optimizer, options.seed, options.init_std));
+  }
+}
+
+WantedRows TorchModel::numbered(const DistributedOptimizer::TableIds& ids) const {
+  WantedRows wanted;
+  for (const auto& [table, of_table] : ids) {
+    if (std::find(tables_.begin(), tables_.end(), table) == tables_.end()) {
+      throw UsageError("rows were asked of a table that is not in this optimizer's model.");
+    }
+    const at::Tensor flat = table->on_host(of_table);
+    std::copy_n(flat.data_ptr<int64_t>(), flat.numel(), std::back_inserter(wanted[table->index_]));
+  }
+  return wanted;
 }
 
 bool TorchModel::add(const std::string& name, const at::Tensor& tensor, TensorKind kind) {
@@ -113,7 +150,7 @@ std::vector<TensorView> TorchModel::gradients() {
   for (const auto& group : optimizer_.param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
       const uint32_t tensor = index_of(parameter);
-      views[tensor] = view(parameter.grad(), tensor);
+      if (!is_sparse(tensor)) views[tensor] = view(parameter.grad(), tensor);
     }
   }
   return views;
@@ -126,10 +163,17 @@ Groups TorchModel::groups() {
       const uint32_t tensor = index_of(parameter);
       if (groups.of_tensor[tensor] >= 0) throw listed_twice(manifest_[tensor].name);
       groups.of_tensor[tensor] = static_cast<int32_t>(groups.settings.size());
-      if (replica_ != nullptr && !unhooks_[tensor] && parameter.requires_grad())
+      if (replica_ != nullptr && !unhooks_[tensor] && parameter.requires_grad() && !is_sparse(tensor)) {
         hook_parameter(tensor);
+      }
     }
     groups.settings.push_back(stock_.settings(group.options()));
+  }
+  for (size_t table = 0; table < tables_.size(); ++table) {
+    const TableOptions& options = tables_[table]->options;
+    groups.of_tensor[index_of_table(table)] = static_cast<int32_t>(groups.settings.size());
+    groups.settings.push_back({.lr = options.lr, .beta1 = options.beta1, .beta2 = options.beta2, .eps = options.eps,
+                               .lr_decay = options.lr_decay, .initial_accumulator_value = options.initial_accumulator_value});
   }
   for (uint32_t i = 0; i < parameters_.size(); ++i) {
     if (groups.of_tensor[i] < 0 && parameters_[i].grad().defined()) groups.strays.push_back(i);
@@ -138,11 +182,19 @@ Groups TorchModel::groups() {
 }
 
 void TorchModel::set_group(size_t group, const Hyperparameters& settings) {
-  stock_.apply(settings, optimizer_.param_groups().at(group).options());
+  auto& groups = optimizer_.param_groups();
+  if (group < groups.size()) return stock_.apply(settings, groups[group].options());
+  TableOptions& options = tables_.at(group - groups.size())->options;
+  std::tie(options.lr, options.eps, options.beta1, options.beta2, options.lr_decay) =
+      std::tie(settings.lr, settings.eps, settings.beta1, settings.beta2, settings.lr_decay);
 }
 
 void TorchModel::hook(Replica& replica) {
   replica_ = &replica;
+  for (size_t table = 0; table < tables_.size(); ++table) {
+    *bindings_.emplace_back(tables_[table]->replica_) = &replica;
+    tables_[table]->index_ = index_of_table(table);
+  }
   groups();
 }
 
@@ -165,6 +217,7 @@ void TorchModel::unhook() {
   for (auto& unhook : unhooks_) {
     if (unhook) std::exchange(unhook, nullptr)();
   }
+  for (const auto& binding : std::exchange(bindings_, {})) *binding = nullptr;
   replica_ = nullptr;
 }
 
@@ -184,6 +237,27 @@ void TorchModel::scale_gradients(double factor) {
 
 void TorchModel::mark_written(std::span<const uint32_t> tensors) {
   for (const uint32_t tensor : tensors) torch::autograd::impl::bump_version(parameters_[tensor]);
+}
+
+RowGradient TorchModel::sparse_gradient(uint32_t tensor) {
+  const at::Tensor& gradient = parameter(tensor).grad();
+  if (!gradient.defined()) return {};
+  if (!gradient.is_sparse()) throw dense_gradient(manifest_[tensor].name);
+  return {plain_view(gradient._indices()[0].cpu().contiguous()),
+          plain_view(gradient._values().to(c10::kCPU, c10::kFloat).contiguous())};
+}
+
+void TorchModel::write_rows(const RowBlock& rows) {
+  const at::Tensor weight = parameter(rows.tensor()).variable_data();
+  const auto count = static_cast<int64_t>(rows.size());
+  const at::Tensor ids = at::from_blob(rows.payload().data(), {count}, c10::kLong);
+  const at::Tensor values = at::from_blob(rows.values().data(), {count, weight.size(1)}, c10::kFloat);
+  weight.index_copy_(0, ids.to(weight.device()), values.to(weight));
+}
+
+void TorchModel::begin_slot(uint64_t seed) {
+  optimizer_.zero_grad();
+  at::manual_seed(seed);
 }
 
 }  // namespace shardstep

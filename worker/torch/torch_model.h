@@ -10,6 +10,9 @@
 
 namespace shardstep {
 
+/// For a contiguous tensor on the host that is in no manifest: int64 ids, or float32 rows.
+TensorView plain_view(const at::Tensor& of);
+
 /// Shows the core a LibTorch model and optimizer, and hooks into autograd for it.
 class TorchModel final : public Model {
  public:
@@ -24,6 +27,8 @@ class TorchModel final : public Model {
   uint32_t index_of(const at::Tensor& parameter) const;
   /// `tensor` is the manifest's entry that `of` belongs to. Throws UsageError.
   TensorView view(const at::Tensor& of, size_t tensor) const;
+  /// Throws UsageError for a table that is not the model's.
+  WantedRows numbered(const DistributedOptimizer::TableIds& ids) const;
 
   /// From now on reports each gradient of the optimizer's parameters, also of those that it gains
   /// or that are unfrozen later.
@@ -37,11 +42,16 @@ class TorchModel final : public Model {
   TensorView create_gradient(uint32_t tensor) override;
   void scale_gradients(double factor) override;
   void mark_written(std::span<const uint32_t> tensors) override;
+  RowGradient sparse_gradient(uint32_t tensor) override;
+  void write_rows(const RowBlock& rows) override;
+  void begin_slot(uint64_t seed) override;
 
  private:
   /// Returns false for a further name of a tensor that is already there.
   bool add(const std::string& name, const at::Tensor& tensor, TensorKind kind);
   void hook_parameter(uint32_t tensor);
+  bool is_sparse(uint32_t tensor) const { return manifest_[tensor].kind == TensorKind::Sparse; }
+  uint32_t index_of_table(size_t table) const { return static_cast<uint32_t>(manifest_.size() - tables_.size() + table); }
 
   torch::optim::Optimizer& optimizer_;
   const StockOptimizer& stock_;
@@ -49,6 +59,9 @@ class TorchModel final : public Model {
   std::vector<TensorSpec> manifest_;
   std::unordered_map<const void*, uint32_t> indices_;
   std::vector<at::Tensor> parameters_;
+  std::vector<Table*> tables_;
+  /// Where each table finds the Replica. A table may be gone before this is.
+  std::vector<std::shared_ptr<Replica*>> bindings_;
   /// For each listed buffer, whether it is the first name of its tensor.
   std::vector<bool> is_first_name_;
   Replica* replica_ = nullptr;

@@ -13,12 +13,15 @@ from ._errors import (
 from ._grad_scaler import GradScaler
 from ._job import Job, rank, world_size
 from ._optimizer import DistributedOptimizer
+from ._tables import Embedding, EmbeddingBag
 
 __version__ = _core.version
 
 __all__ = [
     "DataError",
     "DistributedOptimizer",
+    "Embedding",
+    "EmbeddingBag",
     "Error",
     "GradScaler",
     "Job",

@@ -32,7 +32,10 @@ class GradScaler(torch.amp.GradScaler):
         record = self._per_optimizer_states[id(optimizer)]
         if record["stage"] is not OptState.READY:
             raise UsageError("unscale_() or step() was already called since the last update().")
-        _distributed(optimizer)._replica.unscale(self.get_scale())
+        distributed = _distributed(optimizer)
+        if distributed._replica.is_elastic and distributed.job._scaler is not self:
+            raise UsageError("in an elastic job, give the scaler to slots() or loader() as scaler=.")
+        distributed._replica.unscale(self.get_scale())
         record["stage"] = OptState.UNSCALED
 
     def step(self, optimizer: optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -49,3 +52,13 @@ class GradScaler(torch.amp.GradScaler):
         record["found_inf_per_device"] = {overflow.device: overflow}
         record["stage"] = OptState.STEPPED
         return result
+
+    def _advance(self, overflowed: bool) -> None:
+        """As update(), for a step that an elastic job has taken."""
+        if state := self.state_dict():
+            clean_steps = 0 if overflowed else state["_growth_tracker"] + 1
+            grows = clean_steps == state["growth_interval"]
+            factor = state["backoff_factor"] if overflowed else state["growth_factor"] if grows else 1
+            scale = torch.tensor(state["scale"] * factor, dtype=torch.float32)
+            state["scale"] = scale.item() if scale.isfinite() else state["scale"]
+            self.load_state_dict(state | {"_growth_tracker": 0 if grows else clean_steps})

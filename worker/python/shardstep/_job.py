@@ -1,9 +1,12 @@
 """A worker's place in its job."""
 
+import warnings
 import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
-from torch import optim
+from torch import nn, optim
+from torch.utils.data import default_collate
 
 from . import _core, _plain_data
 from ._errors import UsageError
@@ -30,6 +33,9 @@ class Job:
     def __init__(self, replica: _core.Replica) -> None:
         self._replica = replica
         self._registered: dict[str, Stateful] = {}
+        self._scheduler: Any = None
+        self._scaler: Any = None
+        self._has_begun_slots = False
 
     @property
     def name(self) -> str:
@@ -99,6 +105,12 @@ class Job:
             )
         if isinstance(obj, optim.Optimizer):
             raise UsageError(f'"{name}" is an optimizer, whose state is in checkpoints already.')
+        if isinstance(obj, Iterable) and not isinstance(obj, nn.Module):
+            warnings.warn(
+                f'"{name}" gives data. Its state is taken at the next step(), when it has given '
+                "one more batch, which a resumed run would skip. Place the data by job.step.",
+                stacklevel=2,
+            )
         # The garbage collector cannot see through the core, and a scheduler refers back to it.
         job = weakref.proxy(self)
         if name in self._registered:
@@ -108,11 +120,98 @@ class Job:
             self._replica.register_state(
                 name,
                 lambda: _plain_data.encode(job._registered[name].state_dict(), name),
-                lambda state: obj.load_state_dict(_plain_data.decode(state, name)),
+                lambda state: job._registered[name].load_state_dict(_plain_data.decode(state, name)),
             )
         except BaseException:
             del self._registered[name]
             raise
+
+    @property
+    def staleness(self) -> dict[int, int]:
+        """In an asynchronous job: how many of this worker's pushes have had each staleness."""
+        return self._replica.staleness()
+
+    @property
+    def slot_count(self) -> int:
+        """The gradients in a step."""
+        return self._replica.slot_count
+
+    def slot_seed(self, step: int, slot: int) -> int:
+        """What an elastic job seeds the random generators with before that slot."""
+        return self._replica.slot_seed(step, slot)
+
+    def slots(
+        self,
+        total_steps: int,
+        *,
+        scheduler: Any = None,
+        scaler: Any = None,
+        each_step: Callable[[int], object] | None = None,
+    ) -> Iterator[tuple[int, int]]:
+        """The (step, slot) pairs that this worker is leased, until the job has done its steps.
+
+        The body of the loop calls ``step()`` once. Before it, the weights, buffers, registered
+        state and random generators are put as that slot needs them. After the loop the model has
+        the final weights, and they are checkpointed.
+
+        Args:
+            total_steps: Of the job, restored ones included.
+            scheduler: A learning-rate scheduler, which this steps once for each step.
+            scaler: The ``shardstep.GradScaler`` that the loop uses.
+            each_step: For logging and evaluation. It gets the step, with that step's weights in
+                the model, on the worker that takes slot 0, and again if that slot is repeated.
+        """
+        self._follow(scheduler, scaler)
+        try:
+            while (lease := self._replica.next_slot(int(total_steps), self._advance)) is not None:
+                if each_step is not None and lease[1] == 0:
+                    each_step(lease[0])
+                self._replica.begin_slot()
+                yield lease
+        finally:
+            self._replica.leave_slots()
+
+    def loader(
+        self,
+        dataset: Any,
+        batch_size: int,
+        steps: int,
+        *,
+        shuffle: bool = True,
+        collate_fn: Callable[[list[Any]], Any] = default_collate,
+        **keywords: Any,
+    ) -> Iterator[Any]:
+        """``slots(steps, **keywords)`` over a map-style dataset, giving each slot's batch.
+
+        Each epoch is a new shuffle, and leaves out the examples that would not fill a last step.
+        """
+        self._replica.batch_indices(len(dataset), batch_size, shuffle, self.step, 0)  # To check.
+        for step, slot in self.slots(steps, **keywords):
+            indices = self._replica.batch_indices(len(dataset), batch_size, shuffle, step, slot)
+            several = getattr(dataset, "__getitems__", None)
+            yield collate_fn(several(indices) if several else [dataset[i] for i in indices])
+
+    def _follow(self, scheduler: Any, scaler: Any) -> None:
+        if self._has_begun_slots or not self._replica.is_elastic:
+            if self._has_begun_slots and (scheduler, scaler) != (self._scheduler, self._scaler):
+                raise UsageError("give every slots() of a job the same scheduler and scaler.")
+            return
+        if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau):
+            raise UsageError("slots() cannot step a ReduceLROnPlateau, which needs a metric.")
+        if scaler is not None and not hasattr(scaler, "_advance"):
+            raise UsageError("the scaler of an elastic job must be a shardstep.GradScaler.")
+        for name, state in (("slots.scheduler", scheduler), ("slots.scaler", scaler)):
+            if state is not None:
+                self.register_state(name, state)
+        self._scheduler, self._scaler, self._has_begun_slots = scheduler, scaler, True
+
+    def _advance(self, skipped: bool) -> None:
+        if self._scheduler is not None:
+            # Or it warns a worker that has just joined that the optimizer has never stepped.
+            self._scheduler.optimizer._opt_called = True
+            self._scheduler.step()
+        if self._scaler is not None:
+            self._scaler._advance(skipped)
 
     def __repr__(self) -> str:
         return f"<Job {self.name!r}: rank {self.rank} of {self.world_size}, step {self.step}>"

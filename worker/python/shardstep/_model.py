@@ -1,6 +1,8 @@
 """A model and its optimizer, as the core sees them."""
 
 import functools
+import random
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +11,9 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from . import _core
 from ._errors import UsageError
+from ._tables import Table
 
-_OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
+_OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop, optim.SparseAdam)
 # These choose between implementations of the same arithmetic.
 _IGNORED_OPTIONS = frozenset({"foreach", "fused", "capturable"})
 
@@ -23,6 +26,8 @@ class Entry(NamedTuple):
     is_buffer: bool
     transient: bool
     """Whether the model leaves it out of its state_dict()."""
+    is_sparse: bool
+    """Whether the servers keep it row by row."""
 
 
 class Group(NamedTuple):
@@ -36,7 +41,7 @@ def optimizer_name(optimizer: optim.Optimizer) -> str:
     if cls not in _OPTIMIZERS:
         raise UsageError(
             f"the servers cannot run {cls.__module__}.{cls.__qualname__}. Use torch.optim.SGD, "
-            "Adam, AdamW, Adagrad or RMSprop, and not a subclass."
+            "Adam, AdamW, Adagrad, RMSprop or SparseAdam, and not a subclass."
         )
     return cls.__name__
 
@@ -69,6 +74,19 @@ def _check_tensor(name: str, tensor: Tensor) -> None:
         )
 
 
+def _sparse_weights(model: nn.Module) -> set[int]:
+    """The id() of each weight that will get sparse gradients."""
+    weights = set()
+    for name, module in model.named_modules():
+        if not (isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse):
+            continue
+        if module.max_norm is not None:
+            raise UsageError(_core.unsupported_embedding_option(name, "max_norm"))
+        if module.weight.requires_grad:
+            weights.add(id(module.weight))
+    return weights
+
+
 def _unshare(tensor: Tensor) -> None:
     """Gives this process its own copy of what torch.multiprocessing put in shared memory.
 
@@ -82,12 +100,17 @@ def _unshare(tensor: Tensor) -> None:
 class Model:
     """Numbers a model's tensors, and answers the core's questions about them.
 
-    Parameters come first, then buffers, each in module order.
+    Parameters come first, then buffers, then tables, each in module order.
     """
 
     def __init__(self, model: nn.Module, optimizer: optim.Optimizer, with_buffers: bool) -> None:
         _check_modules(model)
         self._optimizer = optimizer
+        self._sparse = _sparse_weights(model) & set(map(id, self.optimized()))
+        self.tables = [module for module in model.modules() if isinstance(module, Table)]
+        for table in self.tables:
+            if table._binding.replica is not None:
+                raise UsageError(_core.table_in_use(table.name))
         self.entries: list[Entry] = []
         self._indices: dict[int, int] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -120,7 +143,7 @@ class Model:
         _check_tensor(name, tensor)
         _unshare(tensor)
         self._indices[id(tensor)] = len(self.entries)
-        self.entries.append(Entry([name], tensor, is_buffer, transient))
+        self.entries.append(Entry([name], tensor, is_buffer, transient, id(tensor) in self._sparse))
         return True
 
     def index_of(self, parameter: Tensor) -> int:
@@ -140,6 +163,8 @@ class Model:
     def hook(self, replica: _core.Replica) -> None:
         """Reports the gradients of the optimizer's parameters, also of later ones."""
         self._replica = replica
+        for index, table in enumerate(self.tables, len(self.entries)):
+            table._binding.replica, table._binding.index = replica, index
         self.groups()
 
     def _hook_parameter(self, replica: _core.Replica, index: int) -> None:
@@ -153,6 +178,8 @@ class Model:
 
     def unhook(self) -> None:
         self._replica = None
+        for table in self.tables:
+            table._binding.replica = None
         while self._hooks:
             for hook in self._hooks.popitem()[1]:
                 hook.remove()
@@ -168,9 +195,10 @@ class Model:
         return self.parameters + [buffer for buffer, is_first in pairs if is_first]
 
     def gradients(self) -> list[Tensor | None]:
-        gradients: list[Tensor | None] = [None] * len(self.entries)
+        gradients: list[Tensor | None] = [None] * (len(self.entries) + len(self.tables))
         for parameter in self.optimized():
-            gradients[self.index_of(parameter)] = parameter.grad
+            if id(parameter) not in self._sparse:
+                gradients[self.index_of(parameter)] = parameter.grad
         return gradients
 
     def groups(self) -> list[Group]:
@@ -180,14 +208,18 @@ class Model:
         ]
         if self._replica is not None:
             for index in {i for group in groups for i in group.members} - self._hooks.keys():
-                if self.parameters[index].requires_grad:
+                if self.parameters[index].requires_grad and not self.entries[index].is_sparse:
                     self._hook_parameter(self._replica, index)
-        return groups
+        numbered = enumerate(self.tables, len(self.entries))
+        return groups + [Group([index], table._settings()) for index, table in numbered]
 
     def is_scheduled(self) -> bool:
         return any("initial_lr" in group for group in self._optimizer.param_groups)
 
     def set_group(self, index: int, settings: dict[str, float]) -> None:
+        if (table := index - len(self._optimizer.param_groups)) >= 0:
+            self.tables[table]._apply_settings(settings)
+            return
         group = self._optimizer.param_groups[index]
         current = self._settings(group)
         for name in current.keys() & settings.keys():
@@ -234,3 +266,26 @@ class Model:
 
     def mark_written(self, indices: list[int]) -> None:
         torch.autograd.graph.increment_version([self.parameters[index] for index in indices])
+
+    @staticmethod
+    def rows_of(gradient: Tensor) -> tuple[Tensor, Tensor]:
+        ids, values = gradient._indices()[0].cpu(), gradient._values().to("cpu", torch.float32)
+        return ids.contiguous(), values.contiguous()
+
+    def write_rows(self, index: int, count: int, memory: memoryview) -> None:
+        """`memory` has the ids and then the rows, and is only good during the call."""
+        weight = self.parameters[index].data
+        ids = torch.frombuffer(memory, dtype=torch.int64, count=count)
+        rows = torch.frombuffer(memory, dtype=torch.float32, offset=ids.nbytes).view(count, -1)
+        weight.index_copy_(0, ids.to(weight.device), rows.to(weight))
+
+    def begin_slot(self, seed: int) -> None:
+        for parameter in self.optimized():
+            parameter.grad = None
+        # Not torch.manual_seed(), which is slow for devices that are not in use.
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(seed % 2**32)

@@ -2,18 +2,19 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace, TracebackType
 from typing import Any, NoReturn
 
 import torch
-from torch import nn, optim
+from torch import Tensor, nn, optim
 
 from . import _core
 from ._errors import UsageError, exit_with_error_codes
 from ._job import Job
 from ._model import Model, optimizer_name
 from ._state import StateBridge, StateDict
+from ._tables import Table
 
 
 def _leave(replica: _core.Replica, model: Model, state: StateBridge) -> None:
@@ -42,8 +43,9 @@ class DistributedOptimizer(optim.Optimizer):
 
     Args:
         model: Holds every parameter that ``optimizer`` has or will have.
-        optimizer: A ``torch.optim.SGD``, ``Adam``, ``AdamW``, ``Adagrad`` or ``RMSprop``. The two
-            share their ``param_groups``, so a scheduler may be built on either.
+        optimizer: A ``torch.optim.SGD``, ``Adam``, ``AdamW``, ``Adagrad``, ``RMSprop`` or
+            ``SparseAdam``. The two share their ``param_groups``, so a scheduler may be built on
+            either. It may be left out for a model that has only ``shardstep.Embedding`` tables.
         name: Tells apart two optimizers of one script. Each is a job of its own, "JOB/NAME".
         servers: "host:port,host:port" or a list, in the same order on every worker.
             Default: SHARDSTEP_SERVERS.
@@ -65,6 +67,14 @@ class DistributedOptimizer(optim.Optimizer):
         checkpoint_seconds: The most seconds between checkpoints; 0 is no limit.
             Default: SHARDSTEP_CHECKPOINT_SECONDS, or 600.
         checkpoint_keep: How many stay on disk. Default: SHARDSTEP_CHECKPOINT_KEEP, or 3.
+        mode: "sync", or "async" for Hogwild, where no worker waits for another.
+            Default: SHARDSTEP_MODE, or "sync".
+        max_staleness: For "async": the most updates that may come between a worker's read of the
+            weights and its own update. Default: SHARDSTEP_MAX_STALENESS, or no limit.
+        scale_by_staleness: For "async": divides each update's rate by one more than its staleness.
+        slots: Makes the job elastic: a step is this many gradients, whichever workers compute
+            them. See ``Job.slots()``. Default: SHARDSTEP_SLOTS.
+        seed: What an elastic job's slots and data order are seeded from.
     """
 
     # Makes a stock GradScaler call step() even after an overflow, so that step() can refuse it.
@@ -73,7 +83,7 @@ class DistributedOptimizer(optim.Optimizer):
     def __init__(
         self,
         model: nn.Module,
-        optimizer: optim.Optimizer,
+        optimizer: optim.Optimizer | None = None,
         *,
         name: str = "",
         servers: str | Sequence[str] | None = None,
@@ -88,8 +98,17 @@ class DistributedOptimizer(optim.Optimizer):
         checkpoint_every: int | None = None,
         checkpoint_seconds: float | None = None,
         checkpoint_keep: int | None = None,
+        mode: str | None = None,
+        max_staleness: int | None = None,
+        scale_by_staleness: bool = False,
+        slots: int | None = None,
+        seed: int = 0,
     ) -> None:
         exit_with_error_codes()
+        if optimizer is None:
+            if any(parameter.requires_grad for parameter in model.parameters()):
+                raise UsageError("the model has parameters to train, so it needs an optimizer.")
+            optimizer = optim.SGD([{"params": []}])
         adapter = Model(model, optimizer, with_buffers=broadcast_buffers)
         kind = optimizer_name(optimizer)
         # The base class insists on making groups of its own, which are then dropped.
@@ -115,6 +134,11 @@ class DistributedOptimizer(optim.Optimizer):
             checkpoint_every=checkpoint_every,
             checkpoint_seconds=checkpoint_seconds,
             checkpoint_keep=checkpoint_keep,
+            mode=mode,
+            max_staleness=max_staleness,
+            scale_by_staleness=scale_by_staleness,
+            slots=slots,
+            seed=seed,
         )
         self._replica = _core.Replica(options, kind, adapter)
         self.job = Job(self._replica)
@@ -178,6 +202,20 @@ class DistributedOptimizer(optim.Optimizer):
         """
         self._replica.average_gradients(None if samples is None else int(samples))
 
+    def fetch_rows(self, ids: Mapping[Any, Tensor]) -> None:
+        """Brings these ids' rows of these tables in one round trip, for use until the next step."""
+        self._replica.fetch_rows(self._numbered(ids), False)
+
+    def prefetch_rows(self, ids: Mapping[Any, Tensor]) -> None:
+        """Has the next step bring these rows, as it leaves them. Give it the next batch's ids."""
+        self._replica.fetch_rows(self._numbered(ids), True)
+
+    def _numbered(self, ids: Mapping[Any, Tensor]) -> dict[int, Tensor]:
+        for table in ids:
+            if not isinstance(table, Table) or table._replica() is not self._replica:
+                raise UsageError(f"{table!r} is not a table of this optimizer's model.")
+        return {table._binding.index: table._on_host(ids[table]) for table in ids}
+
     def state_dict(self) -> StateDict:
         """The servers' state in the wrapped optimizer's format. One rank alone may call it."""
         self._refuse_after_close()
@@ -194,7 +232,7 @@ class DistributedOptimizer(optim.Optimizer):
             raise UsageError("the optimizer's state ended with its job. Use it before close().")
 
     def close(self) -> None:
-        """Joins, and returns once every rank has and the final weights are saved and installed."""
+        """Returns once the final weights are saved and in the model. In a fixed job it joins."""
         if self._leave.alive:
             self._replica.close()
             self._leave()

@@ -28,7 +28,7 @@ class StateBridge:
         self._names = [name for name in _core.state_array_names(optimizer_name(optimizer)) if name]
         self._loading: list[StateDict] = []
 
-        if not replica.resumed:
+        if replica.is_new:
             self._upload([optimizer.state.get(p, {}) for p in model.optimized()])
         optimizer.state.clear()
         self._hooks = [
@@ -55,10 +55,13 @@ class StateBridge:
 
         steps = self._replica.read_state(create)
         for index, state in sorted(states.items()):
-            step = {"step": torch.tensor(float(steps[index]))} if self._counts_steps else {}
+            is_plain = isinstance(optimizer, optim.SparseAdam)
+            count = steps[index] if is_plain else torch.tensor(float(steps[index]))
+            step = {"step": count} if self._counts_steps else {}
             optimizer.state[parameters[index]] = step | state
 
     def _set_state_aside(self, _: optim.Optimizer, saved: StateDict) -> StateDict:
+        self._replica.require_fixed("load_state_dict()")
         # torch would cast it to each parameter's dtype, and lose the float32 of a bfloat16 model.
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         self._loading = [saved["state"].get(key, {}) for key in keys]
@@ -86,7 +89,7 @@ class StateBridge:
 
     def _upload(self, states: list[StateDict]) -> None:
         """`states` has an item for each of the optimizer's parameters, in its order."""
-        count = len(self._model.entries)
+        count = len(self._model.entries) + len(self._model.tables)
         steps = [0] * count
         arrays: list[list[Tensor | None]] = [[None] * count for _ in self._names]
         for parameter, state in zip(self._model.optimized(), states, strict=True):

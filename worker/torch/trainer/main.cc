@@ -59,6 +59,10 @@ int main(int argc, char** argv) {
   app.add_option("--rank", options.rank, "[RANK]");
   app.add_option("--world-size", options.world_size, "[WORLD_SIZE]");
   app.add_option("--timeout", options.timeout, "Seconds [SHARDSTEP_TIMEOUT]");
+  app.add_option("--mode", options.mode, "sync, or async for Hogwild [SHARDSTEP_MODE]");
+  app.add_option("--max-staleness", options.max_staleness, "For async [SHARDSTEP_MAX_STALENESS]");
+  app.add_flag("--scale-by-staleness", options.scale_by_staleness, "For async: lower stale updates' rate");
+  app.add_option("--slots", options.slots, "Batches per step of an elastic job [SHARDSTEP_SLOTS]");
   app.add_option("--resume", options.resume, "allow, never or must [SHARDSTEP_RESUME]");
   app.add_option("--checkpoint-every", options.checkpoint_every,
                  "Steps [SHARDSTEP_CHECKPOINT_EVERY]");
@@ -67,6 +71,7 @@ int main(int argc, char** argv) {
   app.add_option("--checkpoint-keep", options.checkpoint_keep, "[SHARDSTEP_CHECKPOINT_KEEP]");
 
   return shardstep::run_program(app, argc, argv, [&] {
+    options.seed = flags.seed;
     shardstep::trainer::train(flags);
     return 0;
   });

@@ -31,8 +31,11 @@ class Reporter {
   /// Throws DataError if the --metrics or --out file cannot be written.
   Reporter(const Flags& flags, int64_t total_steps, int64_t samples_per_step);
 
-  /// Starts the clock.
-  void start() { began_ = interval_began_ = Clock::now(); }
+  /// Starts the clock, with `step` steps done.
+  void start(int64_t step) {
+    began_ = interval_began_ = Clock::now();
+    reported_step_ = step;
+  }
   void on_step(const StepResult& result);
   void on_evaluation(int64_t step, const Evaluation& evaluation, Duration took);
 
@@ -46,6 +49,8 @@ class Reporter {
   Time began_;
   // Since the last progress line.
   Time interval_began_;
+  int64_t reported_step_ = 0;
+  /// This worker's own. In an open job others take steps too.
   int64_t steps_ = 0;
   double loss_sum_ = 0;
 };

@@ -5,14 +5,14 @@
 #include <numbers>
 #include <set>
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <c10/core/DeviceGuard.h>
 #include <fmt/format.h>
 #include <torch/optim.h>
 #include <torch/utils.h>
 
-#include "common/rows.h"
+#include "common/staleness.h"
 #include "common/text.h"
+#include "worker/core/data_order.h"
 #include "worker/core/settings.h"
 #include "worker/torch/safetensors_io.h"
 #include "worker/torch/trainer/device_choice.h"
@@ -62,43 +62,13 @@ double learning_rate(const Flags& flags, int64_t step, int64_t total_steps) {
   return flags.lr * (1 + std::cos(std::numbers::pi * progress)) / 2;
 }
 
-/// Which examples a worker takes at a step. It is a function of the seed and the step alone. Each
-/// epoch is a new shuffle, and leaves out the examples that would not fill a last step.
-class DataOrder {
- public:
-  DataOrder(const Flags& flags, const Settings& settings, int64_t examples)
-      : flags_(flags),
-        rank_(settings.rank),
-        examples_(examples),
-        samples_per_step_(flags.batch_size * settings.world_size) {
-    if (examples < samples_per_step_) {
-      throw DataError(
-          fmt::format("{} has {} training examples, and one step takes {}. Lower --batch-size.",
-                      quote(flags.data), examples, samples_per_step_));
-    }
+DataOrder order_for(const Flags& flags, const Settings& settings, int64_t examples) {
+  if (const int64_t taken = flags.batch_size * settings.slots; examples < taken) {
+    throw DataError(fmt::format("{} has {} training examples, and one step takes {}. Lower --batch-size.",
+                                quote(flags.data), examples, taken));
   }
-
-  int64_t samples_per_step() const { return samples_per_step_; }
-  int64_t steps_per_epoch() const { return examples_ / samples_per_step_; }
-
-  at::Tensor indices(int64_t step) {
-    if (const int64_t epoch = step / steps_per_epoch(); epoch != epoch_) {
-      epoch_ = epoch;
-      shuffle_ =
-          at::randperm(examples_, at::detail::createCPUGenerator(flags_.seed * 1000003 + epoch));
-    }
-    const int64_t first = step % steps_per_epoch() * samples_per_step_ + rank_ * flags_.batch_size;
-    return shuffle_.narrow(0, first, flags_.batch_size);
-  }
-
- private:
-  const Flags& flags_;
-  int64_t rank_;
-  int64_t examples_;
-  int64_t samples_per_step_;
-  int64_t epoch_ = -1;
-  at::Tensor shuffle_;
-};
+  return DataOrder({examples, flags.batch_size, settings.slots, flags.seed});
+}
 
 at::Tensor mean_loss(const at::Tensor& outputs, const at::Tensor& host_targets) {
   const at::Tensor targets = host_targets.to(outputs.device());
@@ -197,6 +167,100 @@ void save_weights(const std::string& path, const ModelTensors& model) {
   fmt::print("saved the weights to {}\n", printable(path));
 }
 
+/// One worker's training, in any kind of job.
+class Run {
+ public:
+  Run(const Flags& flags, const Settings& settings, const Task& task)
+      : flags_(flags),
+        settings_(settings),
+        task_(task),
+        order_(order_for(flags, settings, task.train.inputs.size(0))),
+        total_steps_(flags.steps > 0 ? flags.steps : flags.epochs * order_.steps_per_epoch()),
+        eval_every_(flags.eval_every > 0 ? flags.eval_every : order_.steps_per_epoch()),
+        // In an elastic job, whoever has a step's first slot speaks for it.
+        reporter_(settings.rank == 0 || settings.mode == Mode::Elastic
+                      ? std::make_unique<Reporter>(flags, total_steps_, order_.samples_per_step())
+                      : nullptr),
+        optimizer_(task.tensors, std::move(*make_optimizer(flags, task.tensors.parameters)), flags.options),
+        job_(optimizer_.job()) {}
+
+  void train() {
+    if (settings_.rank == 0 && job_.resumed()) {
+      fmt::print("resuming at step {} of {}: batch {} of epoch {}\n", job_.step(), total_steps_,
+                 job_.step() % order_.steps_per_epoch() + 1, job_.step() / order_.steps_per_epoch() + 1);
+    }
+    if (reporter_) reporter_->start(job_.step());
+    settings_.mode == Mode::Elastic ? take_slots() : take_steps();
+    if (settings_.mode == Mode::Async) {
+      job_.join();
+      fmt::print("rank {} staleness: {}\n", job_.rank(), describe(job_.staleness()));
+    }
+    optimizer_.close();
+
+    if (settings_.rank == 0 && !flags_.out.empty()) save_weights(flags_.out, task_.tensors);
+    if (settings_.rank == 0) test();
+    fmt::print("rank {} weight digest: {}\n", job_.rank(), job_.digest());
+  }
+
+ private:
+  void take_steps() {
+    const int slot = settings_.mode == Mode::Async ? 0 : job_.rank();
+    while (job_.step() < total_steps_) {
+      const int64_t step = job_.step();
+      // As an elastic job seeds its slots, so a resumed run drops out the same units.
+      torch::manual_seed(slot_seed(flags_.seed, step, job_.rank()));
+      const double loss = take_step(step, slot);
+      report(job_.step(), loss);
+      if (job_.step() / eval_every_ > step / eval_every_ && job_.step() < total_steps_) test();
+    }
+  }
+
+  void take_slots() {
+    const auto test_if_due = [this, first = job_.step()](int64_t step) {
+      if (step > first && step % eval_every_ == 0) test();
+    };
+    for (const Slot& slot : job_.slots(total_steps_, {.each_step = test_if_due})) {
+      const double loss = take_step(slot.step, slot.slot);
+      if (slot.slot == 0) report(slot.step + 1, loss);
+    }
+  }
+
+  double take_step(int64_t step, int slot) {
+    optimizer_.param_groups()[0].options().set_lr(learning_rate(flags_, step, total_steps_));
+    const at::Tensor batch = at::tensor(order_.indices(step, slot));
+    optimizer_.zero_grad();
+    const at::Tensor loss = mean_loss(task_.forward(task_.train.inputs.index_select(0, batch)),
+                                      task_.train.targets.index_select(0, batch));
+    loss.backward();
+    if (flags_.clip > 0) optimizer_.clip_grad_norm_(flags_.clip);
+    optimizer_.step();
+    checkpoint_if_wanted(job_);
+    return loss.item<double>();
+  }
+
+  void report(int64_t steps, double loss) {
+    if (!reporter_) return;
+    reporter_->on_step({steps, loss, optimizer_.param_groups()[0].options().get_lr(), job_.grad_norm()});
+  }
+
+  void test() {
+    if (!reporter_ || !task_.test) return;
+    const Time began = Clock::now();
+    const Evaluation evaluation = evaluate(task_, *task_.test, flags_.batch_size);
+    reporter_->on_evaluation(job_.step(), evaluation, Clock::now() - began);
+  }
+
+  const Flags& flags_;
+  const Settings& settings_;
+  const Task& task_;
+  DataOrder order_;
+  int64_t total_steps_;
+  int64_t eval_every_;
+  std::unique_ptr<Reporter> reporter_;
+  DistributedOptimizer optimizer_;
+  Job& job_;
+};
+
 }  // namespace
 
 void train(const Flags& flags) {
@@ -206,50 +270,9 @@ void train(const Flags& flags) {
   const c10::Device device = choose_device(flags.device, settings.local_rank);
   const c10::DeviceGuard on_device(device);
   const Task task = load_task(flags, device);
-  DataOrder order(flags, settings, task.train.inputs.size(0));
-  const int64_t total_steps =
-      flags.steps > 0 ? flags.steps : flags.epochs * order.steps_per_epoch();
-  const int64_t eval_every = flags.eval_every > 0 ? flags.eval_every : order.steps_per_epoch();
-  std::optional<Reporter> reporter;
-  if (settings.rank == 0) reporter.emplace(flags, total_steps, order.samples_per_step());
-
-  DistributedOptimizer optimizer(
-      task.tensors, std::move(*make_optimizer(flags, task.tensors.parameters)), flags.options);
-  Job& job = optimizer.job();
-  const auto test = [&] {
-    if (!reporter || !task.test) return;
-    const Time began = Clock::now();
-    const Evaluation evaluation = evaluate(task, *task.test, flags.batch_size);
-    reporter->on_evaluation(job.step(), evaluation, Clock::now() - began);
-  };
-
-  fmt::print("rank {} of {} trains on {}\n", job.rank(), job.world_size(), device.str());
-  if (reporter && job.resumed()) {
-    fmt::print("resuming at step {} of {}: batch {} of epoch {}\n", job.step(), total_steps,
-               job.step() % order.steps_per_epoch() + 1, job.step() / order.steps_per_epoch() + 1);
-  }
-  if (reporter) reporter->start();
-  while (job.step() < total_steps) {
-    const double lr = learning_rate(flags, job.step(), total_steps);
-    optimizer.param_groups()[0].options().set_lr(lr);
-    const at::Tensor batch = order.indices(job.step());
-    // Each rank drops out other units, and a resumed run the same as one that never stopped.
-    torch::manual_seed(mix_bits(mix_bits(flags.seed) + job.step()) + job.rank());
-    optimizer.zero_grad();
-    const at::Tensor loss = mean_loss(task.forward(task.train.inputs.index_select(0, batch)),
-                                      task.train.targets.index_select(0, batch));
-    loss.backward();
-    if (flags.clip > 0) optimizer.clip_grad_norm_(flags.clip);
-    optimizer.step();
-    if (reporter) reporter->on_step({job.step(), loss.item<double>(), lr, job.grad_norm()});
-    if (job.step() % eval_every == 0 && job.step() < total_steps) test();
-    checkpoint_if_wanted(job);
-  }
-  optimizer.close();
-
-  if (reporter && !flags.out.empty()) save_weights(flags.out, task.tensors);
-  test();
-  fmt::print("rank {} weight digest: {}\n", job.rank(), job.digest());
+  Run run(flags, settings, task);
+  fmt::print("rank {} of {} trains on {}\n", settings.rank, settings.world_size, device.str());
+  run.train();
 }
 
 }  // namespace shardstep::trainer

@@ -2,8 +2,12 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
+#include <vector>
+
+#include "shardstep/slots.h"
 
 namespace shardstep {
 
@@ -51,6 +55,54 @@ class Job {
     register_state(
         name, [&object] { return object.state_dict(); },
         [&object](const std::string& state) { object.load_state_dict(state); });
+  }
+
+  /// In an asynchronous job: how many of this worker's pushes have had each staleness.
+  virtual std::map<int64_t, int64_t> staleness() = 0;
+
+  // The rest is for elastic jobs.
+
+  /// The gradients in a step.
+  virtual int slot_count() const = 0;
+  /// What the random generators are seeded with before that slot.
+  virtual uint64_t slot_seed(int64_t step, int slot) const = 0;
+
+  /// The slots that this worker is leased, until the job has done `total_steps`. The body of the loop
+  /// calls step() once. Before it, the model, the registered state and the random generators are put
+  /// as that slot needs them. After the loop the model has the final weights, and they are durable.
+  SlotRange<Slot> slots(int64_t total_steps, SlotHooks hooks = {}) {
+    return {[this, total_steps, hooks = std::move(hooks)] { return take_slot(total_steps, hooks); },
+            [this] { leave_slots(); }};
+  }
+
+  /// slots() over a map-style dataset such as a torch::data::Dataset, giving each slot's batch. Each
+  /// epoch is a new shuffle, and leaves out the examples that would not fill a last step.
+  template <typename Dataset>
+  auto loader(Dataset& dataset, int64_t batch_size, int64_t total_steps, SlotHooks hooks = {}, bool shuffle = true) {
+    using Batch = decltype(dataset.get_batch(std::vector<size_t>()));
+    const auto examples = static_cast<int64_t>(dataset.size().value());
+    auto next = [=, this, &dataset, hooks = std::move(hooks)]() -> std::optional<Batch> {
+      const auto slot = take_slot(total_steps, hooks);
+      if (!slot) return std::nullopt;
+      const auto indices = batch_indices(examples, batch_size, shuffle, *slot);
+      return dataset.get_batch(std::vector<size_t>(indices.begin(), indices.end()));
+    };
+    return SlotRange<Batch>(std::move(next), [this] { leave_slots(); });
+  }
+
+ protected:
+  virtual std::optional<Slot> next_slot(int64_t total_steps, const std::function<void(bool)>& advance) = 0;
+  virtual void begin_slot() = 0;
+  virtual void leave_slots() noexcept = 0;
+  virtual std::vector<int64_t> batch_indices(int64_t examples, int64_t batch_size, bool shuffle, Slot slot) = 0;
+
+ private:
+  std::optional<Slot> take_slot(int64_t total_steps, const SlotHooks& hooks) {
+    const auto slot = next_slot(total_steps, hooks.advance);
+    if (!slot) return slot;
+    if (slot->slot == 0 && hooks.each_step) hooks.each_step(slot->step);
+    begin_slot();
+    return slot;
   }
 };
 

@@ -39,6 +39,20 @@ struct Options {
   std::optional<double> checkpoint_seconds;
   /// How many of the newest checkpoints stay on disk. SHARDSTEP_CHECKPOINT_KEEP, else 3.
   std::optional<int> checkpoint_keep;
+
+  /// "sync", or "async" for Hogwild, where no worker waits for another. SHARDSTEP_MODE, else "sync".
+  std::optional<std::string> mode;
+  /// For "async": the most updates that may come between a worker's read of the weights and its own
+  /// update. Workers wait to keep to it. SHARDSTEP_MAX_STALENESS, else no limit.
+  std::optional<int> max_staleness;
+  /// For "async": divides the learning rate of each update by one more than its staleness.
+  bool scale_by_staleness = false;
+
+  /// Makes the job elastic: a step is this many gradients, whichever workers compute them. See
+  /// Job::slots(). SHARDSTEP_SLOTS.
+  std::optional<int> slots;
+  /// What an elastic job's slots and data order are seeded from.
+  uint64_t seed = 0;
 };
 
 /// This worker's place, from RANK and WORLD_SIZE, else from the variables of Slurm or of an

@@ -11,6 +11,7 @@
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 
+#include "shardstep/embedding.h"
 #include "shardstep/error.h"
 #include "shardstep/job.h"
 #include "shardstep/options.h"
@@ -25,6 +26,10 @@ struct ModelTensors {
   NamedTensors parameters;
   /// Called at every step, since a model may rebind its buffers. May be empty.
   std::function<NamedTensors()> buffers;
+  /// The parameters that get sparse gradients, as those of an embedding with sparse(true) do.
+  std::vector<at::Tensor> sparse;
+  /// They must outlive the optimizer.
+  std::vector<Table*> tables;
 };
 
 /// `model` must outlive the result.
@@ -75,6 +80,12 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   /// changes no result.
   [[nodiscard]] std::shared_ptr<void> no_sync();
 
+  using TableIds = std::vector<std::pair<const Table*, at::Tensor>>;
+  /// Brings these ids' rows of these tables in one round trip, for use until the next step.
+  void fetch_rows(const TableIds& ids);
+  /// Has the next step bring these rows, as it leaves them. Give it the next batch's ids.
+  void prefetch_rows(const TableIds& ids);
+
   /// A stock optimizer over the same parameters, with the servers' state in float32 on the CPU.
   /// One rank alone may call this, or save().
   std::unique_ptr<torch::optim::Optimizer> state_dict() const;
@@ -84,7 +95,7 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
-  /// Joins, and returns once every rank has and the final weights are durable and in the model.
+  /// Returns once the final weights are durable and in the model. In a fixed job it joins.
   void close();
 
   Job& job();

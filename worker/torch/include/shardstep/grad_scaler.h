@@ -5,6 +5,7 @@
 #include <set>
 #include <sstream>
 #include <string>
+#include <utility>
 
 #include "shardstep/distributed_optimizer.h"
 
@@ -37,14 +38,18 @@ class GradScaler {
 
   /// Once per iteration, after every optimizer has stepped.
   void update() {
-    clean_steps_ = overflowed_ ? 0 : clean_steps_ + 1;
-    if (overflowed_) scale_ *= backoff_factor_;
+    advance(std::exchange(overflowed_, false));
+    unscaled_.clear();
+  }
+
+  /// In an elastic job: register the scaler, and call this from SlotHooks::advance.
+  void advance(bool overflowed) {
+    clean_steps_ = overflowed ? 0 : clean_steps_ + 1;
+    if (overflowed) scale_ *= backoff_factor_;
     if (clean_steps_ == growth_interval_) {
       scale_ *= growth_factor_;
       clean_steps_ = 0;
     }
-    overflowed_ = false;
-    unscaled_.clear();
   }
 
   /// For Job::register_state().

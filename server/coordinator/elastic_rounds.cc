@@ -1,0 +1,150 @@
+#include "server/coordinator/elastic_rounds.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "server/decision.h"
+
+namespace shardstep {
+namespace {
+
+/// Bad luck seldom takes this many workers in a row from one slot of one step.
+constexpr uint32_t kMostLosses = 5;
+
+}  // namespace
+
+ElasticRounds::ElasticRounds(Crew& crew, Keeper& keeper, const msg::Attach& first, Origin origin, uint64_t round)
+    : OpenRounds(crew, keeper, first, origin), announcer_(crew), round_(round), slots_(crew.spec.world_size) {}
+
+ElasticRounds::Slot* ElasticRounds::release(uint32_t worker) {
+  for (Slot& slot : slots_) {
+    if (slot.holder != worker) continue;
+    slot.holder.reset();
+    return &slot;
+  }
+  return nullptr;
+}
+
+void ElasticRounds::on_departure(uint32_t worker, bool is_lost) {
+  std::erase_if(applicants_, [&](const Applicant& each) { return each.worker == worker; });
+  told_.erase(worker);
+  for (Slot& slot : slots_) {
+    if (is_lost && slot.given_back_by == worker) ++slot.losses;
+  }
+  if (Slot* slot = release(worker); slot != nullptr && is_lost) {
+    ++slot->losses;
+    crew().out.note(fmt::format("slot {} of step {} will be repeated", slot - slots_.data(), keeper().steps()));
+  }
+}
+
+void ElasticRounds::on_turn_message(uint32_t worker, Message& message) {
+  if (auto* commit = message.as<msg::Commit>()) return on_commit(worker, std::move(*commit));
+  if (message.as<msg::GiveBack>() != nullptr) {
+    if (Slot* slot = release(worker)) slot->given_back_by = worker;
+    return;
+  }
+  const auto* request = message.as<msg::Request>();
+  const auto is_own = [&](const Applicant& each) { return each.worker == worker; };
+  expect(request != nullptr && std::none_of(applicants_.begin(), applicants_.end(), is_own),
+         "a worker's message is out of turn");
+  release(worker);
+  applicants_.push_back({worker, request->until});
+}
+
+void ElasticRounds::on_commit(uint32_t worker, msg::Commit commit) {
+  expect(commit.operation == Operation::Step && commit.slot < slots_.size(), "a commit is out of turn");
+  Slot& slot = slots_[commit.slot];
+  if (commit.round != round_ || commit.attempt != slot.attempt || slot.holder != worker) return;
+  check_commit(crew().spec, crew().placement, commit);
+  check_report(crew().spec, commit.report.get());
+  slot.holder.reset();
+  slot.commit = std::move(commit);
+  ++committed_;
+}
+
+void ElasticRounds::give_turns() {
+  if (committed_ == slots_.size() && !keeper().holds_back()) {
+    try {
+      decide_step();
+    } catch (const MismatchError& error) {
+      return crew().fail_with<MismatchError>(fmt::format("at step {}, {}", keeper().steps(), error.what()));
+    }
+  }
+  bool has_slots = true;
+  for (const Applicant& applicant : std::exchange(applicants_, {})) {
+    std::optional<uint32_t> slot;
+    if (keeper().steps() < applicant.until) {
+      if (has_slots) slot = slot_to_lease();
+      has_slots = slot.has_value();
+      if (!has_slots) {
+        applicants_.push_back(applicant);
+        continue;
+      }
+    }
+    lease(applicant.worker, slot);
+  }
+}
+
+void ElasticRounds::decide_step() {
+  std::vector<msg::Commit> commits;
+  for (Slot& slot : slots_) commits.push_back(std::exchange(slot, {}).commit.value_or(msg::Commit()));
+  committed_ = 0;
+  msg::Decision decision = decide(crew().spec, crew().placement, commits);
+  Progress progress = progress_from(*commits.front().report);
+  progress.skipped = !decision.skip.empty();
+  decision.keep = keeper().advance(decision, std::move(progress), true);
+  announcer_.announce(decision);
+  ++round_;
+}
+
+std::optional<uint32_t> ElasticRounds::slot_to_lease() {
+  for (uint32_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i].holder || slots_[i].commit) continue;
+    if (slots_[i].losses < kMostLosses) return i;
+    crew().fail_with<DataError>(fmt::format(
+        "slot {} of step {} has killed {} workers in a row, so the job stops there. Look at that "
+        "slot's batch, and at why those workers died.",
+        i, keeper().steps(), slots_[i].losses));
+    return std::nullopt;
+  }
+  // The time allowed doubles, so that a slot which is slow for everybody is finished in the end.
+  for (uint32_t i = 0; i < slots_.size(); ++i) {
+    Slot& slot = slots_[i];
+    const Duration taken = crew().out.now() - slot.leased_at;
+    if (!slot.holder || taken / (int64_t{1} << std::min(slot.overruns, 32U)) <= timeout_of(crew().spec)) continue;
+    crew().alert(fmt::format("{} has had slot {} of step {} for {}, so another worker takes it over.",
+                             name(*slot.holder), i, keeper().steps(), format_duration(taken)));
+    ++slot.overruns;
+    return i;
+  }
+  return std::nullopt;
+}
+
+void ElasticRounds::lease(uint32_t worker, std::optional<uint32_t> slot) {
+  msg::Lease lease;
+  lease.round = round_;
+  lease.step = keeper().steps();
+  if (slot) {
+    lease.slot = *slot;
+    lease.attempt = ++slots_[*slot].attempt;
+    slots_[*slot].holder = worker;
+    slots_[*slot].leased_at = crew().out.now();
+  }
+  if (const auto [told, is_new] = told_.try_emplace(worker, round_); is_new || told->second != round_) {
+    told->second = round_;
+    lease.progress = std::make_unique<Progress>(keeper().progress());
+  }
+  crew().tell(crew().workers, worker, std::move(lease));
+}
+
+std::string ElasticRounds::waiting_for() const {
+  for (size_t i = 0; i < slots_.size() && !applicants_.empty(); ++i) {
+    if (const auto& holder = slots_[i].holder) {
+      return fmt::format("{} is alive and has not finished slot {} yet", name(*holder), i);
+    }
+  }
+  return keeper().waiting_for();
+}
+
+}  // namespace shardstep

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "server/coordinator/announcer.h"
+#include "server/coordinator/open_rounds.h"
+
+namespace shardstep {
+
+/// Leases the slots of an elastic job's steps, lowest first, to whichever workers ask.
+///
+/// A worker commits only once every shard holds its gradient. So a committed slot needs nothing more
+/// of its worker, and one that is not committed is simply leased again, under a higher attempt.
+class ElasticRounds final : public OpenRounds {
+ public:
+  /// `round` is the shards' next one.
+  ElasticRounds(Crew& crew, Keeper& keeper, const msg::Attach& first, Origin origin, uint64_t round);
+
+  void on_shard_message(uint32_t shard, Message& message) override { announcer_.on_shard_message(shard, message); }
+  std::string waiting_for() const override;
+
+ private:
+  struct Slot {
+    uint32_t attempt = 0;
+    std::optional<uint32_t> holder;
+    /// A script that raises gives its slot back on the way out.
+    std::optional<uint32_t> given_back_by;
+    Time leased_at;
+    std::optional<msg::Commit> commit;
+    /// How many of its holders have been lost, and how many have taken too long.
+    uint32_t losses = 0;
+    uint32_t overruns = 0;
+  };
+  struct Applicant {
+    uint32_t worker;
+    uint64_t until;
+  };
+
+  void on_arrival(uint32_t /*worker*/, msg::Started& /*started*/) override {}
+  void on_departure(uint32_t worker, bool is_lost) override;
+  void on_turn_message(uint32_t worker, Message& message) override;
+  void give_turns() override;
+
+  void on_commit(uint32_t worker, msg::Commit commit);
+  /// Frees the slot that `worker` holds, and returns it. May be null.
+  Slot* release(uint32_t worker);
+  void decide_step();
+  /// The lowest that is free, else one whose holder is overdue.
+  std::optional<uint32_t> slot_to_lease();
+  void lease(uint32_t worker, std::optional<uint32_t> slot);
+
+  Announcer announcer_;
+  uint64_t round_;
+  std::vector<Slot> slots_;
+  size_t committed_ = 0;
+  std::deque<Applicant> applicants_;
+  /// By seat: the round whose progress the worker has.
+  std::map<uint32_t, uint64_t> told_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,32 @@
+#include "server/store.h"
+
+namespace shardstep {
+
+const Chunk& checked_chunk(const Share& share, const msg::Push& push, const Bytes& payload) {
+  expect(push.chunk < share.placement->chunks().size(), "a push names a chunk that does not exist");
+  const Chunk& chunk = share.placement->chunks()[push.chunk];
+  expect(chunk.shard == share.shard, "a push went to the wrong shard");
+  expect(payload.size() == chunk.bytes, "a push has the wrong size");
+  return chunk;
+}
+
+void send_state(const ShardParts& parts, RowStore& rows, const Contents& contents, uint32_t seat,
+                const msg::Fetch& request) {
+  for (size_t index = 0; index < contents.values.size(); ++index) {
+    const Bytes& block = contents.values[index].state.at(request.array);
+    if (block.empty()) continue;
+    msg::Data data{.round = request.round, .chunk = parts.share.chunk_ids()[index]};
+    for (const Segment& segment : parts.share.chunk(index).segments) {
+      if (!has_array(contents.index.arrays[segment.tensor], request.array)) {
+        data.unchanged.push_back(segment.tensor);
+      }
+    }
+    parts.tell(seat, std::move(data), block);
+  }
+  msg::Done done;
+  done.round = request.round;
+  done.index = std::make_unique<StateIndex>(contents.index);
+  rows.send_state(seat, request.array, done);
+}
+
+}  // namespace shardstep

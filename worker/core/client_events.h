@@ -1,0 +1,37 @@
+#pragma once
+
+#include <variant>
+
+#include "common/message.h"
+#include "common/row_block.h"
+
+// What passes between a Client and the training thread.
+
+namespace shardstep {
+
+struct OutgoingChunk {
+  uint32_t chunk = 0;
+  uint32_t revision = 0;
+  Bytes payload;
+};
+
+/// One list for each shard, in the order of tensors and ids. No lists in a job without rows.
+using OutgoingRows = std::vector<std::vector<RowBlock>>;
+/// One request for each shard, with its ids.
+using Lookups = std::vector<std::pair<msg::Lookup, Bytes>>;
+
+/// These two come from a shard, and have been checked against the job.
+struct IncomingChunk {
+  msg::Data data;
+  Bytes payload;
+};
+struct IncomingRows {
+  int array;
+  RowBlock block;
+};
+
+/// Done comes once every shard has answered. Nothing follows an Error or Closed.
+using ClientEvent = std::variant<IncomingChunk, IncomingRows, msg::Done, msg::Started, msg::AskReport,
+                                 msg::Checkpointed, msg::Lease, msg::Turn, msg::Closed, Error>;
+
+}  // namespace shardstep

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "worker/core/session.h"
+
+namespace shardstep {
+
+/// A worker's place in a job, over as many Sessions as that takes. In an open job, whatever is lost
+/// (a connection, a server, the worker's own seat), the cure is to attach again.
+class Membership {
+ public:
+  /// Returns when the job has started. `settings` must outlive it.
+  Membership(const Settings& settings, msg::Attach request, std::shared_ptr<const Placement> placement,
+             Session::Hooks hooks);
+
+  Session& session() const { return *session_; }
+
+  /// From now on attempt() rejoins, and then calls this.
+  void allow_rejoining(std::function<void(const msg::Started&)> on_rejoin) { on_rejoin_ = std::move(on_rejoin); }
+  /// Runs `work`, and returns false if the session was lost during it and a new one has begun.
+  bool attempt(const std::function<void()>& work);
+  /// Attempts `work` until it succeeds.
+  void insist(const std::function<void()>& work) {
+    while (!attempt(work)) {
+    }
+  }
+
+ private:
+  std::unique_ptr<Session> connect() const;
+
+  const Settings& settings_;
+  msg::Attach request_;
+  std::shared_ptr<const Placement> placement_;
+  Session::Hooks hooks_;
+  std::unique_ptr<Session> session_;
+  std::function<void(const msg::Started&)> on_rejoin_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,233 @@
+#include "worker/core/worker.h"
+
+#include <algorithm>
+#include <bit>
+#include <mutex>
+
+#include <fmt/format.h>
+
+#include "common/text.h"
+#include "worker/core/job_checks.h"
+#include "worker/core/staged_packer.h"
+#include "worker/core/test_device.h"
+
+namespace shardstep {
+namespace {
+
+std::unique_ptr<Packer> make_packer(const Settings& settings, int device,
+                                    const std::shared_ptr<const Placement>& placement) {
+  if (device >= 0) return std::make_unique<StagedPacker>(placement, open_cuda_device(device));
+  if (!settings.test_device_seed) return std::make_unique<HostPacker>(placement);
+  static std::once_flag warned;
+  std::call_once(
+      warned, say,
+      "SHARDSTEP_TEST_DEVICE is set, so tensors take a slow path that is only for tests.");
+  return std::make_unique<StagedPacker>(
+      placement, std::make_shared<TestDevice>(*settings.test_device_seed + settings.rank));
+}
+
+int device_of(const std::vector<TensorView>& values) { return values.empty() ? -1 : values.front().device; }
+
+}  // namespace
+
+Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer, Model& its_model)
+    : settings(options),
+      neighbours(settings),
+      model(its_model),
+      spec(describe_job(settings, options.local_frozen, std::move(tensors), optimizer, model.groups())),
+      device(device_of(model.values())),
+      placement(std::make_shared<Placement>(spec)),
+      to_session([this](OutgoingChunk chunk) {
+        session().post([chunk = std::move(chunk)](Client& client, Time) mutable { client.push(std::move(chunk)); });
+      }),
+      packer(make_packer(settings, device, placement)),
+      state_packer(placement),
+      pusher(spec, *packer, [this](OutgoingChunk chunk) { route(std::move(chunk)); }),
+      guard(spec, *packer, neighbours),
+      script(spec, model),
+      rows(spec) {
+  route = to_session;
+  const std::vector<TensorView> all = values();
+  check_no_overlap(spec, all);
+  guard.claim(all, groups());
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (spec.tensors[i].kind == TensorKind::Local) spec.tensors[i].hash = hash_all(packer->whole_on_host(all[i]));
+  }
+  // Rows come in blocks of a few MiB.
+  uint64_t step_bytes = rows.nothing().empty() ? 0 : uint64_t{32} << 20U;
+  for (const Chunk& chunk : placement->chunks()) step_bytes += chunk.bytes;
+  keep_freed_memory(2 * step_bytes);
+
+  msg::Attach request;
+  request.spec = std::make_unique<JobSpec>(spec);
+  request.rank = settings.rank;
+  request.groups = script.first_groups();
+  request.identity = random_id();
+  membership = std::make_unique<Membership>(
+      settings, std::move(request), placement,
+      Session::Hooks{.check_interrupt = [this] { model.check_interrupt(); },
+                     .full_report = [this] { return script.report(groups(), true); },
+                     .on_rows = [this](const IncomingRows& incoming) { on_rows(incoming); },
+                     .settle = [this] { packer->flush(); }});
+}
+
+// ---- Looking at the model ----
+
+std::vector<TensorView> Worker::values() {
+  std::vector<TensorView> all = model.values();
+  all.resize(spec.tensors.size());
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (spec.tensors[i].kind != TensorKind::Table) check_value(spec.tensors[i], all[i], device);
+  }
+  return all;
+}
+
+Groups Worker::groups() {
+  Groups now = model.groups();
+  for (const Hyperparameters& group : now.settings) validate(group);
+  for (size_t i = 0; i < spec.tensors.size(); ++i) {
+    if (spec.tensors[i].kind == TensorKind::Local) now.of_tensor.at(i) = -1;
+    if (now.of_tensor[i] >= 0) validate_for(spec.tensors[i], now.settings[now.of_tensor[i]]);
+  }
+  return now;
+}
+
+std::vector<TensorView> Worker::unedited_values(const Groups& now) {
+  std::vector<TensorView> all = values();
+  // An open job's servers may have moved on, so their weights cannot settle a doubt.
+  guard.check(all, now, is_open(spec) ? nullptr : &session());
+  return all;
+}
+
+// ---- Sending ----
+
+msg::Commit Worker::new_commit(Operation operation) const {
+  msg::Commit commit;
+  commit.operation = operation;
+  commit.revisions.resize(placement->chunks().size());
+  commit.present.resize(spec.tensors.size());
+  return commit;
+}
+
+void Worker::pack_all(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit, const Packer::Send& to) {
+  for (size_t tensor = 0; tensor < tensors.size(); ++tensor) {
+    if (!tensors[tensor]) continue;
+    commit.present[tensor] = 1;
+    for (const uint32_t chunk : placement->of_tensor(tensor)) {
+      if (commit.revisions[chunk] != 0) continue;
+      commit.revisions[chunk] = pusher.next_revision();
+      with.pack(chunk, commit.revisions[chunk], tensors, to);
+    }
+  }
+  with.flush();
+}
+
+void Worker::pack_buffers(std::span<const TensorView> all, msg::Commit& commit, const Packer::Send& to) {
+  std::vector<TensorView> buffers(all.size());
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (spec.tensors[i].kind == TensorKind::Buffer) buffers[i] = all[i];
+  }
+  pack_all(*packer, buffers, commit, to);
+}
+
+void Worker::push_whole(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit) {
+  pack_all(with, tensors, commit, to_session);
+  OutgoingRows all = rows.nothing();
+  for (uint32_t tensor = 0; tensor < tensors.size(); ++tensor) {
+    if (tensors[tensor] && has_rows(spec.tensors[tensor])) pack_all_rows(spec, tensor, tensors[tensor], with, all);
+  }
+  session().post([all = std::move(all)](Client& client, Time) { client.push_rows(all); });
+}
+
+// ---- Rounds ----
+
+msg::Done Worker::run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers, const Session::OnChunk& on_chunk) {
+  if (!commit.report) commit.report = std::make_unique<msg::Report>(script.report(groups(), false));
+  packer->flush();  // A push that came after the commit would count towards the next round.
+  rows.expire();
+  msg::Done done;
+  try {
+    done = session().call(
+        [commit = std::move(commit), buffers = std::move(buffers)](Client& client, Time now) mutable {
+          client.commit(std::move(commit), std::move(buffers), now);
+        },
+        on_chunk);
+  } catch (...) {
+    packer->finish_unpacking();  // The program may free the tensors now.
+    neighbours.leave();
+    throw;
+  }
+  packer->finish_unpacking();
+  pusher.start_round();
+  if (done.operation == Operation::Step) ++steps;
+  return done;
+}
+
+msg::Done Worker::install(std::span<const TensorView> all, const std::function<msg::Done(const Session::OnChunk&)>& wait) {
+  const auto on_chunk = [&](const IncomingChunk& chunk) {
+    packer->unpack(chunk, all);
+    // DDP leaves buffers' version counts alone, so that an earlier forward stays usable.
+    if (placement->chunks()[chunk.data.chunk].is_buffer) return;
+    for (const Segment& segment : packer->changed_segments(chunk)) written_.push_back(segment.tensor);
+  };
+  try {
+    msg::Done done = wait(on_chunk);
+    accept_written();
+    return done;
+  } catch (const PeerLostError&) {
+    accept_written();  // An open job goes on, and what did come is no edit of the script's.
+    throw;
+  } catch (...) {
+    packer->finish_unpacking();
+    throw;
+  }
+}
+
+void Worker::accept_written() {
+  packer->finish_unpacking();
+  std::vector<uint32_t> written = std::exchange(written_, {});
+  if (written.empty()) return;
+  std::sort(written.begin(), written.end());
+  written.erase(std::unique(written.begin(), written.end()), written.end());
+  model.mark_written(written);
+  const std::vector<TensorView> marked = values();
+  for (const uint32_t i : written) guard.accept(i, marked[i], steps);
+}
+
+void Worker::on_rows(const IncomingRows& incoming) {
+  const RowBlock& block = incoming.block;
+  if (incoming.array >= 0) {
+    expect(on_state_rows != nullptr, "optimizer state came unasked");
+    on_state_rows(block);
+  } else if (spec.tensors[block.tensor()].kind == TensorKind::Table) {
+    rows.receive(block);
+  } else if (block.size() > 0) {
+    model.write_rows(block);
+    written_.push_back(block.tensor());
+  }
+}
+
+msg::Done Worker::pull_weights() {
+  rows.expire();
+  return install(values(), [&](const Session::OnChunk& on_chunk) { return session().fetch(-1, on_chunk); });
+}
+
+void Worker::set_weights(bool source) {
+  const std::vector<TensorView> all = values();
+  msg::Commit commit = new_commit(Operation::SetWeights);
+  if (source) push_whole(*packer, all, commit);
+  install(all, [&](const Session::OnChunk& on_chunk) { return run_round(std::move(commit), {}, on_chunk); });
+  for (size_t i = 0; source && i < all.size(); ++i) guard.accept(i, all[i], steps);
+}
+
+void Worker::record_step(const msg::Done& done, bool overflow_is_expected) {
+  skipped = !done.skipped.empty();
+  grad_norm = done.grad_norm;
+  // DDP would have applied it, so say so: at the 1st, 2nd, 4th, 8th time and so on.
+  if (skipped && !overflow_is_expected && std::has_single_bit(++unexpected_skips_)) {
+    say(fmt::format("{}: step {} was skipped, because {}. Steps skipped so far: {}.", job_label(spec), steps - 1,
+                    printable(done.skipped), unexpected_skips_));
+  }
+}
+
+}  // namespace shardstep

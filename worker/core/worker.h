@@ -1,0 +1,83 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "worker/core/gradient_pusher.h"
+#include "worker/core/membership.h"
+#include "worker/core/row_client.h"
+#include "worker/core/script_state.h"
+#include "worker/core/weight_guard.h"
+
+namespace shardstep {
+
+/// The parts of a Replica, and the moves that every kind of job makes with them. Replica's mutex
+/// guards all but the atomics.
+struct Worker {
+  /// Returns once the job has started. `tensors` marks frozen parameters as Frozen.
+  Worker(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer, Model& its_model);
+
+  Session& session() const { return membership->session(); }
+  /// These two throw UsageError if the script has changed what it may not.
+  std::vector<TensorView> values();
+  Groups groups();
+  /// The values, once it is sure that only the job has changed them.
+  std::vector<TensorView> unedited_values(const Groups& now);
+
+  msg::Commit new_commit(Operation operation) const;
+  /// Packs the chunks that have any of `tensors`, and enters them in `commit`.
+  void pack_all(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit, const Packer::Send& to);
+  void pack_buffers(std::span<const TensorView> all, msg::Commit& commit, const Packer::Send& to);
+  /// Pushes the chunks and the Sparse rows of `tensors`.
+  void push_whole(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit);
+
+  /// Takes part in a fixed round.
+  msg::Done run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers, const Session::OnChunk& on_chunk);
+  /// Runs a wait, and writes the weights and rows that arrive during it into the model, whose
+  /// values() are `all`.
+  msg::Done install(std::span<const TensorView> all, const std::function<msg::Done(const Session::OnChunk&)>& wait);
+  msg::Done pull_weights();
+  /// Takes part in the round that makes the weights of the `source` everybody's.
+  void set_weights(bool source);
+  void record_step(const msg::Done& done, bool overflow_is_expected);
+
+  const Settings settings;
+  Neighbours neighbours;
+  Model& model;
+  JobSpec spec;
+  /// As TensorView::device, for all of the model.
+  const int device;
+  const std::shared_ptr<const Placement> placement;
+
+  /// These outlive `packer`, whose thread sends through them.
+  std::unique_ptr<Membership> membership;
+  /// Where packed gradients go. It changes only while the packer is flushed.
+  Packer::Send route;
+  const Packer::Send to_session;
+  std::unique_ptr<Packer> packer;
+  HostPacker state_packer;
+  GradientPusher pusher;
+  WeightGuard guard;
+  ScriptState script;
+  RowClient rows;
+  /// Set while a state array is being fetched.
+  std::function<void(const RowBlock&)> on_state_rows;
+
+  std::atomic<int64_t> steps = 0;
+  std::atomic<bool> skipped = false;
+  /// Negative if the last step did not clip.
+  std::atomic<double> grad_norm = -1;
+
+ private:
+  void on_rows(const IncomingRows& incoming);
+  void accept_written();
+
+  /// The parameters that install() has written so far.
+  std::vector<uint32_t> written_;
+  uint64_t unexpected_skips_ = 0;
+};
+
+}  // namespace shardstep

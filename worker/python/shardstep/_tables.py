@@ -1,0 +1,156 @@
+"""Embedding tables that live only on the servers."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _core
+from ._errors import UsageError
+
+
+class Binding:
+    """A table's place in a job. A copy of the model shares it, and a pickle has none."""
+
+    def __init__(self) -> None:
+        self.replica: _core.Replica | None = None
+        self.index = 0
+
+    def __deepcopy__(self, memo: object) -> "Binding":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Binding, ()
+
+
+def _report_gradient(replica: _core.Replica, index: int, ids: Tensor, rows: Tensor) -> None:
+    gradient, rows.grad = rows.grad, None
+    if gradient is not None:
+        replica.on_row_gradient(index, ids, gradient.contiguous())
+
+
+class Table(nn.Module):
+    """What Embedding and EmbeddingBag have in common.
+
+    Args:
+        name: The table's name in checkpoints.
+        dim: The size of a row.
+        optimizer: "sgd", "adagrad", "rowwise_adagrad" or "sparse_adam".
+        lr: This and the other settings of the optimizer are those of ``torch.optim``. All but
+            ``initial_accumulator_value`` are attributes, which may be changed between steps.
+        init_std: A new row is normal noise of this standard deviation.
+        seed: The noise depends only on this, the name and the row's id.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        dim: int,
+        *,
+        optimizer: str = "adagrad",
+        lr: float = 0.01,
+        eps: float | None = None,
+        betas: tuple[float, float] = (0.9, 0.999),
+        lr_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        init_std: float = 1,
+        seed: int = 0,
+        **others: object,
+    ) -> None:
+        super().__init__()
+        if others:
+            raise UsageError(_core.unsupported_embedding_option(str(name), next(iter(others))))
+        if not (isinstance(name, str) and isinstance(dim, int) and isinstance(optimizer, str)):
+            raise UsageError(
+                "a table takes a name, the dim of a row, and its optimizer's name as text. It has "
+                "no number of rows: any int64 is an id."
+            )
+        self.name = name
+        self.dim = dim
+        self.optimizer = optimizer
+        self.lr = lr
+        self.eps = (1e-8 if optimizer == "sparse_adam" else 1e-10) if eps is None else eps
+        self.betas = betas
+        self.lr_decay = lr_decay
+        self.initial_accumulator_value = initial_accumulator_value
+        self.init_std = float(init_std)
+        self.seed = seed % 2**64
+        self._binding = Binding()
+        _core.check_table(self)
+
+    def extra_repr(self) -> str:
+        return f"{self.name!r}, {self.dim}, optimizer={self.optimizer!r}, lr={self.lr}"
+
+    def _settings(self) -> dict[str, float]:
+        names = ("lr", "eps", "lr_decay", "initial_accumulator_value")
+        settings = {name: float(getattr(self, name)) for name in names}
+        return settings | {"beta1": float(self.betas[0]), "beta2": float(self.betas[1])}
+
+    def _apply_settings(self, settings: dict[str, float]) -> None:
+        self.lr, self.eps, self.lr_decay = settings["lr"], settings["eps"], settings["lr_decay"]
+        self.betas = (settings["beta1"], settings["beta2"])
+
+    def _replica(self) -> _core.Replica:
+        if self._binding.replica is None:
+            raise UsageError(_core.unbound_table(self.name))
+        return self._binding.replica
+
+    def _on_host(self, ids: Tensor) -> Tensor:
+        if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
+            kind = ids.dtype if isinstance(ids, Tensor) else f"a {type(ids).__name__}"
+            raise UsageError(_core.bad_ids(self.name, str(kind)))
+        return ids.to("cpu", torch.int64).contiguous()
+
+    @torch._disable_dynamo  # type: ignore[untyped-decorator]
+    def _look_up(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each id's place among some rows, and those rows, on the device of the ids."""
+        distinct, places = self._on_host(ids).unique(return_inverse=True)
+        rows = torch.empty(len(distinct), self.dim, dtype=torch.float32, device="cpu")
+        replica, index = self._replica(), self._binding.index
+        replica.read_rows(index, distinct, rows)
+        if torch.is_grad_enabled():
+            report = functools.partial(_report_gradient, replica, index, distinct)
+            rows.requires_grad_().register_post_accumulate_grad_hook(report)
+        return places.to(ids.device), rows.to(ids.device)
+
+
+class Embedding(Table):
+    """As ``torch.nn.Embedding``, with its rows on the servers and any int64 for an id.
+
+    It trains with the DistributedOptimizer whose model it is part of. A row is stored once it has
+    had a gradient. The arguments are in docs/embeddings.md.
+    """
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return nn.functional.embedding(*self._look_up(ids))
+
+
+class EmbeddingBag(Table):
+    """As ``torch.nn.EmbeddingBag``, and otherwise like ``shardstep.Embedding``."""
+
+    def __init__(
+        self,
+        name: str,
+        dim: int,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__(name, dim, **settings)
+        if mode not in ("sum", "mean", "max"):
+            raise UsageError(f'table "{name}" has the mode {mode!r}. Use "sum", "mean" or "max".')
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    def forward(
+        self, ids: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return nn.functional.embedding_bag(
+            *self._look_up(ids),
+            None if offsets is None else offsets.long(),
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+        )
