@@ -1,5 +1,7 @@
 """What a data folder holds, read from its file names as docs/checkpoint-format.md gives them."""
 
+import ctypes.util
+import json
 import re
 
 
@@ -21,4 +23,25 @@ def contents(*servers):
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 4
+    path.write_bytes(data)
+
+
+def _xxh3(data, seed=0):
+    function = ctypes.CDLL(ctypes.util.find_library("xxhash")).XXH3_64bits_withSeed
+    function.argtypes = [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_uint64]
+    function.restype = ctypes.c_uint64
+    return function(bytes(data), len(data), seed)
+
+
+def raise_the_format(path):
+    """Makes a part's header, which is its first block, say format 2 under valid checksums."""
+    data = bytearray(path.read_bytes())
+    start = data.index(b'{"checkpoint_id"')
+    end = start + json.JSONDecoder().raw_decode(data[start:].decode("latin-1"))[1]
+    assert data[start:end].count(b'"format":1,') == 1
+    data[start:end] = data[start:end].replace(b'"format":1,', b'"format":2,')
+    # RocksDB puts 8 bytes between our key and its value, and 8 and a type before its checksum.
+    checksum = _xxh3(data[start:end], seed=_xxh3(bytes(14)))
+    data[start - 16 : start - 8] = checksum.to_bytes(8, "big")
+    data[end + 9 : end + 13] = _xxh3(data[: end + 8]).to_bytes(8, "little")[:4]
     path.write_bytes(data)

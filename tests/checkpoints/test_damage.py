@@ -12,7 +12,7 @@ import torch
 from torch import nn, optim
 
 import shardstep
-from tests.checkpoints.files import contents, flip_a_bit, marked_steps, part
+from tests.checkpoints.files import contents, flip_a_bit, marked_steps, part, raise_the_format
 from tests.processes import tool
 
 BAD_DATA, MISMATCH = 65, 78
@@ -40,6 +40,18 @@ def test_a_job_with_no_good_checkpoint_is_not_started_afresh(trainer, two):
     before = contents(*two)
     trainer.refused(two, BAD_DATA, "step 3 is damaged in shard 1", "no older one")
     assert contents(*two) == before
+
+
+@pytest.mark.parametrize("shard", [0, 1])
+def test_a_newer_format_is_refused_and_no_older_checkpoint_replaces_it(trainer, two, shard):
+    trainer.train(two, 4, "--checkpoint-every", 2)
+    newest = part(two[shard], 4)
+    raise_the_format(newest)
+    before = contents(*two)
+    trainer.refused(two, MISMATCH, newest.name, "format 2", two[shard].address)
+    assert "Falling back" not in two[0].output
+    assert contents(*two) == before
+    assert marked_steps(*two) == [0, 2, 4]
 
 
 def test_folders_that_do_not_belong_together_are_refused(host, trainer, two):
