@@ -5,6 +5,7 @@ build/bin/shardstep run --servers 1 --workers 2 -- .venv/bin/python examples/cla
 
 import argparse
 import gzip
+import itertools
 from pathlib import Path
 
 import torch
@@ -49,11 +50,14 @@ def main() -> None:
     adamw = torch.optim.AdamW(model.parameters())
     optimizer = shardstep.DistributedOptimizer(model, adamw)  # Shardstep
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, args.epochs * len(loader))
+    optimizer.job.register_state("scheduler", scheduler)  # Shardstep
 
-    for epoch in range(args.epochs):
+    # A resumed run finds its place in the data from the number of steps that are done.
+    for epoch in range(optimizer.job.step // len(loader), args.epochs):  # Shardstep
         sampler.set_epoch(epoch)
         model.train()
-        for images, labels in loader:
+        done = optimizer.job.step % len(loader)  # Shardstep
+        for images, labels in itertools.islice(loader, done, None):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images), labels).backward()
             optimizer.step()

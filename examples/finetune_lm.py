@@ -38,7 +38,6 @@ def main() -> None:
 
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model)
     model.train()
-    torch.manual_seed(shardstep.rank())  # Each rank draws its own examples.
     adamw = torch.optim.AdamW(model.parameters(), lr=args.lr)
 
     with shardstep.DistributedOptimizer(model, adamw) as optimizer:
@@ -46,7 +45,10 @@ def main() -> None:
         scheduler = transformers.get_linear_schedule_with_warmup(
             optimizer, num_warmup_steps=args.steps // 10, num_training_steps=args.steps
         )
+        job.register_state("scheduler", scheduler)
         while job.step < args.steps:
+            # Each rank draws its own examples, and a resumed run those of one that never stopped.
+            torch.manual_seed(job.step * job.world_size + job.rank)
             optimizer.zero_grad()
             total = 0.0
             for part in range(args.accumulate):

@@ -9,12 +9,25 @@ import transformers
 from tests.processes import BIN, ROOT
 
 
-def run(host, *command):
-    launcher = (BIN / "shardstep", "run", "--servers", 1, "--workers", 2, "--")
+def run(host, *command, options=()):
+    launcher = (BIN / "shardstep", "run", "--servers", 1, "--workers", 2, *options, "--")
     output = host.start(*launcher, *command).succeeds(600)
     first, second = re.findall(r"weight digest: (\w+)", output)
     assert first == second
     return output
+
+
+def run_and_resume(host, folder, step, *command):
+    """Runs it, and again from its checkpoint of `step`, which must end with the same weights."""
+    options = ("--data-dir", folder, "--job", "example", "--checkpoint-every", step)
+    whole = run(host, *command, options=options)
+    for path in folder.glob("*/jobs/*/*"):
+        if f"-step-{step}." not in path.name:
+            path.unlink()
+    resumed = run(host, *command, options=options)
+    assert f"resumes from the checkpoint of step {step}." in resumed
+    assert re.search(r"weight digest: \w+", whole)[0] in resumed
+    return whole
 
 
 def losses(output):
@@ -25,8 +38,9 @@ def test_the_cpp_regression_fits(host):
     assert losses(run(host, BIN / "example-regression"))[-1] < 0.02
 
 
-def test_the_image_classifier_learns(host):
-    output = run(host, sys.executable, ROOT / "examples" / "classify_images.py", "--epochs", 1)
+def test_the_image_classifier_learns(host, tmp_path):
+    script = ROOT / "examples" / "classify_images.py"
+    output = run_and_resume(host, tmp_path, 450, sys.executable, script, "--epochs", 1)
     assert float(re.search(r"test accuracy (\S+)", output)[1]) > 0.85
 
 
@@ -44,6 +58,7 @@ def test_a_language_model_is_fine_tuned_and_saved(host, tmp_path):
 
     flags = ("--model", tmp_path, "--text", tmp_path / "text", "--out", tmp_path / "out")
     script = ROOT / "examples" / "finetune_lm.py"
-    first, *_, last = losses(run(host, sys.executable, script, *flags, "--lr", 0.01))
+    command = (sys.executable, script, *flags, "--lr", 0.01)
+    first, *_, last = losses(run_and_resume(host, tmp_path / "data", 12, *command))
     assert last < first / 2
     assert (tmp_path / "out" / "model.safetensors").is_file()
