@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 
+from tests.bench.checkpoints import checkpoints
 from tests.bench.race import LABELS, MIB, PATIENCE, WORKERS, Result, numbers, race, verdict
 from tests.bench.workloads import WORKLOADS
 from tests.processes import BIN, Host
@@ -54,7 +55,13 @@ def memory(_rounds):
     verdict("growth", peaks[1] - peaks[0], " MiB", at_most=2)
 
 
-BENCHMARKS = {"dense": dense, "many-tensors": many_tensors, "kernel": kernel, "memory": memory}
+BENCHMARKS = {
+    "dense": dense,
+    "many-tensors": many_tensors,
+    "kernel": kernel,
+    "memory": memory,
+    "checkpoints": checkpoints,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
