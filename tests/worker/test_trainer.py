@@ -43,7 +43,12 @@ def digest(output):
 def test_the_demo_reaches_its_accuracy_with_equal_digests(host):
     assert FASHION_MNIST.is_dir(), "run deploy/setup.sh test"
     output = host.start(ROOT / "deploy" / "demo.sh", OMP_NUM_THREADS=None).succeeds(900)
-    assert re.search(r"\ntest accuracy: 0\.\d{4}\n(rank \d weight digest: \w+\n){2}$", output)
+    summary = re.search(r"\ntest accuracy: 0\.\d{4}\n(rank \d weight digest: \w+\n){2}\n", output)
+    assert summary, output
+    shown = output[summary.end() :]
+    assert " complete" in shown
+    assert re.search(r'job "demo" at step [1-9]\d*, saved .* on 2 shards\n', shown)
+    assert re.search(r"\nname +shape +dtype .*\n(.* (parameter|buffer) .* 0\n)+$", shown)
     assert figure("test accuracy", output) >= 0.87
     assert digest(output)
 
