@@ -4,7 +4,7 @@ target_link_libraries(shardstep_storage PUBLIC shardstep_common PRIVATE nlohmann
 # A library of its own, so that workers never link RocksDB.
 add_library(shardstep_checkpoints STATIC
   catalog.cc checkpoint.cc env_files.cc job_folder.cc part_format.cc part_header.cc part_reader.cc
-  part_writer.cc reshard.cc spread.cc verify.cc)
+  part_writer.cc reshard.cc spread.cc table_footer.cc verify.cc)
 target_link_libraries(shardstep_checkpoints PUBLIC shardstep_storage
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::rocksdb PkgConfig::xxhash)
 

@@ -11,6 +11,7 @@
 #include "storage/part.h"
 #include "storage/part_format.h"
 #include "storage/part_header.h"
+#include "storage/table_footer.h"
 
 namespace shardstep {
 namespace {
@@ -19,15 +20,8 @@ namespace {
 struct Table {
   Table(rocksdb::Env& env, std::filesystem::path file)
       : path(std::move(file)), reader(table_options(env)) {
-    uint64_t bytes = 0;
-    require_ok(env.GetFileSize(path, &bytes), "read", path);
-    if (bytes == 0) fail("its index", "the file is empty");
-    try {
-      check(reader.Open(path), "its index");
-    } catch (const std::bad_alloc&) {
-      // The footer has no checksum, and RocksDB believes the lengths in it.
-      fail("its index", "it has an impossible length");
-    }
+    if (const auto fault = footer_fault(env, path)) fail("its index", *fault);
+    check(reader.Open(path), "its index");
   }
 
   [[noreturn]] void fail(std::string_view where, std::string_view why) const {
