@@ -72,7 +72,11 @@ class CommandLine {
 
     CLI::App& reshard = add_job(add("reshard", "Rewrite a job for other servers", ckpt::reshard));
     add_shards(reshard, "How many servers will run it");
-    reshard.add_option("--out", o.out, "Write a copy to these folders, and keep the original");
+    CLI::Option* copy =
+        reshard.add_option("--out", o.out, "Write a copy to these folders, and keep the original");
+    reshard.add_option("--step", o.selection.step, "Copy only this step")
+        ->transform(decimal())
+        ->needs(copy);
   }
 
   int run() const {

@@ -13,16 +13,17 @@ namespace {
 
 void say(const std::string& text) { fmt::print(stderr, "shardstep-ckpt: {}\n", text); }
 
-/// Opens all complete checkpoints at once, so that a live server cannot prune one before its turn.
+/// Opens the chosen checkpoints at once, so that a live server cannot prune one before its turn.
 std::vector<Checkpoint> open_all(const Selection& selection) {
   for (int attempt = 1;; ++attempt) {
     const NamedJob job = select_job(selection);
-    const StoredCheckpoint* current = &select_checkpoint(job, std::nullopt);
+    const StoredCheckpoint* current = &select_checkpoint(job, selection.step);
     try {
       std::vector<Checkpoint> opened;
       opened.emplace_back(*current);
       for (const StoredCheckpoint& stored : job.stored.checkpoints) {
-        if (!stored.complete() || stored.name.serial >= current->name.serial) continue;
+        if (selection.step || !stored.complete() || stored.name.serial >= current->name.serial)
+          continue;
         current = &stored;
         opened.emplace_back(stored);
       }
