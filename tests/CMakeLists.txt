@@ -11,6 +11,8 @@ target_link_libraries(unit-tests PRIVATE
   shardstep_core shardstep_server shardstep_storage GTest::gmock GTest::gtest_main)
 gtest_discover_tests(unit-tests)
 
+add_subdirectory(storage)
+
 add_executable(device-tests gpu/device_test.cc)
 target_link_libraries(device-tests PRIVATE shardstep_core GTest::gmock GTest::gtest_main)
 gtest_discover_tests(device-tests)

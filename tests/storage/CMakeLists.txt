@@ -1,0 +1,8 @@
+add_executable(checkpoint-tests
+  crash_test.cc damage_test.cc forgetful_disk.cc part_test.cc reshard_test.cc sample.cc)
+target_link_libraries(checkpoint-tests PRIVATE
+  shardstep_checkpoints PkgConfig::rocksdb GTest::gmock GTest::gtest_main)
+gtest_discover_tests(checkpoint-tests)
+
+add_executable(checkpoint-driver checkpoint_driver.cc)
+target_link_libraries(checkpoint-driver PRIVATE shardstep_checkpoints)
