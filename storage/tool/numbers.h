@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <vector>
 
 #include "storage/tool/arrays.h"
@@ -16,20 +15,8 @@ using Number = long double;
 
 bool is_integer(DType dtype);
 
-/// Reads an array in order, a little at a time.
-class NumberReader {
- public:
-  explicit NumberReader(const Array& array);
-
-  /// The next numbers. All calls but the last give the same count, and after that none.
-  std::span<const Number> next();
-
- private:
-  DType dtype_;
-  Stream<Bytes> stream_;
-  Bytes piece_;
-  std::vector<Number> numbers_;
-};
+/// At most `count`.
+std::vector<Number> first_numbers(const Array& array, size_t count);
 
 /// All but `non_finite` are of the finite values.
 struct Statistics {

@@ -36,14 +36,7 @@ Json describe_array(const std::string& name, const Array& array,
 
 Json first_values(const Array& array, size_t count) {
   Json values = Json::array();
-  NumberReader reader(array);
-  while (values.size() < count) {
-    const std::span<const Number> numbers = reader.next();
-    if (numbers.empty()) break;
-    for (const Number value : numbers.first(std::min(numbers.size(), count - values.size()))) {
-      values.push_back(element(array, value));
-    }
-  }
+  for (const Number value : first_numbers(array, count)) values.push_back(element(array, value));
   return values;
 }
 
