@@ -8,7 +8,7 @@ add_executable(unit-tests
   storage/files_test.cc
   worker/settings_test.cc)
 target_link_libraries(unit-tests PRIVATE
-  shardstep_core shardstep_server shardstep_storage GTest::gmock GTest::gtest_main)
+  shardstep_core shardstep_server shardstep_storage PkgConfig::rocksdb GTest::gmock GTest::gtest_main)
 gtest_discover_tests(unit-tests)
 
 add_subdirectory(storage)
@@ -21,6 +21,8 @@ target_link_libraries(bench-copy PRIVATE shardstep_core)
 
 add_executable(kernel-driver server/kernel_driver.cc)
 target_link_libraries(kernel-driver PRIVATE shardstep_server shardstep_storage)
+
+add_subdirectory(tables)
 
 if(LibTorch_FOUND)
   # Its oracle for the 16-bit types is torch's own conversion.
