@@ -38,17 +38,17 @@ void merge_into(StateIndex& merged, const StateIndex& index) {
 /// Merges the rows of several parts, which never share an id.
 class RowMerger {
  public:
-  RowMerger(std::vector<Stream<RowBatch>> streams, uint32_t tensor, size_t width)
+  RowMerger(std::vector<Stream<StoredRows>> streams, uint32_t tensor, size_t width)
       : tensor_(tensor), width_(width) {
-    for (Stream<RowBatch>& stream : streams) {
+    for (Stream<StoredRows>& stream : streams) {
       sources_.push_back({std::move(stream)});
       enqueue(sources_.size() - 1);
     }
   }
 
-  std::optional<RowBatch> operator()() {
+  std::optional<StoredRows> operator()() {
     if (queue_.empty()) return std::nullopt;
-    RowBatch batch{tensor_};
+    StoredRows batch{tensor_};
     while (!queue_.empty() && batch.values.size() * sizeof(float) < kValueBytes / 4) {
       const auto [id, index] = queue_.top();
       queue_.pop();
@@ -63,8 +63,8 @@ class RowMerger {
 
  private:
   struct Source {
-    Stream<RowBatch> next;
-    RowBatch batch;
+    Stream<StoredRows> next;
+    StoredRows batch;
     size_t taken = 0;
   };
   /// A source's next id, and its number.
@@ -73,7 +73,7 @@ class RowMerger {
   void enqueue(size_t index) {
     Source& source = sources_[index];
     if (source.taken == source.batch.ids.size()) {
-      std::optional<RowBatch> batch = source.next();
+      std::optional<StoredRows> batch = source.next();
       if (!batch) return;
       source.batch = std::move(*batch);
       source.taken = 0;
@@ -89,7 +89,7 @@ class RowMerger {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const StoredCheckpoint& stored) {
+CheckpointReader::CheckpointReader(const StoredCheckpoint& stored) {
   require_all_shards(stored);
   for (const StoredCheckpoint::Part& part : stored.parts) {
     auto reader = std::make_unique<PartReader>(part.folder, stored.name, part.shard,
@@ -113,11 +113,11 @@ Checkpoint::Checkpoint(const StoredCheckpoint& stored) {
   }
 }
 
-std::string Checkpoint::label() const {
+std::string CheckpointReader::label() const {
   return fmt::format("{} at step {}", job_label(header_.spec), header_.name.step);
 }
 
-std::vector<int> Checkpoint::arrays(uint32_t tensor) const {
+std::vector<int> CheckpointReader::arrays(uint32_t tensor) const {
   if (has_rows(tensors().at(tensor))) return {kRows};
   if (tensors()[tensor].kind == TensorKind::Local) return {};
   std::vector<int> stored = {kWeights};
@@ -131,7 +131,7 @@ std::vector<int> Checkpoint::arrays(uint32_t tensor) const {
   return stored;
 }
 
-Run Checkpoint::fill_gap(uint32_t tensor, int array, uint64_t first, uint64_t end) const {
+Run CheckpointReader::fill_gap(uint32_t tensor, int array, uint64_t first, uint64_t end) const {
   if (array == kWeights || header_.spec.mode != wire::Mode::Async ||
       wire_dtype(tensors()[tensor]) != DType::Float32) {
     throw DataError(fmt::format("{} is damaged: no shard holds elements {} to {} of tensor {}{}.",
@@ -149,7 +149,7 @@ Run Checkpoint::fill_gap(uint32_t tensor, int array, uint64_t first, uint64_t en
   return {tensor, array, first, Bytes::copy_of(values.data(), values.size() * sizeof(float))};
 }
 
-Stream<Run> Checkpoint::runs(uint32_t tensor, int array) const {
+Stream<Run> CheckpointReader::runs(uint32_t tensor, int array) const {
   // Each part's next run and the stream that it came from, by first element.
   using Heads = std::multimap<uint64_t, std::pair<Run, Stream<Run>>>;
   const auto advance = [](Heads& heads, Stream<Run> stream) {
@@ -184,7 +184,7 @@ Stream<Run> Checkpoint::runs(uint32_t tensor, int array) const {
   };
 }
 
-uint64_t Checkpoint::row_count(uint32_t tensor) const {
+uint64_t CheckpointReader::row_count(uint32_t tensor) const {
   uint64_t count = 0;
   for (const auto& part : parts_) {
     if (const Section* section = part->section(tensor, kRows)) count += section->items;
@@ -192,21 +192,21 @@ uint64_t Checkpoint::row_count(uint32_t tensor) const {
   return count;
 }
 
-Stream<RowBatch> Checkpoint::rows(uint32_t tensor) const {
+Stream<StoredRows> CheckpointReader::rows(uint32_t tensor) const {
   const TensorSpec& spec = tensors().at(tensor);
   if (spec.kind == TensorKind::Sparse &&
       row_count(tensor) != static_cast<uint64_t>(spec.shape.front())) {
     throw DataError(fmt::format("{} is damaged: it holds {} of the {} rows of tensor {}.", label(),
                                 row_count(tensor), spec.shape.front(), quote(spec.name)));
   }
-  std::vector<Stream<RowBatch>> streams;
+  std::vector<Stream<StoredRows>> streams;
   streams.reserve(parts_.size());
   for (const auto& part : parts_) streams.push_back(part->rows(tensor));
   return RowMerger(std::move(streams), tensor, row_width(spec));
 }
 
-void Checkpoint::read_all(const std::function<void(const Run&)>& on_run,
-                          const std::function<void(const RowSpan&)>& on_rows) const {
+void CheckpointReader::read_all(const std::function<void(const Run&)>& on_run,
+                                const std::function<void(const RowSpan&)>& on_rows) const {
   for (uint32_t tensor = 0; tensor < tensors().size(); ++tensor) {
     if (has_rows(tensors()[tensor])) continue;
     for (const int array : arrays(tensor)) {

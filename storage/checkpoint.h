@@ -12,10 +12,10 @@ namespace shardstep {
 
 /// All parts of a checkpoint, read as one. It goes on working if they are pruned meanwhile. Every
 /// call, and every stream that it gives, throws DataError. A stream must not outlive it.
-class Checkpoint {
+class CheckpointReader {
  public:
   /// Refuses a missing shard, and parts that were not saved together. It does not look for a mark.
-  explicit Checkpoint(const StoredCheckpoint& stored);
+  explicit CheckpointReader(const StoredCheckpoint& stored);
 
   /// Shard 0's, with an `index` that covers all shards. The values of `progress.states` are empty.
   const PartHeader& header() const { return header_; }
@@ -30,7 +30,7 @@ class Checkpoint {
   Stream<Run> runs(uint32_t tensor, int array) const;
   uint64_t row_count(uint32_t tensor) const;
   /// All of a tensor's rows, in rising order of id.
-  Stream<RowBatch> rows(uint32_t tensor) const;
+  Stream<StoredRows> rows(uint32_t tensor) const;
   std::string state_value(size_t index) const { return parts_.front()->state_value(index); }
 
   /// All runs and rows, in the order that PartWriter takes.

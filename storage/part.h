@@ -57,7 +57,7 @@ struct Run {
 };
 
 /// Stored rows of one tensor, in rising order of id.
-struct RowBatch {
+struct StoredRows {
   uint32_t tensor = 0;
   std::vector<int64_t> ids;
   std::vector<float> values;
@@ -124,7 +124,7 @@ class PartReader {
   const Section* section(uint32_t tensor, int array) const;
   /// One section, in rising order. Damage elsewhere in the part does not stop it.
   Stream<Run> runs(uint32_t tensor, int array) const;
-  Stream<RowBatch> rows(uint32_t tensor) const;
+  Stream<StoredRows> rows(uint32_t tensor) const;
   /// The value of `header().progress.states[index]`.
   std::string state_value(size_t index) const;
 

@@ -199,10 +199,10 @@ Stream<Run> PartReader::runs(uint32_t tensor, int array) const {
   };
 }
 
-Stream<RowBatch> PartReader::rows(uint32_t tensor) const {
+Stream<StoredRows> PartReader::rows(uint32_t tensor) const {
   const Section* found = section(tensor, kRows);
   return [state = state_, cursor = state_->cursor(tensor, kRows), last = std::optional<int64_t>(),
-          left = found != nullptr ? *found : Section()]() mutable -> std::optional<RowBatch> {
+          left = found != nullptr ? *found : Section()]() mutable -> std::optional<StoredRows> {
     if (left.values == 0) return std::nullopt;
     const PartHeader& header = state->header;
     const TensorSpec& described = header.spec.tensors[left.tensor];
@@ -213,8 +213,8 @@ Stream<RowBatch> PartReader::rows(uint32_t tensor) const {
       cursor->fail("a value does not fit its shape");
     }
     count_off(left, count, *cursor);
-    RowBatch batch{left.tensor, std::vector<int64_t>(count),
-                   std::vector<float>(count * row_width(described))};
+    StoredRows batch{left.tensor, std::vector<int64_t>(count),
+                     std::vector<float>(count * row_width(described))};
     std::memcpy(batch.values.data(), value.data(), count * row_bytes);
     std::memcpy(batch.ids.data(), value.data() + count * row_bytes, count * sizeof(int64_t));
     for (const int64_t id : batch.ids) {

@@ -87,7 +87,7 @@ class Resharder {
   /// Leaves a marked copy of `stored`, or returns why it cannot be read.
   std::optional<std::string> rewrite(const StoredCheckpoint& stored, const Say& say) const {
     const CheckpointName name{stored.name.serial, stored.name.step, shards_};
-    std::optional<Checkpoint> original;
+    std::optional<CheckpointReader> original;
     uint64_t digest = 0;
     try {
       digest = digest_of(original.emplace(stored));
@@ -110,7 +110,7 @@ class Resharder {
       std::erase(others, name);
       for (const JobFolder& folder : now.folders) folder.unmark_others(others, name.serial);
       copy_checkpoint(*original, digest, targets_);
-    } else if (digest_of(Checkpoint(*earlier)) != digest) {
+    } else if (digest_of(CheckpointReader(*earlier)) != digest) {
       throw DataError(fmt::format(
           "{} is in {} both for {} and for {} shards, and the two differ. Move one of them away.",
           original->label(), quote(parent_.string()), stored.name.shards, shards_));
@@ -143,7 +143,7 @@ class Resharder {
 
 }  // namespace
 
-StoredCheckpoint copy_checkpoint(const Checkpoint& original, uint64_t digest,
+StoredCheckpoint copy_checkpoint(const CheckpointReader& original, uint64_t digest,
                                  std::span<const JobFolder> folders) {
   PartHeader header = original.header();
   for (size_t i = 0; i < header.progress.states.size(); ++i) {
@@ -153,7 +153,7 @@ StoredCheckpoint copy_checkpoint(const Checkpoint& original, uint64_t digest,
       std::move(header),
       [&](const auto& on_run, const auto& on_rows) { original.read_all(on_run, on_rows); },
       folders);
-  if (digest_of(Checkpoint(copy)) != digest) {
+  if (digest_of(CheckpointReader(copy)) != digest) {
     throw DataError(fmt::format("the copy of {} does not read back as the original, which is kept.",
                                 original.label()));
   }

@@ -14,7 +14,7 @@ namespace shardstep {
 
 /// Writes `original` as one part in each folder, under the same serial and step, and reads the copy
 /// back. It marks nothing. `digest` is the original's digest_of().
-StoredCheckpoint copy_checkpoint(const Checkpoint& original, uint64_t digest,
+StoredCheckpoint copy_checkpoint(const CheckpointReader& original, uint64_t digest,
                                  std::span<const JobFolder> folders);
 
 /// The folders server-0, server-1 and so on that exist in `parent`.

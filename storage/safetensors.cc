@@ -26,14 +26,6 @@ constexpr const char* kMetadata = "__metadata__";
 constexpr std::array<std::string_view, 11> kDTypeNames = {
     "F32", "F16", "BF16", "F64", "I64", "I32", "I16", "I8", "U8", "BOOL", "C64"};
 
-bool is_utf8(const std::string& text) {
-  try {
-    return !nlohmann::json(text).dump().empty();
-  } catch (const nlohmann::json::type_error&) {
-    return false;
-  }
-}
-
 class Reader {
  public:
   explicit Reader(const std::filesystem::path& path) : path_(path), file_(map_file(path)) {}

@@ -12,7 +12,7 @@ namespace {
 constexpr uint32_t kWritersAtOnce = 32;
 
 /// Gives `writers`, which are those of the shards from `first` on, their share.
-void deal(const Contents& contents, uint32_t shards, uint32_t first,
+void deal(const CheckpointSource& contents, uint32_t shards, uint32_t first,
           std::deque<PartWriter>& writers) {
   const auto add = [&](size_t shard, const auto& piece) {
     if (shard >= first && shard - first < writers.size()) writers[shard - first].add(piece);
@@ -35,7 +35,7 @@ void deal(const Contents& contents, uint32_t shards, uint32_t first,
 
 }  // namespace
 
-StoredCheckpoint spread(PartHeader header, const Contents& contents,
+StoredCheckpoint spread(PartHeader header, const CheckpointSource& contents,
                         std::span<const JobFolder> folders) {
   const auto shards = static_cast<uint32_t>(folders.size());
   header.name.shards = shards;

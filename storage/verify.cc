@@ -52,7 +52,7 @@ void scan_part(const CheckpointName& name, const StoredCheckpoint::Part& part,
 
 }  // namespace
 
-uint64_t digest_of(const Checkpoint& checkpoint) {
+uint64_t digest_of(const CheckpointReader& checkpoint) {
   PartHeader header = checkpoint.header();
   header.name.shards = 0;
   header.checkpoint_id = 0;
@@ -72,7 +72,7 @@ uint64_t digest_of(const Checkpoint& checkpoint) {
 std::vector<Damage> find_damage(const StoredCheckpoint& stored) {
   std::optional<std::string> first_fault;
   try {
-    digest_of(Checkpoint(stored));
+    digest_of(CheckpointReader(stored));
     if (stored.parts.size() == stored.name.shards) return {};
   } catch (const DataError& error) {
     first_fault = error.what();

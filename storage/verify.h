@@ -10,7 +10,7 @@
 namespace shardstep {
 
 /// Reads everything, and hashes what does not depend on the number of shards. Throws DataError.
-uint64_t digest_of(const Checkpoint& checkpoint);
+uint64_t digest_of(const CheckpointReader& checkpoint);
 
 struct Damage {
   /// Each is empty if the fault cannot be laid to one.

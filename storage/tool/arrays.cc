@@ -42,7 +42,7 @@ TensorArrays arrays_of_rows(const CheckpointPtr& checkpoint, uint32_t tensor) {
   const size_t width = row_width(spec);
   const auto columns = [&](size_t first, size_t length) {
     return Array{.shape = {count, static_cast<int64_t>(length)},
-                 .open = converted(rows, [first, length, width](const RowBatch& batch) {
+                 .open = converted(rows, [first, length, width](const StoredRows& batch) {
                    std::vector<float> values(batch.ids.size() * length);
                    for (size_t row = 0; row < batch.ids.size(); ++row) {
                      std::copy_n(&batch.values[row * width + first], length, &values[row * length]);
@@ -58,7 +58,7 @@ TensorArrays arrays_of_rows(const CheckpointPtr& checkpoint, uint32_t tensor) {
     arrays.state.emplace_back(state_array_names(spec.row_optimizer).at(first / dim - 1), array);
   }
   if (table) {
-    arrays.ids = {DType::Int64, DType::Int64, {count}, converted(rows, [](const RowBatch& batch) {
+    arrays.ids = {DType::Int64, DType::Int64, {count}, converted(rows, [](const StoredRows& batch) {
                     return share(batch.ids);
                   })};
   }

@@ -31,7 +31,7 @@ struct Array {
 };
 
 using Arrays = std::map<std::string, Array>;
-using CheckpointPtr = std::shared_ptr<const Checkpoint>;
+using CheckpointPtr = std::shared_ptr<const CheckpointReader>;
 
 /// One tensor of a checkpoint.
 struct TensorArrays {

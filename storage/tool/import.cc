@@ -65,7 +65,7 @@ int import_file(const Options& options) {
       std::move(header),
       [&](const auto& on_run, const auto& /*on_rows*/) { read_runs(arrays, on_run); },
       destination.folders());
-  const Checkpoint checkpoint(stored);
+  const CheckpointReader checkpoint(stored);
   digest_of(checkpoint);  // Reads it back.
   destination.mark(stored.name);
 

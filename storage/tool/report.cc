@@ -33,7 +33,7 @@ std::string format_time(int64_t time_ms) {
   return fmt::format("{:%Y-%m-%dT%H:%M:%S}Z", fmt::gmtime(std::time_t{time_ms / 1000}));
 }
 
-Json describe(const Checkpoint& checkpoint) {
+Json describe(const CheckpointReader& checkpoint) {
   const PartHeader& header = checkpoint.header();
   return {{"job", header.spec.name},
           {"step", header.name.step},

@@ -28,7 +28,7 @@ Json number(double value);
 std::string format_time(int64_t time_ms);
 
 /// Its job, step, serial, shards and time.
-Json describe(const Checkpoint& checkpoint);
+Json describe(const CheckpointReader& checkpoint);
 
 /// A value as safe text: "-" for null, and six digits of a float.
 std::string cell(const Json& value);

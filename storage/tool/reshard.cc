@@ -14,12 +14,12 @@ namespace {
 void say(const std::string& text) { fmt::print(stderr, "shardstep-ckpt: {}\n", text); }
 
 /// Opens the chosen checkpoints at once, so that a live server cannot prune one before its turn.
-std::vector<Checkpoint> open_all(const Selection& selection) {
+std::vector<CheckpointReader> open_all(const Selection& selection) {
   for (int attempt = 1;; ++attempt) {
     const NamedJob job = select_job(selection);
     const StoredCheckpoint* current = &select_checkpoint(job, selection.step);
     try {
-      std::vector<Checkpoint> opened;
+      std::vector<CheckpointReader> opened;
       opened.emplace_back(*current);
       for (const StoredCheckpoint& stored : job.stored.checkpoints) {
         if (selection.step || !stored.complete() || stored.name.serial >= current->name.serial)
@@ -36,10 +36,10 @@ std::vector<Checkpoint> open_all(const Selection& selection) {
 
 /// Returns the job's new folders.
 StoredJob copy_out(const Options& options, const std::string& job) {
-  const std::vector<Checkpoint> originals = open_all(options.selection);
+  const std::vector<CheckpointReader> originals = open_all(options.selection);
   const Destination destination(options.out, options.shards, job);
   std::vector<CheckpointName> names;
-  for (const Checkpoint& original : originals) {
+  for (const CheckpointReader& original : originals) {
     say(fmt::format("copying {}.", original.label()));
     names.push_back(copy_checkpoint(original, digest_of(original), destination.folders()).name);
   }
@@ -69,7 +69,7 @@ int reshard(const Options& options) {
                                : open_checkpoint(options.selection)->header().spec.name;
   const NamedJob result{name,
                         options.out.empty() ? rewrite(options, name) : copy_out(options, name)};
-  const Checkpoint newest(select_checkpoint(result, std::nullopt));
+  const CheckpointReader newest(select_checkpoint(result, std::nullopt));
   Json steps = Json::array();
   for (const StoredCheckpoint& checkpoint : result.stored.checkpoints) {
     if (checkpoint.complete()) steps.push_back(checkpoint.name.step);

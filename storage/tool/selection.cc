@@ -88,12 +88,12 @@ bool has_changed(const StoredJob& job, const StoredCheckpoint& checkpoint) {
          same->missing_shards() != checkpoint.missing_shards();
 }
 
-std::shared_ptr<const Checkpoint> open_checkpoint(const Selection& selection) {
+std::shared_ptr<const CheckpointReader> open_checkpoint(const Selection& selection) {
   for (int attempt = 1;; ++attempt) {
     const NamedJob job = select_job(selection);
     const StoredCheckpoint& stored = select_checkpoint(job, selection.step);
     try {
-      return std::make_shared<const Checkpoint>(stored);
+      return std::make_shared<const CheckpointReader>(stored);
     } catch (const DataError&) {
       if (attempt == kAttempts || !has_changed(job.stored, stored)) throw;
     }

@@ -32,6 +32,6 @@ const StoredCheckpoint& select_checkpoint(const NamedJob& job, std::optional<uin
 bool has_changed(const StoredJob& job, const StoredCheckpoint& checkpoint);
 
 /// If the checkpoint is pruned before all its parts are open, this selects again.
-std::shared_ptr<const Checkpoint> open_checkpoint(const Selection& selection);
+std::shared_ptr<const CheckpointReader> open_checkpoint(const Selection& selection);
 
 }  // namespace shardstep::ckpt

@@ -77,7 +77,7 @@ Json describe_tensor(const CheckpointPtr& checkpoint, uint32_t tensor, const Opt
   return report;
 }
 
-uint32_t tensor_named(const Checkpoint& checkpoint, const std::string& name) {
+uint32_t tensor_named(const CheckpointReader& checkpoint, const std::string& name) {
   for (uint32_t tensor = 0; tensor < checkpoint.tensors().size(); ++tensor) {
     const TensorSpec& spec = checkpoint.tensors()[tensor];
     if (spec.name == name || std::count(spec.aliases.begin(), spec.aliases.end(), name) > 0) {
@@ -88,7 +88,7 @@ uint32_t tensor_named(const Checkpoint& checkpoint, const std::string& name) {
                                checkpoint.label(), quote(name)));
 }
 
-Json describe_job(const Checkpoint& checkpoint) {
+Json describe_job(const CheckpointReader& checkpoint) {
   const PartHeader& header = checkpoint.header();
   Json report = describe(checkpoint);
   report["imported"] = header.imported;
@@ -129,7 +129,7 @@ void print_details(const Json& tensor) {
   print_table(tensor["optimizer_state"], {"name", "shape", "norm", "min", "max", "non_finite"});
 }
 
-void print_text(const Checkpoint& checkpoint, const Json& report, bool in_full) {
+void print_text(const CheckpointReader& checkpoint, const Json& report, bool in_full) {
   fmt::print("{}, saved {} on {}\n", checkpoint.label(), cell(report["time"]),
              counted(report["shards"], "shard"));
   if (report["imported"]) {

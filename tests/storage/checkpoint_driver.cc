@@ -49,7 +49,7 @@ void save(const std::vector<std::string>& arguments) {
   for (uint32_t shard = 0; shard < header.name.shards; ++shard) {
     folders.emplace_back(server_dir(arguments.at(2), shard), header.spec.name);
   }
-  const Contents contents = [&](const auto& on_run, const auto& on_rows) {
+  const CheckpointSource contents = [&](const auto& on_run, const auto& on_rows) {
     read_arrays(header.spec, arrays, on_run, on_rows);
   };
   const uint64_t count = std::stoull(arguments.at(3));

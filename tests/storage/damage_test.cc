@@ -135,7 +135,7 @@ TEST_F(Damaged, ANewerFormatIsRefusedByName) {
   const std::string header = R"({"format": 2, "job": "of another shape"})";
   write_table(save(Sample::make(1), 1), {{std::string(Key({}, header, 0).bytes()), header}});
   const char* phrase = "has format 2, and this release reads up to 1";
-  EXPECT_ERROR(Checkpoint{stored()}, NewerFormatError, phrase);
+  EXPECT_ERROR(CheckpointReader{stored()}, NewerFormatError, phrase);
   EXPECT_ERROR(reshard_for_run(root(), "job", 2, [](const auto&) {}), NewerFormatError, phrase);
 }
 
@@ -143,7 +143,8 @@ TEST_F(Damaged, AMissingShardIsRefusedByName) {
   save(Sample::make(1), 3);
   fs::remove_all(root() / "server-1");
   EXPECT_EQ(stored().status, StoredCheckpoint::Status::kMissingShards);
-  EXPECT_ERROR(Checkpoint{stored()}, DataError, "of job \"job\" at step 100 lacks shard 1 of 3");
+  EXPECT_ERROR(CheckpointReader{stored()}, DataError,
+               "of job \"job\" at step 100 lacks shard 1 of 3");
 }
 
 TEST_F(Damaged, AFolderOfAnotherJobIsRefusedByName) {
@@ -151,18 +152,19 @@ TEST_F(Damaged, AFolderOfAnotherJobIsRefusedByName) {
   Sample namesake = Sample::make(1);
   namesake.header.job_id = 5;
   namesake.write_part(folders_in(root(), 2)[1], 1, 2);
-  EXPECT_ERROR(Checkpoint{stored()}, DataError, path.string() + "\" is from another job");
+  EXPECT_ERROR(CheckpointReader{stored()}, DataError, path.string() + "\" is from another job");
 
   const JobFolder other(root() / "elsewhere", "other");
   Sample::make(1, 4096, "other").write_part(other, 1, 2);
   fs::rename(other.part_path(stored().name, 1), path);
-  EXPECT_ERROR(Checkpoint{stored()}, DataError, "belongs to job \"other\"");
+  EXPECT_ERROR(CheckpointReader{stored()}, DataError, "belongs to job \"other\"");
 }
 
 TEST_F(Damaged, ARenamedPartIsRefused) {
   const fs::path path = save(Sample::make(1), 2);
   fs::copy_file(part(0), path, fs::copy_options::overwrite_existing);
-  EXPECT_ERROR(Checkpoint{stored()}, DataError, "written as 00000001-step-100.shard-0-of-2.sst");
+  EXPECT_ERROR(CheckpointReader{stored()}, DataError,
+               "written as 00000001-step-100.shard-0-of-2.sst");
 }
 
 }  // namespace
