@@ -11,6 +11,7 @@
 #include "storage/part.h"
 #include "storage/part_format.h"
 #include "storage/part_header.h"
+#include "storage/table_footer.h"
 
 namespace shardstep {
 namespace {
@@ -19,15 +20,8 @@ namespace {
 struct Table {
   Table(rocksdb::Env& env, std::filesystem::path file)
       : path(std::move(file)), reader(table_options(env)) {
-    uint64_t bytes = 0;
-    require_ok(env.GetFileSize(path, &bytes), "read", path);
-    if (bytes == 0) fail("its index", "the file is empty");
-    try {
-      check(reader.Open(path), "its index");
-    } catch (const std::bad_alloc&) {
-      // The footer has no checksum, and RocksDB believes the lengths in it.
-      fail("its index", "it has an impossible length");
-    }
+    if (const auto fault = footer_fault(env, path)) fail("its index", *fault);
+    check(reader.Open(path), "its index");
   }
 
   [[noreturn]] void fail(std::string_view where, std::string_view why) const {
@@ -205,10 +199,10 @@ Stream<Run> PartReader::runs(uint32_t tensor, int array) const {
   };
 }
 
-Stream<RowBatch> PartReader::rows(uint32_t tensor) const {
+Stream<StoredRows> PartReader::rows(uint32_t tensor) const {
   const Section* found = section(tensor, kRows);
   return [state = state_, cursor = state_->cursor(tensor, kRows), last = std::optional<int64_t>(),
-          left = found != nullptr ? *found : Section()]() mutable -> std::optional<RowBatch> {
+          left = found != nullptr ? *found : Section()]() mutable -> std::optional<StoredRows> {
     if (left.values == 0) return std::nullopt;
     const PartHeader& header = state->header;
     const TensorSpec& described = header.spec.tensors[left.tensor];
@@ -219,8 +213,8 @@ Stream<RowBatch> PartReader::rows(uint32_t tensor) const {
       cursor->fail("a value does not fit its shape");
     }
     count_off(left, count, *cursor);
-    RowBatch batch{left.tensor, std::vector<int64_t>(count),
-                   std::vector<float>(count * row_width(described))};
+    StoredRows batch{left.tensor, std::vector<int64_t>(count),
+                     std::vector<float>(count * row_width(described))};
     std::memcpy(batch.values.data(), value.data(), count * row_bytes);
     std::memcpy(batch.ids.data(), value.data() + count * row_bytes, count * sizeof(int64_t));
     for (const int64_t id : batch.ids) {
