@@ -79,8 +79,10 @@ void validate_tensor(const TensorSpec& tensor) {
     }
     if (tensor.row_optimizer > OptimizerKind::MAX) reject("has an unknown optimizer");
     if (!steps_rows(tensor.row_optimizer)) {
-      reject(fmt::format("has sparse gradients, which {} cannot apply. Use SGD, Adagrad or SparseAdam, or sparse=False",
-                         EnumNameOptimizerKind(tensor.row_optimizer)));
+      reject(
+          fmt::format("has sparse gradients, which {} cannot apply. Use SGD, Adagrad or "
+                      "SparseAdam, or sparse=False",
+                      EnumNameOptimizerKind(tensor.row_optimizer)));
     }
     if (!std::isfinite(tensor.init_std) || tensor.init_std < 0 ||
         !std::isfinite(tensor.initial_accumulator) || tensor.initial_accumulator < 0) {
@@ -142,7 +144,8 @@ void validate(const JobSpec& spec) {
   if (spec.mode > Mode::MAX || spec.resume > Resume::MAX || !(spec.checkpoint_seconds >= 0)) {
     throw UsageError("the mode, resume or checkpoint_seconds has an unknown value.");
   }
-  if (spec.mode == Mode::Async) validate_range("the slots of an asynchronous job", spec.world_size, 1, 1);
+  if (spec.mode == Mode::Async)
+    validate_range("the slots of an asynchronous job", spec.world_size, 1, 1);
   validate_range("checkpoint_keep", spec.checkpoint_keep, 1, limits::kCheckpointsKept);
   for (const auto& address : spec.addresses) validate_name("server", address);
 
@@ -154,8 +157,9 @@ void validate(const JobSpec& spec) {
       throw UsageError(fmt::format("two tensors are named {}.", quote(tensor.name)));
     }
     if (tensor.kind == TensorKind::Parameter && spec.optimizer >= OptimizerKind::SparseAdam) {
-      throw UsageError(fmt::format("{} is dense, and {} steps only sparse tensors. Give it to another optimizer.",
-                                   quote(tensor.name), EnumNameOptimizerKind(spec.optimizer)));
+      throw UsageError(fmt::format(
+          "{} is dense, and {} steps only sparse tensors. Give it to another optimizer.",
+          quote(tensor.name), EnumNameOptimizerKind(spec.optimizer)));
     }
     if (tensor.kind != TensorKind::Local && !has_rows(tensor)) {
       bytes += element_count(tensor) * dtype_size(wire_dtype(tensor));
@@ -174,7 +178,8 @@ std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, c
   };
   if (a.mode != b.mode) return differs("the job is", mode_name(a.mode), mode_name(b.mode));
   if (a.world_size != b.world_size) {
-    return differs(is_open(a) ? "the number of slots is" : "the world size is", a.world_size, b.world_size);
+    return differs(is_open(a) ? "the number of slots is" : "the world size is", a.world_size,
+                   b.world_size);
   }
   if (a.server_ids != b.server_ids) {
     const auto list = [](const JobSpec& spec) {
@@ -223,9 +228,11 @@ std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, c
     }
     if (has_rows(x)) {
       const auto describe = [](const TensorSpec& t) {
-        return fmt::format("({}, {}, {}, {})", EnumNameOptimizerKind(t.row_optimizer), t.seed, t.init_std, t.initial_accumulator);
+        return fmt::format("({}, {}, {}, {})", EnumNameOptimizerKind(t.row_optimizer), t.seed,
+                           t.init_std, t.initial_accumulator);
       };
-      return differs(it + " has the optimizer, seed, init_std and initial accumulator", describe(x), describe(y));
+      return differs(it + " has the optimizer, seed, init_std and initial accumulator", describe(x),
+                     describe(y));
     }
     if (x.transient != y.transient) {
       return differs(it + " has persistent", !x.transient, !y.transient);

@@ -37,10 +37,12 @@ void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
   if (const auto* commit = envelope.body_as_Commit()) add_states(commit->report());
   if (const auto* request = envelope.body_as_Checkpoint()) add_states(request->report());
   if (const auto* lease = envelope.body_as_Lease()) add_states(lease->progress());
-  if (const auto* turn = envelope.body_as_NextTurn(); turn != nullptr && turn->commit() != nullptr) {
+  if (const auto* turn = envelope.body_as_NextTurn();
+      turn != nullptr && turn->commit() != nullptr) {
     add_states(turn->commit()->report());
   }
-  if (const auto* apply = envelope.body_as_Apply(); apply != nullptr && apply->commit() != nullptr) {
+  if (const auto* apply = envelope.body_as_Apply();
+      apply != nullptr && apply->commit() != nullptr) {
     add_states(apply->commit()->report());
   }
   if (const auto* started = envelope.body_as_Started()) add_states(started->progress());

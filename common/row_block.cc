@@ -21,7 +21,8 @@ RowBlock RowBlock::parse(const JobSpec& spec, uint32_t tensor, uint32_t shard, B
 }
 
 void check_ids(const JobSpec& spec, uint32_t tensor, uint32_t shard, std::span<const int64_t> ids) {
-  expect(tensor < spec.tensors.size() && has_rows(spec.tensors[tensor]), "rows are of a tensor that has none");
+  expect(tensor < spec.tensors.size() && has_rows(spec.tensors[tensor]),
+         "rows are of a tensor that has none");
   const auto is_here = [&](int64_t id) { return shard_of_row(id, spec.addresses.size()) == shard; };
   expect(std::adjacent_find(ids.begin(), ids.end(), std::greater_equal<>()) == ids.end() &&
              std::all_of(ids.begin(), ids.end(), is_here),

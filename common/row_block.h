@@ -21,7 +21,9 @@ class RowBlock {
   size_t dim() const { return dim_; }
   size_t size() const { return payload_.size() / row_bytes(dim_); }
   std::span<const int64_t> ids() const { return {payload_.at<int64_t>(), size()}; }
-  std::span<float> values() const { return {payload_.at<float>(size() * sizeof(int64_t)), size() * dim_}; }
+  std::span<float> values() const {
+    return {payload_.at<float>(size() * sizeof(int64_t)), size() * dim_};
+  }
   float* row(size_t i) const { return values().data() + i * dim_; }
   const Bytes& payload() const { return payload_; }
 

@@ -14,12 +14,13 @@ std::string describe(const Staleness& counts) {
   }
   const auto percentile = [&](int64_t percent) {
     auto entry = counts.begin();
-    for (int64_t below = entry->second; 100 * below < percent * pushes; below += entry->second) ++entry;
+    for (int64_t below = entry->second; 100 * below < percent * pushes; below += entry->second)
+      ++entry;
     return entry->first;
   };
   return fmt::format("mean {:.2f}, median {}, 99th percentile {}, most {}, over {} pushes",
-                     static_cast<double>(sum) / static_cast<double>(pushes), percentile(50), percentile(99),
-                     percentile(100), pushes);
+                     static_cast<double>(sum) / static_cast<double>(pushes), percentile(50),
+                     percentile(99), percentile(100), pushes);
 }
 
 }  // namespace shardstep

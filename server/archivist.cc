@@ -18,7 +18,9 @@ msg::Surveyed survey_of(const JobFolder& folder) {
     msg::StoredPart& stored = survey.parts.emplace_back();
     stored.name = new_ref(part.name);
     stored.shard = part.shard;
-    if (survey.job_id != 0 || std::count(listing.marks.begin(), listing.marks.end(), part.name) == 0) continue;
+    if (survey.job_id != 0 ||
+        std::count(listing.marks.begin(), listing.marks.end(), part.name) == 0)
+      continue;
     try {
       survey.job_id = PartReader(folder, part.name, part.shard).header().job_id;
     } catch (const DataError&) {
@@ -138,7 +140,8 @@ void Archivist::answer_unloadable(const Error& failure) const {
 
 // ---- Saving ----
 
-void Archivist::save(const msg::Save& request, Contents contents, std::shared_ptr<RowSnapshot> rows) const {
+void Archivist::save(const msg::Save& request, Contents contents,
+                     std::shared_ptr<RowSnapshot> rows) const {
   expect(request.progress != nullptr, "a checkpoint is to have no progress");
   PartHeader header{.name = name_of(request.name),
                     .shard = share_.shard,
@@ -148,13 +151,14 @@ void Archivist::save(const msg::Save& request, Contents contents, std::shared_pt
                     .time_ms = request.time_ms,
                     .index = request.index ? *request.index : contents.index,
                     .progress = *request.progress};
-  auto write = [share = share_, header = std::move(header),
-                contents = std::move(contents), rows = std::move(rows)](const JobFolder& folder) mutable {
+  auto write = [share = share_, header = std::move(header), contents = std::move(contents),
+                rows = std::move(rows)](const JobFolder& folder) mutable {
     header.spec = *share.spec;
     PartWriter writer(folder, header);
     write_chunks(writer, share, contents, header.index);
     contents.values.clear();  // Steps can use the blocks while the disk syncs.
-    if (rows) std::exchange(rows, nullptr)->read_all([&](const RowSpan& span) { writer.add(span); });
+    if (rows)
+      std::exchange(rows, nullptr)->read_all([&](const RowSpan& span) { writer.add(span); });
     writer.finish();
   };
   errand(std::move(write), [this](const Errand::Outcome& failure) { answer_saved(failure); });

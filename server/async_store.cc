@@ -45,7 +45,9 @@ void AsyncStore::on_worker_gone(uint32_t seat) {
 void AsyncStore::on_worker_message(uint32_t seat, uint64_t identity, Message& message) {
   const auto pusher = find_pusher(seat, identity);
   if (!pusher) return;
-  const auto is_latest = [&](uint64_t round) { return pusher->plan && pusher->plan->decision.round == round; };
+  const auto is_latest = [&](uint64_t round) {
+    return pusher->plan && pusher->plan->decision.round == round;
+  };
   if (const auto* apply = message.as<msg::Apply>()) {
     expect(apply->commit != nullptr, "a push has no commit");
     on_commit(*pusher, *apply->commit);
@@ -73,15 +75,17 @@ void AsyncStore::on_commit(Pusher& pusher, const msg::Commit& commit) {
     const Share& share = parts_.share;
     expect(commit.operation == Operation::Step, "a commit is out of turn");
     check_commit(parts_.spec, *share.placement, commit);
-    pusher.plan = std::make_shared<RoundPlan>(RoundPlan{
-        share.placement, share.pool,
-        narrow_to_shard(decide(parts_.spec, *share.placement, {&commit, 1}), *share.placement, share.shard)});
+    pusher.plan = std::make_shared<RoundPlan>(
+        RoundPlan{share.placement, share.pool,
+                  narrow_to_shard(decide(parts_.spec, *share.placement, {&commit, 1}),
+                                  *share.placement, share.shard)});
     const auto& revisions = pusher.plan->decision.contributions.front().revisions;
     pusher.awaited.assign(revisions.begin(), revisions.end());
     pusher.answered.assign(queues_.size(), false);
     pusher.awaited_rows.reset();
     if (rows_.any() && pusher.plan->decision.skip.empty()) pusher.awaited_rows.emplace();
-    pusher.unfinished = std::count(pusher.awaited.begin(), pusher.awaited.end(), true) + (pusher.awaited_rows ? 1 : 0);
+    pusher.unfinished = std::count(pusher.awaited.begin(), pusher.awaited.end(), true) +
+                        (pusher.awaited_rows ? 1 : 0);
     pusher.staleness = 0;
     pusher.owed_done = true;
   } else if (pusher.done_seat != pusher.seat) {
@@ -90,22 +94,26 @@ void AsyncStore::on_commit(Pusher& pusher, const msg::Commit& commit) {
   answer_if_finished(pusher);
 }
 
-void AsyncStore::on_rows(const std::shared_ptr<Pusher>& pusher, const msg::PushRows& push, const Bytes& payload) {
+void AsyncStore::on_rows(const std::shared_ptr<Pusher>& pusher, const msg::PushRows& push,
+                         const Bytes& payload) {
   std::optional<RowStaging>& staged = pusher->awaited_rows;
   if (!staged) return;
   staged->add(parts_.share, push, payload);
   if (!staged->has_all_of(push.attempt)) return;
   auto plan = std::make_shared<RoundPlan>(*pusher->plan);
   if (parts_.spec.scale_by_staleness) {
-    for (Hyperparameters& group : plan->decision.groups) group.lr /= static_cast<double>(1 + pusher->staleness);
+    for (Hyperparameters& group : plan->decision.groups)
+      group.lr /= static_cast<double>(1 + pusher->staleness);
   }
-  const auto update = std::make_shared<RowUpdate>(RowUpdate{plan, {staged->take()}, contents_.index});
+  const auto update =
+      std::make_shared<RowUpdate>(RowUpdate{plan, {staged->take()}, contents_.index});
   staged.reset();
   for (size_t tensor = 0; tensor < parts_.spec.tensors.size(); ++tensor) {
     const Hyperparameters* settings = settings_for(plan->decision, tensor);
     if (settings == nullptr || !has_rows(parts_.spec.tensors[tensor])) continue;
     ++contents_.index.steps[tensor];
-    contents_.index.arrays[tensor] |= state_arrays_used(optimizer_of(parts_.spec, tensor), *settings);
+    contents_.index.arrays[tensor] |=
+        state_arrays_used(optimizer_of(parts_.spec, tensor), *settings);
   }
   rows_.apply(update, 1, [this, pusher, plan = pusher->plan] { finish_one(*pusher, plan); });
 }
@@ -127,7 +135,8 @@ void AsyncStore::start(uint32_t index) {
     if (given == nullptr) continue;
     Hyperparameters settings = *given;
     if (parts_.spec.scale_by_staleness) settings.lr /= static_cast<double>(1 + staleness);
-    rule = make_rule(parts_.spec.optimizer, settings, ++queue.index.steps[i], queue.index.arrays[i]);
+    rule =
+        make_rule(parts_.spec.optimizer, settings, ++queue.index.steps[i], queue.index.arrays[i]);
     queue.index.arrays[i] |= rule->arrays;
   }
   parts_.run(std::move(task));
@@ -150,7 +159,8 @@ void AsyncStore::on_task_done(ChunkTask task) {
   if (!queue.arrivals.empty()) start(index);
 
   Pusher& pusher = *arrival.from;
-  if (arrival.plan == pusher.plan && pusher.owed_done && !chunk.is_buffer && answers_with_weights()) {
+  if (arrival.plan == pusher.plan && pusher.owed_done && !chunk.is_buffer &&
+      answers_with_weights()) {
     send_chunk(pusher, index, arrival.plan->decision.round);
     pusher.answered[index] = true;
   }
@@ -184,7 +194,8 @@ void AsyncStore::send_chunk(Pusher& pusher, uint32_t index, uint64_t round) {
 void AsyncStore::send_news(Pusher& pusher, const msg::Done& done, bool is_fetch) {
   for (uint32_t index = 0; index < queues_.size(); ++index) {
     const bool is_news = !pusher.has_read[index] || pusher.read[index] != queues_[index].updates;
-    if (is_news && (is_fetch || (!pusher.answered[index] && !parts_.share.chunk(index).is_buffer))) {
+    if (is_news &&
+        (is_fetch || (!pusher.answered[index] && !parts_.share.chunk(index).is_buffer))) {
       send_chunk(pusher, index, done.round);
     }
   }

@@ -14,8 +14,8 @@ namespace shardstep {
 /// The Store of an asynchronous job. Each chunk of a push is applied when it arrives, behind only
 /// other pushes of that chunk, and goes straight back to its worker.
 ///
-/// A worker that lost its connection sends its whole push again. The store remembers which chunks of
-/// it have arrived, so each is applied once.
+/// A worker that lost its connection sends its whole push again. The store remembers which chunks
+/// of it have arrived, so each is applied once.
 class AsyncStore final : public Store {
  public:
   /// The first two must outlive it.
@@ -65,7 +65,8 @@ class AsyncStore final : public Store {
   /// Null if the worker has since come back on another connection.
   std::shared_ptr<Pusher> find_pusher(uint32_t seat, uint64_t identity);
   void on_commit(Pusher& pusher, const msg::Commit& commit);
-  void on_rows(const std::shared_ptr<Pusher>& pusher, const msg::PushRows& push, const Bytes& payload);
+  void on_rows(const std::shared_ptr<Pusher>& pusher, const msg::PushRows& push,
+               const Bytes& payload);
   void start(uint32_t index);
   void finish_one(Pusher& pusher, const std::shared_ptr<const RoundPlan>& plan);
   void answer_if_finished(Pusher& pusher);

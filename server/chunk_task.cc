@@ -136,8 +136,9 @@ void ChunkTask::check(const JobSpec& spec) const {
 }
 
 DataError not_finite(const TensorSpec& tensor) {
-  return DataError("the summed gradient of " + quote(tensor.name) +
-                   " is not finite, though no worker reported that its own was not. It was not applied.");
+  return DataError(
+      "the summed gradient of " + quote(tensor.name) +
+      " is not finite, though no worker reported that its own was not. It was not applied.");
 }
 
 }  // namespace shardstep

@@ -140,7 +140,7 @@ void check_commit(const JobSpec& spec, const Placement& placement, const msg::Co
              commit.non_finite < static_cast<int64_t>(spec.tensors.size()),
          "a commit does not fit the job");
   expect(std::isnormal(static_cast<float>(commit.loss_scale)) && !std::isnan(commit.max_norm) &&
- commit.clip_factor >= 0 && commit.clip_factor <= 1,
+             commit.clip_factor >= 0 && commit.clip_factor <= 1,
          "a commit has an unusable loss scale or max_norm");
   for (size_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
     if (commit.present[tensor] == 0) continue;
@@ -208,7 +208,8 @@ msg::Decision narrow_to_shard(const msg::Decision& decision, const Placement& pl
 }
 
 const Hyperparameters* settings_for(const msg::Decision& decision, size_t tensor) {
-  if (decision.operation != Operation::Step || !decision.skip.empty() || decision.group_of[tensor] < 0) {
+  if (decision.operation != Operation::Step || !decision.skip.empty() ||
+      decision.group_of[tensor] < 0) {
     return nullptr;
   }
   const bool has_gradient =

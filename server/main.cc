@@ -51,7 +51,9 @@ int serve(const Flags& flags) {
   Daemon daemon(
       address, flags.threads,
       {.server_id = data_dir.server_id(), .first_epoch = random_id(), .memory_limit = flags.memory},
-      {.data_dir = flags.data_dir, .table_memory = flags.table_memory.value_or(flags.memory / 4), .wall_clock = wall_clock});
+      {.data_dir = flags.data_dir,
+       .table_memory = flags.table_memory.value_or(flags.memory / 4),
+       .wall_clock = wall_clock});
   const std::string numeric = resolve(address.host).value_or("");
   if (!numeric.starts_with("127.") && numeric != "::1") {
     spdlog::warn("there is no access control: whoever reaches {} can read and change its jobs",
@@ -82,7 +84,9 @@ int main(int argc, char** argv) {
       ->capture_default_str();
   app.add_option("--memory", flags.memory, "What all jobs may reserve, as 16GiB (default: all)")
       ->transform(CLI::AsSizeValue(false));
-  app.add_option("--table-memory", flags.table_memory, "For each job's embedding rows; the rest go to disk (default: a quarter of --memory)")
+  app.add_option(
+         "--table-memory", flags.table_memory,
+         "For each job's embedding rows; the rest go to disk (default: a quarter of --memory)")
       ->transform(CLI::AsSizeValue(false));
   return shardstep::run_program(app, argc, argv, [&] { return shardstep::serve(flags); });
 }

@@ -27,9 +27,10 @@ Role* find_role(const std::map<Epoch, std::unique_ptr<Role>>& roles, Epoch epoch
 bool is_for_coordinator(wire::Body type) {
   using wire::Body;
   constexpr std::array kTypes = {
-      Body::Commit,     Body::Report,      Body::Checkpoint, Body::Abort,         Body::Register,
-      Body::WorkerLost, Body::PartialNorm, Body::Surveyed,   Body::Misplaced,     Body::Loaded,
-      Body::Saved,      Body::Halted,      Body::Ended,      Body::WantCheckpoint, Body::Request, Body::GiveBack, Body::NextTurn, Body::Leave};
+      Body::Commit,     Body::Report,      Body::Checkpoint, Body::Abort,          Body::Register,
+      Body::WorkerLost, Body::PartialNorm, Body::Surveyed,   Body::Misplaced,      Body::Loaded,
+      Body::Saved,      Body::Halted,      Body::Ended,      Body::WantCheckpoint, Body::Request,
+      Body::GiveBack,   Body::NextTurn,    Body::Leave};
   return std::find(kTypes.begin(), kTypes.end(), type) != kTypes.end();
 }
 

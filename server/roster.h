@@ -15,7 +15,9 @@ class Roster {
  public:
   explicit Roster(uint32_t seats) : size_(seats) {}
   /// An open job never gives out a seat twice.
-  static Roster for_workers(const JobSpec& spec) { return Roster(is_open(spec) ? UINT32_MAX : spec.world_size); }
+  static Roster for_workers(const JobSpec& spec) {
+    return Roster(is_open(spec) ? UINT32_MAX : spec.world_size);
+  }
 
   /// Throws ProtocolError unless the seat exists and is free and the peer has no other.
   void seat(uint32_t seat, Peer peer) {

@@ -10,8 +10,12 @@ namespace shardstep {
 Shard::Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
              uint32_t index, Peer coordinator)
     : JobRole(host, epoch, std::move(job)),
-      parts_{out(), spec(), {out().shared_spec(), std::move(placement), index}, coordinator,
-             Roster::for_workers(spec()), [this](const std::function<void()>& work) { guarded(work); }},
+      parts_{out(),
+             spec(),
+             {out().shared_spec(), std::move(placement), index},
+             coordinator,
+             Roster::for_workers(spec()),
+             [this](const std::function<void()>& work) { guarded(work); }},
       reserved_bytes_(SyncStore::bytes_needed(spec(), *parts_.share.placement, index)),
       rows_(parts_),
       sync_(parts_, rows_, [this] { save_when_ready(); }),
@@ -22,12 +26,14 @@ Shard::Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placeme
 
 void Shard::open(Peer worker, const msg::Open& request) {
   if (halted_) return;  // The coordinator has told the worker why.
-  expect((!started_ || is_open(spec())) && request.shard == index() && !first_difference(spec(), 0, *request.spec, 0),
+  expect((!started_ || is_open(spec())) && request.shard == index() &&
+             !first_difference(spec(), 0, *request.spec, 0),
          "a worker opened a shard of another job");
   parts_.workers.seat(request.seat, worker);
   guests_[request.seat] = {.identity = request.identity};
   if (started_) return;
-  tell_coordinator(msg::Register{.shard = index(), .workers = static_cast<uint32_t>(parts_.workers.seated())});
+  tell_coordinator(
+      msg::Register{.shard = index(), .workers = static_cast<uint32_t>(parts_.workers.seated())});
 }
 
 std::vector<Peer> Shard::peers() const {
@@ -48,9 +54,11 @@ void Shard::on_worker_message(uint32_t seat, Message& message) {
   if (spec().mode == Mode::Async && !async_ && sync_.created()) {
     async_.emplace(parts_, rows_, sync_.take_contents());
   }
-  if (const auto* lookup = message.as<msg::Lookup>()) return rows_.look_up(seat, *lookup, message.payload());
+  if (const auto* lookup = message.as<msg::Lookup>())
+    return rows_.look_up(seat, *lookup, message.payload());
   const auto* fetch = message.as<msg::Fetch>();
-  expect(fetch == nullptr || fetch->array < static_cast<int>(kStateArrays), "a fetch names an unknown state array");
+  expect(fetch == nullptr || fetch->array < static_cast<int>(kStateArrays),
+         "a fetch names an unknown state array");
   Guest& guest = guests_.at(seat);
   if (message.as<msg::Push>() != nullptr) {
     // Credit comes back on arrival. If a chunk held it until it was stepped, a worker could run
@@ -141,14 +149,16 @@ void Shard::guarded(const std::function<void()>& work) {
     if (!halted_) work();
   } catch (const Error& error) {
     halted_ = true;
-    abort({error.code(), out().labelled(fmt::format("server {} gave up: {}", address(), error.what()))});
+    abort({error.code(),
+           out().labelled(fmt::format("server {} gave up: {}", address(), error.what()))});
   }
 }
 
 void Shard::on_peer_lost(Peer peer, const std::string& what) {
   if (peer == parts_.coordinator) {
-    abandon(PeerLostError(out().labelled(fmt::format("server {} reports that the coordinator at {} {}",
-                                                     address(), printable(spec().addresses[0]), what))));
+    abandon(PeerLostError(
+        out().labelled(fmt::format("server {} reports that the coordinator at {} {}", address(),
+                                   printable(spec().addresses[0]), what))));
   } else if (const auto seat = parts_.workers.seat_of(peer)) {
     parts_.workers.vacate(*seat);
     guests_.erase(*seat);
@@ -164,7 +174,8 @@ void Shard::on_peer_lost(Peer peer, const std::string& what) {
 
 void Shard::abort(const Error& error, bool can_go_on) {
   if (index() != 0) out().log(error);
-  tell_coordinator(msg::Abort{.code = error.exit_code(), .text = error.what(), .between_rounds = can_go_on});
+  tell_coordinator(
+      msg::Abort{.code = error.exit_code(), .text = error.what(), .between_rounds = can_go_on});
 }
 
 void Shard::abandon(const Error& error) {
@@ -174,7 +185,8 @@ void Shard::abandon(const Error& error) {
 }
 
 void Shard::leave() {
-  if (parts_.coordinator != kLocalCoordinator) out().host().effects.hangups.push_back(parts_.coordinator);
+  if (parts_.coordinator != kLocalCoordinator)
+    out().host().effects.hangups.push_back(parts_.coordinator);
   rows_.close();
   set_finished();
 }

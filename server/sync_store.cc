@@ -82,7 +82,8 @@ std::optional<uint32_t> SyncStore::slot_for(uint32_t seat, uint32_t slot, uint64
 void SyncStore::check(const msg::Decision& decision) const {
   expect(decision.round == round_ && phase_ == Phase::kCollecting, "a decision is out of turn");
   expect(decision.operation < Operation::Close, "a decision has an unknown operation");
-  expect(decision.operation == Operation::Join || !decision.contributions.empty(), "a decision has no slot");
+  expect(decision.operation == Operation::Join || !decision.contributions.empty(),
+         "a decision has no slot");
   int64_t previous_slot = -1;
   for (const msg::Contribution& contribution : decision.contributions) {
     expect(contribution.slot > previous_slot && contribution.slot < spec_.world_size &&
@@ -109,9 +110,11 @@ void SyncStore::on_decision(msg::Decision decision) {
     restore_point_.emplace(version_, contents_);
     rows_.keep_version();
   }
-  plan_ = std::make_shared<RoundPlan>(RoundPlan{parts_.share.placement, parts_.share.pool, std::move(decision)});
+  plan_ = std::make_shared<RoundPlan>(
+      RoundPlan{parts_.share.placement, parts_.share.pool, std::move(decision)});
   awaits_rows_ = rows_.any() && makes_version(outcome_.operation) && outcome_.skipped.empty();
-  if (awaits_rows_) row_update_ = std::make_shared<RowUpdate>(RowUpdate{.plan = plan_, .index = contents_.index});
+  if (awaits_rows_)
+    row_update_ = std::make_shared<RowUpdate>(RowUpdate{.plan = plan_, .index = contents_.index});
   advance_state(plan_->decision);
   phase_ = clipping() ? Phase::kMeasuring : Phase::kApplying;
   squares_ = {};
@@ -132,10 +135,12 @@ void SyncStore::advance_state(const msg::Decision& decision) {
   rules_.assign(spec_.tensors.size(), std::nullopt);
   for (size_t tensor = 0; tensor < rules_.size(); ++tensor) {
     if (const Hyperparameters* settings = settings_for(decision, tensor)) {
-      rules_[tensor] = make_rule(spec_.optimizer, *settings, index.steps[tensor] + 1, index.arrays[tensor]);
+      rules_[tensor] =
+          make_rule(spec_.optimizer, *settings, index.steps[tensor] + 1, index.arrays[tensor]);
     }
     // A table's state is never the script's to set.
-    if (decision.operation == Operation::SetState && spec_.tensors[tensor].kind != TensorKind::Table) {
+    if (decision.operation == Operation::SetState &&
+        spec_.tensors[tensor].kind != TensorKind::Table) {
       index.steps[tensor] = decision.index->steps[tensor];
       index.arrays[tensor] = decision.index->arrays[tensor];
     }
@@ -197,7 +202,8 @@ void SyncStore::start_rows() {
 
 void SyncStore::apply_rows() {
   rows_.apply(row_update_, outcome_.clip_factor, [this] { finish_one(); });
-  if (outcome_.operation == Operation::SetWeights) rows_.set_current(plan_->decision.contributions.front().slot);
+  if (outcome_.operation == Operation::SetWeights)
+    rows_.set_current(plan_->decision.contributions.front().slot);
 }
 
 void SyncStore::on_task_done(ChunkTask task) {
@@ -254,12 +260,14 @@ void SyncStore::finish_one() {
   if (--unfinished_ > 0) return;
   if (phase_ != Phase::kMeasuring) return finish_round();
   phase_ = Phase::kAwaitingNorm;
-  parts_.out.send(parts_.coordinator, msg::PartialNorm{.round = round_, .digits = squares_.digits()});
+  parts_.out.send(parts_.coordinator,
+                  msg::PartialNorm{.round = round_, .digits = squares_.digits()});
 }
 
 void SyncStore::finish_round() {
   const Operation operation = outcome_.operation;
-  created_ = created_ || (operation == Operation::SetState && plan_->decision.array + size_t{1} == kStateArrays);
+  created_ = created_ || (operation == Operation::SetState &&
+                          plan_->decision.array + size_t{1} == kStateArrays);
   if (makes_version(operation)) ++version_;
   phase_ = Phase::kCollecting;
   plan_.reset();

@@ -31,7 +31,8 @@ void VersionFeed::send_weights(uint32_t seat, uint64_t round, const Contents& co
   const auto sent = sent_round_.find(seat);
   for (size_t index = 0; index < contents.values.size(); ++index) {
     const Bytes& weights = contents.values[index].weights;
-    if (weights.empty() || (sent != sent_round_.end() && changed_at_[index] <= sent->second)) continue;
+    if (weights.empty() || (sent != sent_round_.end() && changed_at_[index] <= sent->second))
+      continue;
     parts_.tell(seat, msg::Data{.round = round, .chunk = parts_.share.chunk_ids()[index]}, weights);
   }
   if (is_open(parts_.spec)) sent_round_[seat] = round;

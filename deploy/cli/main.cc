@@ -27,10 +27,12 @@ CLI::App& add_run(CLI::App& app, RunPlan& plan) {
   run.add_option("--slots", plan.slots, "Makes the job elastic, with this many gradients in a step")
       ->check(CLI::Range(1U, limits::kWorkers));
   run.add_option("--mode", plan.mode, "async is Hogwild")->check(CLI::IsMember({"sync", "async"}));
-  run.add_option("--max-restarts", plan.max_restarts, "How often to restart each process that fails")
+  run.add_option("--max-restarts", plan.max_restarts,
+                 "How often to restart each process that fails")
       ->check(CLI::Range(0, INT32_MAX, "0 or more"))
       ->capture_default_str();
-  run.add_option("--table-memory", plan.table_memory, "Each server's memory for embedding rows, as 4GiB");
+  run.add_option("--table-memory", plan.table_memory,
+                 "Each server's memory for embedding rows, as 4GiB");
   run.add_option("program", plan.command, "The worker program and its arguments, after --")
       ->required();
   run.positionals_at_end();

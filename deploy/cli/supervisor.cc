@@ -93,16 +93,19 @@ void Supervisor::start(Post& post) { post.is_server ? start_server(post) : start
 void Supervisor::start_server(Post& post) {
   const std::string label = fmt::format("server {}", post.number);
   std::string& address = addresses_[post.number];
-  std::vector<std::string> command = {beside_this_program("shardstep-server"),
-                                      "--listen=" + (address.empty() ? "127.0.0.1:0" : address),
-                                      "--data-dir=" + server_dir(plan_.data_dir, post.number).string(),
-                                      "--threads=" + cores_for_each(plan_.servers)};
+  std::vector<std::string> command = {
+      beside_this_program("shardstep-server"),
+      "--listen=" + (address.empty() ? "127.0.0.1:0" : address),
+      "--data-dir=" + server_dir(plan_.data_dir, post.number).string(),
+      "--threads=" + cores_for_each(plan_.servers)};
   if (plan_.table_memory) command.push_back("--table-memory=" + *plan_.table_memory);
-  post.child = std::make_unique<Child>(label, command, Environment(), [label, &address](int, std::string_view line) {
-    constexpr std::string_view kReady = "listening on ";
-    if (line.starts_with(kReady)) address = line.substr(kReady.size());
-    write_line(STDERR_FILENO, label, line);
-  });
+  post.child = std::make_unique<Child>(label, command, Environment(),
+                                       [label, &address](int, std::string_view line) {
+                                         constexpr std::string_view kReady = "listening on ";
+                                         if (line.starts_with(kReady))
+                                           address = line.substr(kReady.size());
+                                         write_line(STDERR_FILENO, label, line);
+                                       });
 }
 
 void Supervisor::start_worker(Post& post) {
@@ -125,14 +128,16 @@ void Supervisor::start_worker(Post& post) {
   std::vector<std::string> command = plan_.command;
   command[0] = beside_this_program(command[0]);
   const std::string label = fmt::format("worker {}", post.number);
-  post.child = std::make_unique<Child>(label, command, variables,
-                                       [label](int stream, std::string_view line) { write_line(stream, label, line); });
+  post.child = std::make_unique<Child>(
+      label, command, variables,
+      [label](int stream, std::string_view line) { write_line(stream, label, line); });
 }
 
 void Supervisor::wait_for_activity(int lifeline) {
   std::vector<pollfd> items = {{lifeline, POLLIN}, {signals_.fd(), POLLIN}};
   for (const Post& post : posts_) {
-    for (const int fd : post.child ? post.child->fds() : std::vector<int>()) items.push_back({fd, POLLIN});
+    for (const int fd : post.child ? post.child->fds() : std::vector<int>())
+      items.push_back({fd, POLLIN});
   }
   const bool has_timer = deadline_ || master_port_ == 0;
   poll(items.data(), items.size(), has_timer ? 100 : -1);
@@ -173,13 +178,15 @@ void Supervisor::on_exit(Post& post, int status) {
   child.finish_output();
   const int code = exit_code_of(status);
   has_finisher_ = has_finisher_ || (!post.is_server && code == 0);
-  if (post.is_server ? stopping_servers_ && (code == 0 || code == 128 + SIGTERM) : code == 0) return;
+  if (post.is_server ? stopping_servers_ && (code == 0 || code == 128 + SIGTERM) : code == 0)
+    return;
   announce(WIFSIGNALED(status) ? fmt::format("{} was killed by signal {} ({})", child.label(),
                                              WTERMSIG(status), strsignal(WTERMSIG(status)))
                                : fmt::format("{} exited with code {}", child.label(), code));
   if (!failure_ && !stopping_servers_ && !is_permanent(code)) {
     if (post.restarts < plan_.max_restarts) {
-      announce(fmt::format("restarting {}, for time {} of {}", child.label(), ++post.restarts, plan_.max_restarts));
+      announce(fmt::format("restarting {}, for time {} of {}", child.label(), ++post.restarts,
+                           plan_.max_restarts));
       kill(-group, SIGKILL);  // Whatever it has left behind.
       return start(post);
     }

@@ -71,16 +71,20 @@ void AsyncRounds::count(const msg::Commit& commit, uint32_t staleness) {
   expect(commit.operation == Operation::Step, "a commit is out of turn");
   check_commit(crew().spec, crew().placement, commit);
   check_report(crew().spec, commit.report.get());
-  keeper().advance(decide(crew().spec, crew().placement, {&commit, 1}), progress_from(*commit.report), true);
+  keeper().advance(decide(crew().spec, crew().placement, {&commit, 1}),
+                   progress_from(*commit.report), true);
   ++staleness_[staleness];
 }
 
-void AsyncRounds::on_checkpoint(const msg::Report& report) { keeper().describe(progress_from(report)); }
+void AsyncRounds::on_checkpoint(const msg::Report& report) {
+  keeper().describe(progress_from(report));
+}
 
 bool AsyncRounds::has_room() const {
   const int64_t bound = crew().spec.max_staleness;
   return static_cast<int64_t>(turns_.size()) <= bound &&
-         std::all_of(turns_.begin(), turns_.end(), [&](const auto& turn) { return turn.second < bound; });
+         std::all_of(turns_.begin(), turns_.end(),
+                     [&](const auto& turn) { return turn.second < bound; });
 }
 
 void AsyncRounds::give_turns() {
@@ -95,16 +99,18 @@ void AsyncRounds::give_turns() {
     crew().tell(crew().workers, waiting_.front(), turn);
   }
   if (joining_.size() < crew().workers.seated()) return;
-  for (const uint32_t worker : std::exchange(joining_, {})) crew().tell(crew().workers, worker, turn);
+  for (const uint32_t worker : std::exchange(joining_, {}))
+    crew().tell(crew().workers, worker, turn);
 }
 
 std::string AsyncRounds::waiting_for() const {
-  const auto slowest = std::max_element(turns_.begin(), turns_.end(),
-                                        [](const auto& a, const auto& b) { return a.second < b.second; });
+  const auto slowest =
+      std::max_element(turns_.begin(), turns_.end(),
+                       [](const auto& a, const auto& b) { return a.second < b.second; });
   for (const auto& [worker, peer] : crew().workers.by_seat()) {
     if (!waiting_.empty() && slowest != turns_.end() && identity(worker) == slowest->first) {
-      return fmt::format("{} is alive and has not called step() yet, and max_staleness is {}", name(worker),
-                         crew().spec.max_staleness);
+      return fmt::format("{} is alive and has not called step() yet, and max_staleness is {}",
+                         name(worker), crew().spec.max_staleness);
     }
     if (waiting_.empty() && !joining_.empty() && !joining_.contains(worker)) {
       return name(worker) + " is alive and has not called join() or close() yet";

@@ -17,10 +17,7 @@ constexpr std::chrono::seconds kTimeToTellState(10);
 }  // namespace
 
 Coordinator::Coordinator(Host& host, Epoch epoch, const msg::Attach& first)
-    : JobRole(host, epoch, *first.spec),
-      crew_(out()),
-      first_(first),
-      restorer_(crew_) {
+    : JobRole(host, epoch, *first.spec), crew_(out()), first_(first), restorer_(crew_) {
   first_.spec.reset();
 }
 
@@ -71,11 +68,13 @@ void Coordinator::attach(Peer worker, const msg::Attach& request) {
 void Coordinator::on_register(Peer from, const msg::Register& request) {
   if (phase_ != Phase::kGathering) {
     // A server that has been restarted, and that a worker has found before this one missed it.
-    return out().send(from, to_failure(PeerLostError(out().labelled("it has started without this server."))));
+    return out().send(
+        from, to_failure(PeerLostError(out().labelled("it has started without this server."))));
   }
   if (crew_.shards.seat_of(from) != request.shard) crew_.shards.seat(request.shard, from);
   if (request.workers == crew_.founders()) ready_shards_.insert(request.shard);
-  if (crew_.workers.seated() < crew_.founders() || ready_shards_.size() < crew_.shard_count()) return;
+  if (crew_.workers.seated() < crew_.founders() || ready_shards_.size() < crew_.shard_count())
+    return;
   phase_ = Phase::kRestoring;
   restorer_.start();
 }
@@ -86,11 +85,12 @@ void Coordinator::start(const Heritage& heritage) {
   origin_ = heritage.origin;
   fixed_rounds_ = std::make_unique<FixedRounds>(crew_, *keeper_, first_.groups);
   if (is_open(spec()) && keeper_->created()) open_up();
-  out().note(fmt::format(
-      "{}: {}, with {} slots, {} tensors and {}",
-      heritage.origin == Origin::Resumed ? fmt::format("resumed at step {}", keeper_->steps())
-                                         : "started",
-      mode_name(spec().mode), spec().world_size, spec().tensors.size(), EnumNameOptimizerKind(spec().optimizer)));
+  out().note(fmt::format("{}: {}, with {} slots, {} tensors and {}",
+                         heritage.origin == Origin::Resumed
+                             ? fmt::format("resumed at step {}", keeper_->steps())
+                             : "started",
+                         mode_name(spec().mode), spec().world_size, spec().tensors.size(),
+                         EnumNameOptimizerKind(spec().optimizer)));
 
   msg::Started started;
   started.origin = heritage.origin;
@@ -108,7 +108,8 @@ void Coordinator::open_up() {
   if (spec().mode == Mode::Async) {
     open_rounds_ = std::make_unique<AsyncRounds>(crew_, *keeper_, first_, origin_);
   } else {
-    open_rounds_ = std::make_unique<ElasticRounds>(crew_, *keeper_, first_, origin_, fixed_rounds_->round());
+    open_rounds_ =
+        std::make_unique<ElasticRounds>(crew_, *keeper_, first_, origin_, fixed_rounds_->round());
   }
 }
 
@@ -134,7 +135,8 @@ void Coordinator::on_message(Peer from, Message& message) {
 void Coordinator::on_worker_message(uint32_t rank, Message& message) {
   if (phase_ == Phase::kRunning) {
     // The first worker asks for a turn once every shard has finished creating the job.
-    const bool wants_turn = message.as<msg::Request>() != nullptr || message.as<msg::NextTurn>() != nullptr;
+    const bool wants_turn =
+        message.as<msg::Request>() != nullptr || message.as<msg::NextTurn>() != nullptr;
     if (wants_turn && is_open(spec()) && !open_rounds_ && keeper_->created()) open_up();
     return rounds().on_worker_message(rank, message);
   }
@@ -213,7 +215,8 @@ void Coordinator::advance() {
   }
   if (phase_ == Phase::kRunning) {
     if (!crew_.failure) rounds().advance();
-    if (stopping_ && (!keeper_->holds_back() || out().now() >= stopping_->second)) crew_.fail(stopping_->first);
+    if (stopping_ && (!keeper_->holds_back() || out().now() >= stopping_->second))
+      crew_.fail(stopping_->first);
     if (!crew_.failure && !rounds().closed()) return;
     if (crew_.failure) dismiss_workers(*crew_.failure);
     phase_ = Phase::kHalting;

@@ -29,7 +29,9 @@ class Coordinator final : public JobRole {
   /// Whether the run is over but for a checkpoint that fails.
   bool stuck() const { return phase_ == Phase::kSaving && !keeper_->error().empty(); }
   /// Whether it is an open job that waits for a worker.
-  bool deserted() const { return open_rounds_ && phase_ == Phase::kRunning && crew_.workers.seated() == 0; }
+  bool deserted() const {
+    return open_rounds_ && phase_ == Phase::kRunning && crew_.workers.seated() == 0;
+  }
   /// Ends the run without saving.
   void abandon(const Error& why);
 

@@ -14,8 +14,12 @@ constexpr uint32_t kMostLosses = 5;
 
 }  // namespace
 
-ElasticRounds::ElasticRounds(Crew& crew, Keeper& keeper, const msg::Attach& first, Origin origin, uint64_t round)
-    : OpenRounds(crew, keeper, first, origin), announcer_(crew), round_(round), slots_(crew.spec.world_size) {}
+ElasticRounds::ElasticRounds(Crew& crew, Keeper& keeper, const msg::Attach& first, Origin origin,
+                             uint64_t round)
+    : OpenRounds(crew, keeper, first, origin),
+      announcer_(crew),
+      round_(round),
+      slots_(crew.spec.world_size) {}
 
 ElasticRounds::Slot* ElasticRounds::release(uint32_t worker) {
   for (Slot& slot : slots_) {
@@ -34,7 +38,8 @@ void ElasticRounds::on_departure(uint32_t worker, bool is_lost) {
   }
   if (Slot* slot = release(worker); slot != nullptr && is_lost) {
     ++slot->losses;
-    crew().out.note(fmt::format("slot {} of step {} will be repeated", slot - slots_.data(), keeper().steps()));
+    crew().out.note(
+        fmt::format("slot {} of step {} will be repeated", slot - slots_.data(), keeper().steps()));
   }
 }
 
@@ -53,7 +58,8 @@ void ElasticRounds::on_turn_message(uint32_t worker, Message& message) {
 }
 
 void ElasticRounds::on_commit(uint32_t worker, msg::Commit commit) {
-  expect(commit.operation == Operation::Step && commit.slot < slots_.size(), "a commit is out of turn");
+  expect(commit.operation == Operation::Step && commit.slot < slots_.size(),
+         "a commit is out of turn");
   Slot& slot = slots_[commit.slot];
   if (commit.round != round_ || commit.attempt != slot.attempt || slot.holder != worker) return;
   check_commit(crew().spec, crew().placement, commit);
@@ -68,7 +74,8 @@ void ElasticRounds::give_turns() {
     try {
       decide_step();
     } catch (const MismatchError& error) {
-      return crew().fail_with<MismatchError>(fmt::format("at step {}, {}", keeper().steps(), error.what()));
+      return crew().fail_with<MismatchError>(
+          fmt::format("at step {}, {}", keeper().steps(), error.what()));
     }
   }
   bool has_slots = true;
@@ -88,7 +95,8 @@ void ElasticRounds::give_turns() {
 
 void ElasticRounds::decide_step() {
   std::vector<msg::Commit> commits;
-  for (Slot& slot : slots_) commits.push_back(std::exchange(slot, {}).commit.value_or(msg::Commit()));
+  for (Slot& slot : slots_)
+    commits.push_back(std::exchange(slot, {}).commit.value_or(msg::Commit()));
   committed_ = 0;
   msg::Decision decision = decide(crew().spec, crew().placement, commits);
   Progress progress = progress_from(*commits.front().report);
@@ -112,9 +120,12 @@ std::optional<uint32_t> ElasticRounds::slot_to_lease() {
   for (uint32_t i = 0; i < slots_.size(); ++i) {
     Slot& slot = slots_[i];
     const Duration taken = crew().out.now() - slot.leased_at;
-    if (!slot.holder || taken / (int64_t{1} << std::min(slot.overruns, 32U)) <= timeout_of(crew().spec)) continue;
-    crew().alert(fmt::format("{} has had slot {} of step {} for {}, so another worker takes it over.",
-                             name(*slot.holder), i, keeper().steps(), format_duration(taken)));
+    if (!slot.holder ||
+        taken / (int64_t{1} << std::min(slot.overruns, 32U)) <= timeout_of(crew().spec))
+      continue;
+    crew().alert(
+        fmt::format("{} has had slot {} of step {} for {}, so another worker takes it over.",
+                    name(*slot.holder), i, keeper().steps(), format_duration(taken)));
     ++slot.overruns;
     return i;
   }
@@ -131,7 +142,8 @@ void ElasticRounds::lease(uint32_t worker, std::optional<uint32_t> slot) {
     slots_[*slot].holder = worker;
     slots_[*slot].leased_at = crew().out.now();
   }
-  if (const auto [told, is_new] = told_.try_emplace(worker, round_); is_new || told->second != round_) {
+  if (const auto [told, is_new] = told_.try_emplace(worker, round_);
+      is_new || told->second != round_) {
     told->second = round_;
     lease.progress = std::make_unique<Progress>(keeper().progress());
   }

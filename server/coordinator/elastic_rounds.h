@@ -12,14 +12,18 @@ namespace shardstep {
 
 /// Leases the slots of an elastic job's steps, lowest first, to whichever workers ask.
 ///
-/// A worker commits only once every shard holds its gradient. So a committed slot needs nothing more
-/// of its worker, and one that is not committed is simply leased again, under a higher attempt.
+/// A worker commits only once every shard holds its gradient. So a committed slot needs nothing
+/// more of its worker, and one that is not committed is simply leased again, under a higher
+/// attempt.
 class ElasticRounds final : public OpenRounds {
  public:
   /// `round` is the shards' next one.
-  ElasticRounds(Crew& crew, Keeper& keeper, const msg::Attach& first, Origin origin, uint64_t round);
+  ElasticRounds(Crew& crew, Keeper& keeper, const msg::Attach& first, Origin origin,
+                uint64_t round);
 
-  void on_shard_message(uint32_t shard, Message& message) override { announcer_.on_shard_message(shard, message); }
+  void on_shard_message(uint32_t shard, Message& message) override {
+    announcer_.on_shard_message(shard, message);
+  }
   std::string waiting_for() const override;
 
  private:

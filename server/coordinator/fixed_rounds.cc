@@ -64,7 +64,8 @@ void FixedRounds::on_abort(uint32_t rank, const msg::Abort& abort) {
 }
 
 void FixedRounds::on_worker_lost(uint32_t worker, const std::string& what) {
-  crew_.fail_with<PeerLostError>(fmt::format("at step {}, rank {} {}", keeper_.steps(), worker, what));
+  crew_.fail_with<PeerLostError>(
+      fmt::format("at step {}, rank {} {}", keeper_.steps(), worker, what));
 }
 
 void FixedRounds::advance() {

@@ -72,12 +72,14 @@ void Keeper::finish(uint64_t version) {
   const uint64_t decided = steps();
   if (current_.number > version || !current_.savable())
     current_ = restore_point_.value_or(Version());
-  const uint64_t safe = std::max({steps(), saved_.value_or(Version()).progress.steps, saving_.value_or(Version()).progress.steps});
+  const uint64_t safe = std::max({steps(), saved_.value_or(Version()).progress.steps,
+                                  saving_.value_or(Version()).progress.steps});
   if (decided > safe + 2) {
-    crew_.out.warn(fmt::format(
-        "the steps from {} to {} cannot be saved, since the workers' registered state is too large to "
-        "come with every step. Save more often, or keep it smaller.",
-        safe, decided));
+    crew_.out.warn(
+        fmt::format("the steps from {} to {} cannot be saved, since the workers' registered state "
+                    "is too large to "
+                    "come with every step. Save more often, or keep it smaller.",
+                    safe, decided));
   }
   due_ = true;
   error_.clear();

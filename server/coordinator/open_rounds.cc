@@ -20,7 +20,8 @@ void OpenRounds::admit(Peer peer, const msg::Attach& request) {
     break;
   }
   if (members_.size() >= limits::kWorkers) {
-    throw UnavailableError(crew_.out.labelled(fmt::format("it has {} workers, and takes no more.", members_.size())));
+    throw UnavailableError(
+        crew_.out.labelled(fmt::format("it has {} workers, and takes no more.", members_.size())));
   }
   const uint32_t seat = next_seat_++;
   crew_.workers.seat(seat, peer);
@@ -38,7 +39,8 @@ void OpenRounds::admit(Peer peer, const msg::Attach& request) {
 
 void OpenRounds::on_worker_message(uint32_t worker, Message& message) {
   if (const auto* abort = message.as<msg::Abort>()) {
-    on_worker_lost(worker, fmt::format("gave up: {}", error_from_peer(abort->code, abort->text).what()));
+    on_worker_lost(worker,
+                   fmt::format("gave up: {}", error_from_peer(abort->code, abort->text).what()));
   } else if (message.as<msg::Leave>() != nullptr) {
     crew_.tell(crew_.workers, worker, msg::Closed{});
     remove(worker, false);
@@ -52,7 +54,8 @@ void OpenRounds::on_worker_message(uint32_t worker, Message& message) {
 }
 
 void OpenRounds::on_worker_lost(uint32_t worker, const std::string& what) {
-  const PeerLostError error(crew_.out.labelled(fmt::format("at step {}, {} {}", keeper_.steps(), name(worker), what)));
+  const PeerLostError error(
+      crew_.out.labelled(fmt::format("at step {}, {} {}", keeper_.steps(), name(worker), what)));
   crew_.out.log(error);
   crew_.tell(crew_.workers, worker, to_failure(error));
   open_until_ = crew_.out.now() + timeout_of(crew_.spec);

@@ -52,7 +52,8 @@ void Restorer::choose() {
                    [](auto& a, auto& b) { return a.serial > b.serial; });
 
   if (marks.empty()) {
-    if (const auto objection = objection_to_starting()) return crew_.fail_with<DataError>(*objection);
+    if (const auto objection = objection_to_starting())
+      return crew_.fail_with<DataError>(*objection);
     if (crew_.spec.resume == Resume::Must) {
       return crew_.fail_with<DataError>(
           "there is no checkpoint to resume from on these servers, and resume is \"must\". Check "
@@ -99,8 +100,10 @@ std::optional<std::string> Restorer::objection_to_folders() const {
   const uint64_t job_id = surveys_.begin()->second.job_id;
   for (const auto& [shard, survey] : surveys_) {
     if (job_id != 0 && survey.job_id != 0 && survey.job_id != job_id) {
-      return fmt::format("the data folders of {} and {} are from two different jobs of this name. Use folders that belong together.",
-                         crew_.server(0), crew_.server(shard));
+      return fmt::format(
+          "the data folders of {} and {} are from two different jobs of this name. Use folders "
+          "that belong together.",
+          crew_.server(0), crew_.server(shard));
     }
   }
   for (const auto& [shard, survey] : surveys_) {
@@ -128,7 +131,8 @@ std::optional<std::string> Restorer::objection_to_folders() const {
     }
     if (!knows_newest) {
       return fmt::format(
-          "the data folder of {} is older than the others: it has no trace of the checkpoint of step "
+          "the data folder of {} is older than the others: it has no trace of the checkpoint of "
+          "step "
           "{}. Bring its newer files, or remove that step's files from the other folders.",
           crew_.server(shard), marks.front().step);
     }

@@ -36,7 +36,8 @@ Assembler::Moves Assembler::read(const PartReader& part) {
     place({*tensor, run.array, run.first, values}, moves);
   };
   part.read_all(on_run, [&](const RowSpan& rows) {
-    if (const auto& tensor = places.at(rows.tensor)) rows_->tables().write_rows({*tensor, rows.ids, rows.values});
+    if (const auto& tensor = places.at(rows.tensor))
+      rows_->tables().write_rows({*tensor, rows.ids, rows.values});
   });
   imported_ = header.imported;
   return moves;

@@ -38,7 +38,8 @@ class Matcher {
       found[entry->second] = true;
     }
     for (size_t i = 0; i < found.size(); ++i) {
-      const bool may_be_new = job_.tensors[i].transient || job_.tensors[i].kind == TensorKind::Table;
+      const bool may_be_new =
+          job_.tensors[i].transient || job_.tensors[i].kind == TensorKind::Table;
       if (found[i] || (stored_.imported && may_be_new)) continue;
       differs(quote(job_.tensors[i].name) + " is", "missing", "present");
     }
@@ -67,7 +68,8 @@ class Matcher {
   void compare_jobs() const {
     const JobSpec& was = stored_.spec;
     require("the job is", mode_name(was.mode), mode_name(job_.mode));
-    require(is_open(was) ? "the number of slots is" : "the world size is", was.world_size, job_.world_size);
+    require(is_open(was) ? "the number of slots is" : "the world size is", was.world_size,
+            job_.world_size);
     require<std::string_view>("the optimizer is", EnumNameOptimizerKind(was.optimizer),
                               EnumNameOptimizerKind(job_.optimizer));
   }

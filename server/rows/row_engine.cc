@@ -33,7 +33,9 @@ std::vector<Term> terms_of(const RowUpdate& update, uint32_t tensor) {
 
 }  // namespace
 
-TableSet& RowEngine::tables() { return tables_ ? *tables_ : tables_.emplace(*share_.spec, options_); }
+TableSet& RowEngine::tables() {
+  return tables_ ? *tables_ : tables_.emplace(*share_.spec, options_);
+}
 
 void RowEngine::sum(RowUpdate& update, bool measure) const {
   const msg::Decision& decision = update.plan->decision;
@@ -71,8 +73,8 @@ void RowEngine::step(const RowUpdate& update, float clip_factor, uint64_t clock)
     if (clip_factor != 1) {
       for (float& value : sums.values()) value *= clip_factor;
     }
-    tables().step(tensor, *settings_for(update.plan->decision, tensor), update.index.steps[tensor] + 1,
-                  sums.ids(), sums.values().data(), nullptr);
+    tables().step(tensor, *settings_for(update.plan->decision, tensor),
+                  update.index.steps[tensor] + 1, sums.ids(), sums.values().data(), nullptr);
     if (share_.spec->tensors[tensor].kind == TensorKind::Sparse) log(clock, sums);
   }
 }
@@ -91,7 +93,8 @@ void RowEngine::log(uint64_t clock, const RowBlock& changed) {
 void RowEngine::set(const RowUpdate& update, uint64_t clock) {
   const msg::Decision& decision = update.plan->decision;
   const bool sets_state = decision.operation == Operation::SetState;
-  for (const RowBlock& block : update.inputs.at(0)) overwrite(block, sets_state ? decision.array : -1);
+  for (const RowBlock& block : update.inputs.at(0))
+    overwrite(block, sets_state ? decision.array : -1);
   if (!sets_state) {
     log_.clear();
     logged_ids_ = 0;
@@ -106,7 +109,8 @@ void RowEngine::set(const RowUpdate& update, uint64_t clock) {
       if (!has_array(dropped, array)) continue;
       in_blocks(all_ids(tensor), row_dim(tensors[tensor]), [&](std::span<const int64_t> ids) {
         const RowBlock fresh(tensor, row_dim(tensors[tensor]), ids);
-        std::fill(fresh.values().begin(), fresh.values().end(), tensors[tensor].initial_accumulator);
+        std::fill(fresh.values().begin(), fresh.values().end(),
+                  tensors[tensor].initial_accumulator);
         overwrite(fresh, static_cast<int>(array));
       });
     }
@@ -125,7 +129,8 @@ void RowEngine::overwrite(const RowBlock& block, int array) {
   tables().write_rows({block.tensor(), block.ids(), rows});
 }
 
-void RowEngine::read(uint32_t tensor, std::span<const int64_t> ids, int array, std::vector<RowBlock>& out) {
+void RowEngine::read(uint32_t tensor, std::span<const int64_t> ids, int array,
+                     std::vector<RowBlock>& out) {
   const size_t dim = row_dim(share_.spec->tensors[tensor]);
   const size_t width = row_width(share_.spec->tensors[tensor]);
   const size_t offset = (array + 1) * dim;
@@ -135,7 +140,8 @@ void RowEngine::read(uint32_t tensor, std::span<const int64_t> ids, int array, s
     if (array < 0) return tables().read_weights(tensor, some, block.values().data());
     std::vector<float> rows(some.size() * width);
     tables().read_rows(tensor, some, rows.data());
-    for (size_t i = 0; i < some.size(); ++i) std::copy_n(&rows[i * width + offset], dim, block.row(i));
+    for (size_t i = 0; i < some.size(); ++i)
+      std::copy_n(&rows[i * width + offset], dim, block.row(i));
   });
 }
 

@@ -24,20 +24,25 @@ std::shared_ptr<RowEngine> RowStore::make_engine() const {
   const auto& tensors = parts_.spec.tensors;
   if (std::none_of(tensors.begin(), tensors.end(), has_rows)) return nullptr;
   const Host& host = parts_.out.host();
-  return std::make_shared<RowEngine>(parts_.share, TableSet::Options{host.table_memory, host.data_dir / "scratch"});
+  return std::make_shared<RowEngine>(
+      parts_.share, TableSet::Options{host.table_memory, host.data_dir / "scratch"});
 }
 
 void RowStore::close() {
   if (!any()) return;
   Host& host = parts_.out.host();
   const auto counters = std::make_shared<TableSet::Counters>();
-  auto count = [counters, engine = std::exchange(engine_, nullptr)] { *counters = engine->tables().counters(); };
+  auto count = [counters, engine = std::exchange(engine_, nullptr)] {
+    *counters = engine->tables().counters();
+  };
   auto say = [&host, counters, label = parts_.out.labelled("")](const Errand::Outcome&) {
     const uint64_t reads = counters->hits + counters->misses;
     if (reads == 0) return;
     host.effects.notes.push_back(
-        {false, fmt::format("{}{} rows here; {:.2f}% of {} row reads were from memory", label, counters->rows,
-                            100.0 * static_cast<double>(counters->hits) / static_cast<double>(reads), reads)});
+        {false,
+         fmt::format(
+             "{}{} rows here; {:.2f}% of {} row reads were from memory", label, counters->rows,
+             100.0 * static_cast<double>(counters->hits) / static_cast<double>(reads), reads)});
   };
   host.effects.errands.push_back({lane_, std::move(count), std::move(say), counters});
 }
@@ -88,13 +93,16 @@ void RowStore::snapshot(bool kept, std::function<void(std::shared_ptr<RowSnapsho
 
 // ---- Reads ----
 
-void RowStore::answer(const std::vector<uint32_t>& seats, Read read, int array, const msg::Done& done, bool ends) {
+void RowStore::answer(const std::vector<uint32_t>& seats, Read read, int array,
+                      const msg::Done& done, bool ends) {
   const auto blocks = std::make_shared<std::vector<RowBlock>>();
   queue([blocks, read = std::move(read)](RowEngine& engine) { read(engine, *blocks); },
         [this, blocks, seats, array, done, ends] {
           for (const uint32_t seat : seats) {
             for (const RowBlock& block : *blocks) {
-              parts_.tell(seat, msg::Rows{.round = done.round, .tensor = block.tensor(), .array = array}, block.payload());
+              parts_.tell(seat,
+                          msg::Rows{.round = done.round, .tensor = block.tensor(), .array = array},
+                          block.payload());
             }
             if (ends) parts_.tell(seat, done);
           }
@@ -129,10 +137,13 @@ void RowStore::catch_up(const std::vector<uint32_t>& seats, const msg::Done& don
   for (const uint32_t seat : seats) {
     Reader& reader = readers_[seat];
     by_clock[std::exchange(reader.seen, clock_)].push_back(seat);
-    if (!reader.deferred.empty()) answer({seat}, reading(std::exchange(reader.deferred, {})), -1, done, false);
+    if (!reader.deferred.empty())
+      answer({seat}, reading(std::exchange(reader.deferred, {})), -1, done, false);
   }
   for (const auto& [since, alike] : by_clock) {
-    const auto read = [since = since](RowEngine& engine, std::vector<RowBlock>& out) { engine.read_changed(since, out); };
+    const auto read = [since = since](RowEngine& engine, std::vector<RowBlock>& out) {
+      engine.read_changed(since, out);
+    };
     answer(alike, read, -1, done, true);
   }
 }
@@ -140,7 +151,8 @@ void RowStore::catch_up(const std::vector<uint32_t>& seats, const msg::Done& don
 void RowStore::send_state(uint32_t seat, int array, const msg::Done& done) {
   std::vector<uint32_t> tensors;
   for (uint32_t tensor = 0; tensor < parts_.spec.tensors.size(); ++tensor) {
-    if (parts_.spec.tensors[tensor].kind == TensorKind::Sparse && has_array(done.index->arrays[tensor], array)) {
+    if (parts_.spec.tensors[tensor].kind == TensorKind::Sparse &&
+        has_array(done.index->arrays[tensor], array)) {
       tensors.push_back(tensor);
     }
   }

@@ -54,7 +54,8 @@ class RowStore {
 
   void queue(std::function<void(RowEngine&)> work, Then then);
   /// Sends what `read` gives to each of `seats`, and then `done` if it `ends` the answer.
-  void answer(const std::vector<uint32_t>& seats, Read read, int array, const msg::Done& done, bool ends);
+  void answer(const std::vector<uint32_t>& seats, Read read, int array, const msg::Done& done,
+              bool ends);
 
   const ShardParts& parts_;
   std::string lane_;

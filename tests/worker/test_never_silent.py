@@ -321,7 +321,10 @@ def test_an_unsupported_tensor_is_refused_by_name_at_construction(wrap, make, pa
 
 def test_a_sparse_gradient_is_refused_by_name(wrap):
     table = nn.Embedding(5, 2)
-    with wrap(table), refused('"weight".*with sparse=True that the optimizer trains from the start'):
+    with (
+        wrap(table),
+        refused('"weight".*with sparse=True that the optimizer trains from the start'),
+    ):
         table.sparse = True
         table(torch.tensor([1])).sum().backward()
 

@@ -34,7 +34,8 @@ double AsyncStepping::norm_of(const Gradient& gradient) const {
     for (const RowBlock& block : of_shard) squares += squares_of(block.values());
   }
   const msg::Commit& commit = gradient.commit;
-  return std::sqrt(squares) / commit.loss_scale / static_cast<double>(std::max<int64_t>(commit.samples, 1));
+  return std::sqrt(squares) / commit.loss_scale /
+         static_cast<double>(std::max<int64_t>(commit.samples, 1));
 }
 
 float AsyncStepping::step(Gradient gradient) {
@@ -44,14 +45,16 @@ float AsyncStepping::step(Gradient gradient) {
   double norm = -1;
   if (const double max_norm = std::exchange(commit.max_norm, -1); max_norm >= 0) {
     norm = commit.non_finite < 0 ? norm_of(gradient) : INFINITY;
-    if (std::isfinite(norm)) commit.clip_factor = static_cast<float>(std::min(1.0, max_norm / (norm + 1e-6)));
+    if (std::isfinite(norm))
+      commit.clip_factor = static_cast<float>(std::min(1.0, max_norm / (norm + 1e-6)));
   }
   worker_.pack_buffers(gradient.values, commit, worker_.route);
   // Under a bound, rows that came before the next turn could be too stale for it.
   Lookups prefetch = worker_.rows.take_prefetch();
   if (worker_.spec.max_staleness >= 0) prefetch.clear();
 
-  const Connection::Command push = [commit, chunks = std::exchange(chunks_, {}), rows = std::move(gradient.rows),
+  const Connection::Command push = [commit, chunks = std::exchange(chunks_, {}),
+                                    rows = std::move(gradient.rows),
                                     prefetch](Client& client, Time now) {
     client.look_up(prefetch, now);
     client.apply(commit, now);
@@ -76,7 +79,8 @@ float AsyncStepping::step(Gradient gradient) {
     request.staleness = done.staleness;
     ++staleness_[done.staleness];
   } else {
-    done.skipped = "the job had rolled back or gone on without this worker, so its gradient was dropped";
+    done.skipped =
+        "the job had rolled back or gone on without this worker, so its gradient was dropped";
   }
   next_turn(std::move(request));
   done.grad_norm = norm;

@@ -81,7 +81,8 @@ void Client::handle(size_t link, Message& message, Time now) {
   if (phase_ == Phase::kLeaving) return;
   if (const auto* welcome = message.as<msg::Welcome>()) return on_welcome(link, welcome->server_id);
   if (const auto* busy = message.as<msg::Busy>()) return on_busy(*busy, now);
-  if (const auto* admitted = message.as<msg::Admitted>()) return on_admitted(message.epoch(), admitted->seat);
+  if (const auto* admitted = message.as<msg::Admitted>())
+    return on_admitted(message.epoch(), admitted->seat);
   if (message.epoch() != epoch_) return;
   if (link == control_link()) return on_control_message(message, now);
   on_shard_message(link, message);
@@ -153,7 +154,8 @@ void Client::on_control_message(Message& message, Time now) {
     if (request->round != round_) return;
     for (OutgoingChunk& chunk : std::exchange(buffers_, {})) push(std::move(chunk));
   } else {
-    expect(message.as<msg::Closed>() != nullptr && (phase_ == Phase::kInRound || phase_ == Phase::kAsking),
+    expect(message.as<msg::Closed>() != nullptr &&
+               (phase_ == Phase::kInRound || phase_ == Phase::kAsking),
            "a coordinator's message is out of turn");
     stop(msg::Closed());
   }
@@ -180,7 +182,8 @@ void Client::on_shard_message(size_t shard, Message& message) {
   } else if (const auto* rows = message.as<msg::Rows>()) {
     expect(links_[shard].owes_done && rows->round == round_, "rows are out of turn");
     effects_.events.emplace_back(IncomingRows{
-        rows->array, RowBlock::parse(spec_, rows->tensor, static_cast<uint32_t>(shard), message.payload())});
+        rows->array,
+        RowBlock::parse(spec_, rows->tensor, static_cast<uint32_t>(shard), message.payload())});
   } else if (auto* done = message.as<msg::Done>()) {
     on_done(shard, std::move(*done));
   } else {
@@ -278,7 +281,8 @@ void Client::report_waiting(Time now) {
 
 std::string Client::waiting_for() const {
   if (const auto complaint = greeting_.complaint(spec_)) {
-    return fmt::format("rank {}{} {}", request_.rank, is_open(spec_) ? "" : fmt::format(" of {}", spec_.world_size), *complaint);
+    return fmt::format("rank {}{} {}", request_.rank,
+                       is_open(spec_) ? "" : fmt::format(" of {}", spec_.world_size), *complaint);
   }
   if (!coordinator_waits_for_.empty()) return coordinator_waits_for_;
   const auto late = std::find_if(links_.begin(), links_.end(), [](auto& l) { return l.owes_done; });

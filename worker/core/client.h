@@ -82,7 +82,8 @@ class Client {
     kStarting,
     kIdle,
     kInRound,
-    kFetching, kAsking,
+    kFetching,
+    kAsking,
     kLeaving,
     kStopped
   };

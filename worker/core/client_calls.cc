@@ -13,7 +13,11 @@ void Client::push(OutgoingChunk chunk) {
 
 void Client::drain(size_t shard) {
   while (auto next = queues_[shard].take()) {
-    const msg::Push push{.round = round_, .attempt = attempt_, .revision = next->revision, .chunk = next->chunk, .slot = slot_};
+    const msg::Push push{.round = round_,
+                         .attempt = attempt_,
+                         .revision = next->revision,
+                         .chunk = next->chunk,
+                         .slot = slot_};
     send(shard, push, std::move(next->payload));
   }
   if (queues_[shard].empty() && std::exchange(links_[shard].flushing, false)) {

@@ -31,7 +31,8 @@ struct IncomingRows {
 };
 
 /// Done comes once every shard has answered. Nothing follows an Error or Closed.
-using ClientEvent = std::variant<IncomingChunk, IncomingRows, msg::Done, msg::Started, msg::AskReport,
-                                 msg::Checkpointed, msg::Lease, msg::Turn, msg::Closed, Error>;
+using ClientEvent =
+    std::variant<IncomingChunk, IncomingRows, msg::Done, msg::Started, msg::AskReport,
+                 msg::Checkpointed, msg::Lease, msg::Turn, msg::Closed, Error>;
 
 }  // namespace shardstep

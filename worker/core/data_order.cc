@@ -10,8 +10,8 @@ namespace shardstep {
 
 DataOrder::DataOrder(const Plan& plan) : plan_(plan) {
   if (plan.batch_size < 1 || plan.examples / plan.slots < plan.batch_size) {
-    throw UsageError(fmt::format("there are {} examples, which do not fill {} batches of {}.", plan.examples,
-                                 plan.slots, plan.batch_size));
+    throw UsageError(fmt::format("there are {} examples, which do not fill {} batches of {}.",
+                                 plan.examples, plan.slots, plan.batch_size));
   }
 }
 
@@ -26,7 +26,8 @@ std::vector<int64_t> DataOrder::indices(int64_t step, int64_t slot) {
       std::swap(order_[i], order_[mix_bits(key + i) % (i + 1)]);
     }
   }
-  const auto first = order_.begin() + step % steps_per_epoch() * samples_per_step() + slot * plan_.batch_size;
+  const auto first =
+      order_.begin() + step % steps_per_epoch() * samples_per_step() + slot * plan_.batch_size;
   return {first, first + plan_.batch_size};
 }
 

@@ -30,7 +30,8 @@ bool ElasticStepping::lease_and_install(uint64_t until) {
   worker_.steps = static_cast<int64_t>(lease_.step);
   const msg::Done done = worker_.install(worker_.values(), [&](const Session::OnChunk& on_chunk) {
     return worker_.session().fetch(-1, [&](const IncomingChunk& chunk) {
-      if (worker_.placement->chunks()[chunk.data.chunk].is_buffer) buffers_[chunk.data.chunk] = chunk;
+      if (worker_.placement->chunks()[chunk.data.chunk].is_buffer)
+        buffers_[chunk.data.chunk] = chunk;
       on_chunk(chunk);
     });
   });
@@ -40,7 +41,8 @@ bool ElasticStepping::lease_and_install(uint64_t until) {
   return true;
 }
 
-std::optional<Slot> ElasticStepping::next_slot(int64_t total_steps, const std::function<void(bool)>& advance) {
+std::optional<Slot> ElasticStepping::next_slot(int64_t total_steps,
+                                               const std::function<void(bool)>& advance) {
   if (state_ == State::kComputing || state_ == State::kInVain) {
     give_back();
     throw UsageError(
@@ -82,9 +84,9 @@ void ElasticStepping::restore_buffers() {
 
 void ElasticStepping::prepare_step() {
   if (state_ == State::kComputing || state_ == State::kInVain) return;
-  throw UsageError(state_ == State::kStepped
-                       ? "step() was called twice for one slot."
-                       : "this job is elastic, so step() belongs inside a loop over job.slots() or job.loader().");
+  throw UsageError(state_ == State::kStepped ? "step() was called twice for one slot."
+                                             : "this job is elastic, so step() belongs inside a "
+                                               "loop over job.slots() or job.loader().");
 }
 
 float ElasticStepping::step(Gradient gradient) {
@@ -97,7 +99,8 @@ float ElasticStepping::step(Gradient gradient) {
     }
     // If this fails the slot is leased again, to this worker or another.
     worker_.membership->attempt([&] {
-      worker_.session().call([commit = std::move(gradient.commit), rows = std::move(gradient.rows)](Client& client, Time now) mutable {
+      worker_.session().call([commit = std::move(gradient.commit), rows = std::move(gradient.rows)](
+                                 Client& client, Time now) mutable {
         client.push_rows(rows);
         client.deliver(std::move(commit), now);
       });

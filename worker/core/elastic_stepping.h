@@ -8,8 +8,8 @@
 
 namespace shardstep {
 
-/// The worker computes whichever slots it is leased. Before each, all that its gradient could depend
-/// on is put as the job has it, so the gradient is the same whoever computes it.
+/// The worker computes whichever slots it is leased. Before each, all that its gradient could
+/// depend on is put as the job has it, so the gradient is the same whoever computes it.
 class ElasticStepping final : public Stepping {
  public:
   explicit ElasticStepping(Worker& worker) : worker_(worker) {}

@@ -25,7 +25,8 @@ bool Greeting::welcome(size_t link, uint64_t server_id, JobSpec& spec) {
 std::optional<std::string> Greeting::complaint(const JobSpec& spec) const {
   for (size_t link = 0; link < troubles_.size(); ++link) {
     if (const auto& trouble = troubles_[link]) {
-      return fmt::format("finds no server at {}, which {}", spec.addresses[link % spec.addresses.size()], *trouble);
+      return fmt::format("finds no server at {}, which {}",
+                         spec.addresses[link % spec.addresses.size()], *trouble);
     }
   }
   return std::nullopt;

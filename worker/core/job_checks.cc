@@ -45,7 +45,8 @@ void describe_rows(TensorSpec& tensor, OptimizerKind optimizer, const Hyperparam
     tensor.row_optimizer = optimizer;
   } else {
     // So that two tables with one seed do not begin with the same rows.
-    tensor.seed += hash_all({.data = tensor.name.data(), .dtype = DType::UInt8, .elements = tensor.name.size()});
+    tensor.seed += hash_all(
+        {.data = tensor.name.data(), .dtype = DType::UInt8, .elements = tensor.name.size()});
   }
 }
 
@@ -65,12 +66,13 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
                .checkpoint_every = settings.checkpoint_every,
                .checkpoint_seconds = settings.checkpoint_seconds,
                .checkpoint_keep = settings.checkpoint_keep,
- .max_staleness = settings.max_staleness,
- .scale_by_staleness = settings.scale_by_staleness,
- .seed = settings.seed};
+               .max_staleness = settings.max_staleness,
+               .scale_by_staleness = settings.scale_by_staleness,
+               .seed = settings.seed};
   for (const Address& server : settings.servers) spec.addresses.push_back(server.str());
   for (size_t i = 0; i < spec.tensors.size(); ++i) {
-    if (has_rows(spec.tensors[i])) describe_rows(spec.tensors[i], optimizer, groups.settings.at(groups.of_tensor[i]));
+    if (has_rows(spec.tensors[i]))
+      describe_rows(spec.tensors[i], optimizer, groups.settings.at(groups.of_tensor[i]));
     TensorKind& kind = spec.tensors[i].kind;
     if (kind == TensorKind::Frozen && local_frozen) kind = TensorKind::Local;
     // Another optimizer may train it, so it cannot be local; but this job is unlikely to.
@@ -85,7 +87,8 @@ void check_no_overlap(const JobSpec& spec, std::span<const TensorView> values) {
   for (size_t i = 0; i < values.size(); ++i) {
     const TensorView& value = values[i];
     const TensorKind kind = spec.tensors[i].kind;
-    if ((kind != TensorKind::Parameter && kind != TensorKind::Sparse) || value.elements == 0) continue;
+    if ((kind != TensorKind::Parameter && kind != TensorKind::Sparse) || value.elements == 0)
+      continue;
     uint64_t reach = value.contiguous() ? value.elements : 1;
     for (size_t dim = 0; dim < value.shape.size(); ++dim) {
       reach += (value.shape[dim] - 1) * value.strides[dim];

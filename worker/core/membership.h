@@ -12,13 +12,15 @@ namespace shardstep {
 class Membership {
  public:
   /// Returns when the job has started. `settings` must outlive it.
-  Membership(const Settings& settings, msg::Attach request, std::shared_ptr<const Placement> placement,
-             Session::Hooks hooks);
+  Membership(const Settings& settings, msg::Attach request,
+             std::shared_ptr<const Placement> placement, Session::Hooks hooks);
 
   Session& session() const { return *session_; }
 
   /// From now on attempt() rejoins, and then calls this.
-  void allow_rejoining(std::function<void(const msg::Started&)> on_rejoin) { on_rejoin_ = std::move(on_rejoin); }
+  void allow_rejoining(std::function<void(const msg::Started&)> on_rejoin) {
+    on_rejoin_ = std::move(on_rejoin);
+  }
   /// Runs `work`, and returns false if the session was lost during it and a new one has begun.
   bool attempt(const std::function<void()>& work);
   /// Attempts `work` until it succeeds.

@@ -20,10 +20,11 @@ UsageError unsupported_device(const std::string& name, const std::string& device
 }
 
 UsageError unsupported_sparse(const std::string& name) {
-  return UsageError(fmt::format(
-      "{} or its gradient is sparse. That works only for the weight of an Embedding or EmbeddingBag "
-      "with sparse=True that the optimizer trains from the start.",
-      quote(name)));
+  return UsageError(
+      fmt::format("{} or its gradient is sparse. That works only for the weight of an Embedding or "
+                  "EmbeddingBag "
+                  "with sparse=True that the optimizer trains from the start.",
+                  quote(name)));
 }
 
 UsageError dense_gradient(const std::string& name) {
@@ -34,12 +35,14 @@ UsageError dense_gradient(const std::string& name) {
 }
 
 UsageError unsupported_embedding_option(const std::string& name, const std::string& option) {
-  return UsageError(fmt::format("{} has the option {}, which sparse updates on the servers cannot honour.",
-                                quote(name), option));
+  return UsageError(
+      fmt::format("{} has the option {}, which sparse updates on the servers cannot honour.",
+                  quote(name), option));
 }
 
 UsageError bad_ids(const std::string& table, const std::string& dtype) {
-  return UsageError(fmt::format("the ids for table {} are {}, and they must be int64 or int32.", quote(table), dtype));
+  return UsageError(fmt::format("the ids for table {} are {}, and they must be int64 or int32.",
+                                quote(table), dtype));
 }
 
 UsageError unbound_table(const std::string& table) {
@@ -50,7 +53,8 @@ UsageError unbound_table(const std::string& table) {
 }
 
 UsageError table_in_use(const std::string& table) {
-  return UsageError(fmt::format("table {} already belongs to another DistributedOptimizer.", quote(table)));
+  return UsageError(
+      fmt::format("table {} already belongs to another DistributedOptimizer.", quote(table)));
 }
 
 UsageError listed_twice(const std::string& name) {

@@ -29,7 +29,8 @@ std::vector<uint64_t> fetch_state(Worker& worker, const CreateState& create) {
       check_state(spec.tensors[tensor], views[tensor]);
     };
     const auto on_chunk = [&](const IncomingChunk& chunk) {
-      for (const Segment& segment : worker.state_packer.changed_segments(chunk)) need(segment.tensor);
+      for (const Segment& segment : worker.state_packer.changed_segments(chunk))
+        need(segment.tensor);
       worker.state_packer.unpack(chunk, views);
     };
     const std::shared_ptr<void> restore(nullptr, [&](void*) { worker.on_state_rows = nullptr; });
@@ -37,18 +38,21 @@ std::vector<uint64_t> fetch_state(Worker& worker, const CreateState& create) {
       expect(spec.tensors[rows.tensor()].kind == TensorKind::Sparse, "a table's state was sent");
       need(rows.tensor());
       for (size_t i = 0; i < rows.size(); ++i) {
-        write_elements(views[rows.tensor()], rows.ids()[i] * rows.dim(), rows.dim(), DType::Float32, rows.row(i));
+        write_elements(views[rows.tensor()], rows.ids()[i] * rows.dim(), rows.dim(), DType::Float32,
+                       rows.row(i));
       }
     };
     msg::Done done;
-    worker.membership->insist([&] { done = worker.session().fetch(static_cast<int>(array), on_chunk); });
+    worker.membership->insist(
+        [&] { done = worker.session().fetch(static_cast<int>(array), on_chunk); });
     expect(done.index && done.index->arrays.size() == views.size() &&
                done.index->steps.size() == views.size(),
            "the optimizer state does not fit the job");
     index = *done.index;
     // An empty tensor has state too, though it is in no chunk.
     for (uint32_t tensor = 0; tensor < views.size(); ++tensor) {
-      if (has_array(index.arrays[tensor], array) && spec.tensors[tensor].kind != TensorKind::Table) need(tensor);
+      if (has_array(index.arrays[tensor], array) && spec.tensors[tensor].kind != TensorKind::Table)
+        need(tensor);
     }
   }
   return index.steps;

@@ -24,7 +24,8 @@ std::unique_ptr<Stepping> make_stepping(Worker& worker) {
 
 }  // namespace
 
-Replica::Replica(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer, Model& model)
+Replica::Replica(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
+                 Model& model)
     : process_(getpid()), worker_(options, std::move(tensors), optimizer, model) {
   stepping_ = make_stepping(worker_);
   const msg::Started& started = worker_.session().start();
@@ -38,10 +39,12 @@ Replica::Replica(const Options& options, std::vector<TensorSpec> tensors, Optimi
   worker_.steps = static_cast<int64_t>(started.progress->steps);
   if (step() > 0 || !started.joined) {
     say(fmt::format("{}: rank {} {} step {}.", job_label(worker_.spec), rank(),
-                    started.joined ? "joins the running job at" : "resumes from the checkpoint of", step()));
+                    started.joined ? "joins the running job at" : "resumes from the checkpoint of",
+                    step()));
   }
   if (resumed_ && !options.broadcast_buffers && rank() == 0) {
-    say(job_label(worker_.spec) + ": with broadcast_buffers off, buffers are in no checkpoint, and start afresh.");
+    say(job_label(worker_.spec) +
+        ": with broadcast_buffers off, buffers are in no checkpoint, and start afresh.");
   }
   const std::vector<TensorView> values = worker_.values();
   for (size_t i = 0; i < values.size(); ++i) worker_.guard.accept(i, values[i], std::nullopt);
@@ -54,7 +57,8 @@ void Replica::pull_imported_weights() {
   worker_.install(worker_.values(), [&](const Session::OnChunk& on_chunk) {
     return worker_.session().fetch(-1, [&](IncomingChunk chunk) {
       for (const Segment& segment : worker_.placement->chunks()[chunk.data.chunk].segments) {
-        if (worker_.spec.tensors[segment.tensor].transient) chunk.data.unchanged.push_back(segment.tensor);
+        if (worker_.spec.tensors[segment.tensor].transient)
+          chunk.data.unchanged.push_back(segment.tensor);
       }
       on_chunk(chunk);
     });
@@ -96,7 +100,8 @@ std::unique_lock<CallMutex> Replica::enter_quietly() {
 
 void Replica::require_fixed(const char* call) const {
   if (!is_open(worker_.spec)) return;
-  throw UsageError(fmt::format("{} needs every rank at once, and this job is {}.", call, mode_name(worker_.spec.mode)));
+  throw UsageError(fmt::format("{} needs every rank at once, and this job is {}.", call,
+                               mode_name(worker_.spec.mode)));
 }
 
 // ---- Looking on ----
@@ -140,7 +145,8 @@ void Replica::on_gradient(uint32_t tensor, TensorView gradient) {
   if (!lock || !gradient) return;
   check_gradient(worker_.spec.tensors.at(tensor), gradient, worker_.device);
   note_backward();
-  worker_.pusher.on_gradient(tensor, std::move(gradient), holding_ || !stepping_->pushes_early(), step());
+  worker_.pusher.on_gradient(tensor, std::move(gradient), holding_ || !stepping_->pushes_early(),
+                             step());
 }
 
 void Replica::on_row_gradient(uint32_t table, RowGradient gradient) {
@@ -204,10 +210,12 @@ void Replica::take_step(std::optional<int64_t> samples) {
   const auto lock = enter();
   stepping_->prepare_step();
   Groups groups = worker_.groups();
-  Gradient gradient{.values = worker_.unedited_values(groups), .overflow_is_expected = requests_.loss_scale.has_value()};
+  Gradient gradient{.values = worker_.unedited_values(groups),
+                    .overflow_is_expected = requests_.loss_scale.has_value()};
   worker_.script.end_resumption();
   auto report = std::make_unique<msg::Report>(worker_.script.report(groups, false));
-  msg::Commit& commit = gradient.commit = commit_gradients(Operation::Step, worker_.model.gradients(), samples);
+  msg::Commit& commit = gradient.commit =
+      commit_gradients(Operation::Step, worker_.model.gradients(), samples);
   gradient.rows = worker_.rows.pack_gradients(worker_.model, commit);
   commit.report = std::move(report);
   commit.groups = std::move(groups.settings);
@@ -228,7 +236,9 @@ void Replica::average_gradients(std::optional<int64_t> samples) {
   const auto lock = enter();
   require_fixed("average_gradients()");
   if (!worker_.rows.nothing().empty()) {
-    throw UsageError("average_gradients() cannot average sparse gradients. Use clip_grad_norm_(), or sparse=False.");
+    throw UsageError(
+        "average_gradients() cannot average sparse gradients. Use clip_grad_norm_(), or "
+        "sparse=False.");
   }
   if (requests_.max_norm) {
     throw UsageError("call average_gradients() before clip_grad_norm_(), not after it.");
@@ -266,7 +276,8 @@ msg::Commit Replica::commit_gradients(Operation operation, std::span<const Tenso
     if (!gradients[i]) continue;
     check_gradient(worker_.spec.tensors.at(i), gradients[i], worker_.device);
     if (worker_.spec.optimizer == OptimizerKind::SparseAdam) {
-      throw UsageError(quote(worker_.spec.tensors[i].name) + " has a dense gradient, which SparseAdam cannot apply.");
+      throw UsageError(quote(worker_.spec.tensors[i].name) +
+                       " has a dense gradient, which SparseAdam cannot apply.");
     }
   }
   msg::Commit commit = worker_.new_commit(operation);
@@ -283,15 +294,19 @@ msg::Commit Replica::commit_gradients(Operation operation, std::span<const Tenso
 
 ElasticStepping& Replica::elastic() {
   if (auto* stepping = dynamic_cast<ElasticStepping*>(stepping_.get())) return *stepping;
-  throw UsageError(fmt::format(
-      "slots() and loader() are for elastic jobs, and this one is {}. Give the optimizer a number of "
-      "slots, or run it with `shardstep run --slots`.",
-      mode_name(worker_.spec.mode)));
+  throw UsageError(
+      fmt::format("slots() and loader() are for elastic jobs, and this one is {}. Give the "
+                  "optimizer a number of "
+                  "slots, or run it with `shardstep run --slots`.",
+                  mode_name(worker_.spec.mode)));
 }
 
-uint64_t Replica::slot_seed(int64_t step, int slot) const { return shardstep::slot_seed(worker_.settings.seed, step, slot); }
+uint64_t Replica::slot_seed(int64_t step, int slot) const {
+  return shardstep::slot_seed(worker_.settings.seed, step, slot);
+}
 
-std::optional<Slot> Replica::next_slot(int64_t total_steps, const std::function<void(bool)>& advance) {
+std::optional<Slot> Replica::next_slot(int64_t total_steps,
+                                       const std::function<void(bool)>& advance) {
   const auto lock = enter();
   return elastic().next_slot(total_steps, advance);
 }
@@ -309,11 +324,13 @@ void Replica::leave_slots() noexcept {
   if (lock && stepping != nullptr && !worker_.session().is_over()) stepping->give_back();
 }
 
-std::vector<int64_t> Replica::batch_indices(int64_t examples, int64_t batch_size, bool shuffle, Slot slot) {
+std::vector<int64_t> Replica::batch_indices(int64_t examples, int64_t batch_size, bool shuffle,
+                                            Slot slot) {
   const auto lock = lock_in_parent();
   const DataOrder::Plan plan{examples, batch_size, slot_count(),
                              shuffle ? std::optional(worker_.settings.seed) : std::nullopt};
-  DataOrder& order = data_order_ && data_order_->plan() == plan ? *data_order_ : data_order_.emplace(plan);
+  DataOrder& order =
+      data_order_ && data_order_->plan() == plan ? *data_order_ : data_order_.emplace(plan);
   return order.indices(slot.step, slot.slot);
 }
 

@@ -28,7 +28,8 @@ class Replica final : public Job {
   /// Returns once the job has started and `model` holds its values. If the job is_new(), the caller
   /// goes on with write_state(). `tensors` marks frozen parameters as Frozen. `model` must outlive
   /// the Replica.
-  Replica(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer, Model& model);
+  Replica(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
+          Model& model);
   ~Replica() override;
 
   /// Whether the job still needs its first optimizer state from this worker.
@@ -46,15 +47,18 @@ class Replica final : public Job {
   void join() override;
   void push_weights() override;
   void checkpoint() override;
-  void register_state(const std::string& name, ScriptState::Save save, ScriptState::Load load) override;
+  void register_state(const std::string& name, ScriptState::Save save,
+                      ScriptState::Load load) override;
   std::map<int64_t, int64_t> staleness() override;
 
   int slot_count() const override { return static_cast<int>(worker_.spec.world_size); }
   uint64_t slot_seed(int64_t step, int slot) const override;
-  std::optional<Slot> next_slot(int64_t total_steps, const std::function<void(bool)>& advance) override;
+  std::optional<Slot> next_slot(int64_t total_steps,
+                                const std::function<void(bool)>& advance) override;
   void begin_slot() override;
   void leave_slots() noexcept override;
-  std::vector<int64_t> batch_indices(int64_t examples, int64_t batch_size, bool shuffle, Slot slot) override;
+  std::vector<int64_t> batch_indices(int64_t examples, int64_t batch_size, bool shuffle,
+                                     Slot slot) override;
 
   // From autograd's hooks, before and after it adds to a gradient. They never wait for the network.
   void before_gradient(uint32_t tensor, const TensorView& gradient);

@@ -8,7 +8,9 @@ RowClient::RowClient(const JobSpec& spec) : spec_(spec), fetched_(spec.addresses
   }
 }
 
-OutgoingRows RowClient::nothing() const { return OutgoingRows(tensors_.empty() ? 0 : spec_.addresses.size()); }
+OutgoingRows RowClient::nothing() const {
+  return OutgoingRows(tensors_.empty() ? 0 : spec_.addresses.size());
+}
 
 void RowClient::look_up(Membership& membership, WantedRows wanted, RowShelf& into) {
   const Lookups lookups = make_lookups(spec_, std::move(wanted), false);
@@ -16,13 +18,17 @@ void RowClient::look_up(Membership& membership, WantedRows wanted, RowShelf& int
   receiving_ = &into;
   membership.insist([&] {
     into.clear();
-    membership.session().call([lookups](Client& client, Time now) { client.look_up(lookups, now); });
+    membership.session().call(
+        [lookups](Client& client, Time now) { client.look_up(lookups, now); });
   });
 }
 
-void RowClient::fetch(Membership& membership, WantedRows wanted) { look_up(membership, std::move(wanted), fetched_); }
+void RowClient::fetch(Membership& membership, WantedRows wanted) {
+  look_up(membership, std::move(wanted), fetched_);
+}
 
-void RowClient::read(Membership& membership, uint32_t table, std::span<const int64_t> ids, float* out) {
+void RowClient::read(Membership& membership, uint32_t table, std::span<const int64_t> ids,
+                     float* out) {
   ++reads_;
   const size_t dim = row_dim(spec_.tensors[table]);
   std::vector<size_t> missing;
@@ -41,7 +47,8 @@ void RowClient::read(Membership& membership, uint32_t table, std::span<const int
   look_up(membership, std::move(wanted), answer);
   for (const size_t i : missing) {
     const float* row = answer.find(table, ids[i]);
-    if (row == nullptr) throw ProtocolError("protocol error: a shard left a row out of its answer.");
+    if (row == nullptr)
+      throw ProtocolError("protocol error: a shard left a row out of its answer.");
     std::copy_n(row, dim, out + i * dim);
   }
 }
@@ -62,7 +69,8 @@ OutgoingRows RowClient::pack_gradients(Model& model, msg::Commit& commit) const 
       if (gradient.table == tensor) own.push_back(gradient.rows);
     }
     if (spec_.tensors[tensor].kind == TensorKind::Sparse) {
-      if (RowGradient gradient = model.sparse_gradient(tensor); gradient.ids) own.push_back(std::move(gradient));
+      if (RowGradient gradient = model.sparse_gradient(tensor); gradient.ids)
+        own.push_back(std::move(gradient));
     }
     commit.present[tensor] = own.empty() ? 0 : 1;
     if (!pack_row_gradients(spec_, tensor, own, rows) && commit.non_finite < 0) {

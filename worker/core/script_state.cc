@@ -33,7 +33,8 @@ void ScriptState::restore_groups(const Progress& saved) {
   // Groups are known by their tensors, since one that is added later moves those of tables along.
   std::map<size_t, size_t> places;
   for (size_t i = 0; i < std::min(now.of_tensor.size(), saved.group_of.size()); ++i) {
-    if (now.of_tensor[i] >= 0 && saved.group_of[i] >= 0) places.emplace(now.of_tensor[i], saved.group_of[i]);
+    if (now.of_tensor[i] >= 0 && saved.group_of[i] >= 0)
+      places.emplace(now.of_tensor[i], saved.group_of[i]);
   }
   for (const auto& [group, place] : places) {
     Hyperparameters settings = saved.groups.at(place);
@@ -69,7 +70,8 @@ void ScriptState::add(const std::string& name, Save save, Load load) {
     load(stored->second);
     unclaimed_.erase(stored);
     // A scheduler's state leaves out the rate that it has set.
-    if (resumed_from_ && resumed_from_->scheduled && model_.groups().scheduled) restore_groups(*resumed_from_);
+    if (resumed_from_ && resumed_from_->scheduled && model_.groups().scheduled)
+      restore_groups(*resumed_from_);
   } else if (resumed_from_ && resumed_from_->steps > 0) {
     say(fmt::format("{}: the checkpoint has no state named {}, so that object starts afresh.",
                     job_label(spec_), quote(name)));
@@ -87,8 +89,9 @@ void ScriptState::add(const std::string& name, Save save, Load load) {
 void ScriptState::restore(const Progress& progress) {
   if (!groups_at_step_0_) groups_at_step_0_ = model_.groups().settings;
   for (const auto& [name, object] : registered_) {
-    const auto stored = std::find_if(progress.states.begin(), progress.states.end(),
-                                     [&name = name](const NamedState& state) { return state.name == name; });
+    const auto stored =
+        std::find_if(progress.states.begin(), progress.states.end(),
+                     [&name = name](const NamedState& state) { return state.name == name; });
     object.load(stored == progress.states.end() ? object.first_state : stored->value);
   }
   if (progress.steps > 0) return restore_groups(progress);
@@ -113,7 +116,8 @@ void ScriptState::end_resumption() {
 
 std::vector<NamedState> ScriptState::capture() {
   std::vector<NamedState> states;
-  for (const auto& [name, object] : registered_) states.push_back({.name = name, .value = object.save()});
+  for (const auto& [name, object] : registered_)
+    states.push_back({.name = name, .value = object.save()});
   for (const auto& [name, value] : unclaimed_) states.push_back({.name = name, .value = value});
   size_t bytes = 0;
   for (const NamedState& state : states) bytes += state.name.size() + state.value.size();

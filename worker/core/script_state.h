@@ -29,8 +29,8 @@ class ScriptState {
   /// From now on `add` restores nothing. Says what of the checkpoint has gone unused.
   void end_resumption();
 
-  /// For an elastic job: puts the groups and every registered object as `progress` has them, or else
-  /// as they first were.
+  /// For an elastic job: puts the groups and every registered object as `progress` has them, or
+  /// else as they first were.
   void restore(const Progress& progress);
 
   /// Unless `in_full` is set, large states are withheld.

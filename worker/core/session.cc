@@ -30,9 +30,10 @@ msg::Done Session::fetch(int array, const OnChunk& on_chunk) {
 }
 
 void Session::checkpoint() {
-  const auto answer = call<msg::Checkpointed>([report = hooks_.full_report()](Client& client, Time now) mutable {
-    client.checkpoint(std::move(report), now);
-  });
+  const auto answer =
+      call<msg::Checkpointed>([report = hooks_.full_report()](Client& client, Time now) mutable {
+        client.checkpoint(std::move(report), now);
+      });
   if (!answer.error.empty()) throw DataError(fmt::format("{}: {}", who_, printable(answer.error)));
 }
 
@@ -50,7 +51,9 @@ ClientEvent Session::await(const OnChunk& on_chunk) try {
     } else if (const auto* rows = std::get_if<IncomingRows>(&*event)) {
       hooks_.on_rows(*rows);
     } else if (std::holds_alternative<msg::AskReport>(*event)) {
-      post([report = hooks_.full_report()](Client& client, Time) mutable { client.report(std::move(report)); });
+      post([report = hooks_.full_report()](Client& client, Time) mutable {
+        client.report(std::move(report));
+      });
     } else if (const auto* error = std::get_if<Error>(&*event)) {
       end(*error);
       throw_typed(*error);

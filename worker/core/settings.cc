@@ -94,9 +94,12 @@ Place find_place(const Options& options) {
 void choose_mode(const Options& options, Settings& settings) {
   const bool is_async = choice(options.mode, "mode", "SHARDSTEP_MODE", {"sync", "async"}) == 1;
   const auto slots = setting<int>(options.slots, "slots", {"SHARDSTEP_SLOTS"}, 1, limits::kWorkers);
-  const auto bound = setting<int>(options.max_staleness, "max_staleness", {"SHARDSTEP_MAX_STALENESS"}, 0, INT32_MAX);
+  const auto bound = setting<int>(options.max_staleness, "max_staleness",
+                                  {"SHARDSTEP_MAX_STALENESS"}, 0, INT32_MAX);
   if (is_async && slots) {
-    throw UsageError("slots are for synchronous jobs. An asynchronous one takes any number of workers as it is.");
+    throw UsageError(
+        "slots are for synchronous jobs. An asynchronous one takes any number of workers as it "
+        "is.");
   }
   if (!is_async && (bound || options.scale_by_staleness)) {
     throw UsageError("max_staleness and scale_by_staleness are only for the mode \"async\".");

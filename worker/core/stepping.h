@@ -19,8 +19,8 @@ class Stepping {
  public:
   virtual ~Stepping() = default;
 
-  /// Called once, when the job exists. Unless this worker has `created` it, the model has yet to get
-  /// the job's weights.
+  /// Called once, when the job exists. Unless this worker has `created` it, the model has yet to
+  /// get the job's weights.
   virtual void begin(bool created) = 0;
   /// Whether gradients may leave while backward is still at work.
   virtual bool pushes_early() const { return true; }

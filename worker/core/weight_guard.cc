@@ -64,10 +64,11 @@ void WeightGuard::check(std::span<const TensorView> values, const Groups& groups
   };
   if (edited == values.size()) session->fetch(-1, compare);
   if (edited < values.size() && is_open(spec_)) {
-    throw UsageError(quote(spec_.tensors[edited].name) +
-                     " was edited after the optimizer was made. In an elastic or asynchronous job only "
-                     "the servers change weights. Load them before making the optimizer, and evaluate "
-                     "other weights in a copy of the model.");
+    throw UsageError(
+        quote(spec_.tensors[edited].name) +
+        " was edited after the optimizer was made. In an elastic or asynchronous job only "
+        "the servers change weights. Load them before making the optimizer, and evaluate "
+        "other weights in a copy of the model.");
   }
   if (edited < values.size()) {
     throw UsageError(

@@ -26,19 +26,25 @@ std::unique_ptr<Packer> make_packer(const Settings& settings, int device,
       placement, std::make_shared<TestDevice>(*settings.test_device_seed + settings.rank));
 }
 
-int device_of(const std::vector<TensorView>& values) { return values.empty() ? -1 : values.front().device; }
+int device_of(const std::vector<TensorView>& values) {
+  return values.empty() ? -1 : values.front().device;
+}
 
 }  // namespace
 
-Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer, Model& its_model)
+Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
+               Model& its_model)
     : settings(options),
       neighbours(settings),
       model(its_model),
-      spec(describe_job(settings, options.local_frozen, std::move(tensors), optimizer, model.groups())),
+      spec(describe_job(settings, options.local_frozen, std::move(tensors), optimizer,
+                        model.groups())),
       device(device_of(model.values())),
       placement(std::make_shared<Placement>(spec)),
       to_session([this](OutgoingChunk chunk) {
-        session().post([chunk = std::move(chunk)](Client& client, Time) mutable { client.push(std::move(chunk)); });
+        session().post([chunk = std::move(chunk)](Client& client, Time) mutable {
+          client.push(std::move(chunk));
+        });
       }),
       packer(make_packer(settings, device, placement)),
       state_packer(placement),
@@ -51,7 +57,8 @@ Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, Optimize
   check_no_overlap(spec, all);
   guard.claim(all, groups());
   for (size_t i = 0; i < all.size(); ++i) {
-    if (spec.tensors[i].kind == TensorKind::Local) spec.tensors[i].hash = hash_all(packer->whole_on_host(all[i]));
+    if (spec.tensors[i].kind == TensorKind::Local)
+      spec.tensors[i].hash = hash_all(packer->whole_on_host(all[i]));
   }
   // Rows come in blocks of a few MiB.
   uint64_t step_bytes = rows.nothing().empty() ? 0 : uint64_t{32} << 20U;
@@ -109,7 +116,8 @@ msg::Commit Worker::new_commit(Operation operation) const {
   return commit;
 }
 
-void Worker::pack_all(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit, const Packer::Send& to) {
+void Worker::pack_all(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit,
+                      const Packer::Send& to) {
   for (size_t tensor = 0; tensor < tensors.size(); ++tensor) {
     if (!tensors[tensor]) continue;
     commit.present[tensor] = 1;
@@ -122,7 +130,8 @@ void Worker::pack_all(Packer& with, std::span<const TensorView> tensors, msg::Co
   with.flush();
 }
 
-void Worker::pack_buffers(std::span<const TensorView> all, msg::Commit& commit, const Packer::Send& to) {
+void Worker::pack_buffers(std::span<const TensorView> all, msg::Commit& commit,
+                          const Packer::Send& to) {
   std::vector<TensorView> buffers(all.size());
   for (size_t i = 0; i < all.size(); ++i) {
     if (spec.tensors[i].kind == TensorKind::Buffer) buffers[i] = all[i];
@@ -134,21 +143,24 @@ void Worker::push_whole(Packer& with, std::span<const TensorView> tensors, msg::
   pack_all(with, tensors, commit, to_session);
   OutgoingRows all = rows.nothing();
   for (uint32_t tensor = 0; tensor < tensors.size(); ++tensor) {
-    if (tensors[tensor] && has_rows(spec.tensors[tensor])) pack_all_rows(spec, tensor, tensors[tensor], with, all);
+    if (tensors[tensor] && has_rows(spec.tensors[tensor]))
+      pack_all_rows(spec, tensor, tensors[tensor], with, all);
   }
   session().post([all = std::move(all)](Client& client, Time) { client.push_rows(all); });
 }
 
 // ---- Rounds ----
 
-msg::Done Worker::run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers, const Session::OnChunk& on_chunk) {
+msg::Done Worker::run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers,
+                            const Session::OnChunk& on_chunk) {
   if (!commit.report) commit.report = std::make_unique<msg::Report>(script.report(groups(), false));
   packer->flush();  // A push that came after the commit would count towards the next round.
   rows.expire();
   msg::Done done;
   try {
     done = session().call(
-        [commit = std::move(commit), buffers = std::move(buffers)](Client& client, Time now) mutable {
+        [commit = std::move(commit), buffers = std::move(buffers)](Client& client,
+                                                                   Time now) mutable {
           client.commit(std::move(commit), std::move(buffers), now);
         },
         on_chunk);
@@ -163,12 +175,14 @@ msg::Done Worker::run_round(msg::Commit commit, std::vector<OutgoingChunk> buffe
   return done;
 }
 
-msg::Done Worker::install(std::span<const TensorView> all, const std::function<msg::Done(const Session::OnChunk&)>& wait) {
+msg::Done Worker::install(std::span<const TensorView> all,
+                          const std::function<msg::Done(const Session::OnChunk&)>& wait) {
   const auto on_chunk = [&](const IncomingChunk& chunk) {
     packer->unpack(chunk, all);
     // DDP leaves buffers' version counts alone, so that an earlier forward stays usable.
     if (placement->chunks()[chunk.data.chunk].is_buffer) return;
-    for (const Segment& segment : packer->changed_segments(chunk)) written_.push_back(segment.tensor);
+    for (const Segment& segment : packer->changed_segments(chunk))
+      written_.push_back(segment.tensor);
   };
   try {
     msg::Done done = wait(on_chunk);
@@ -209,14 +223,17 @@ void Worker::on_rows(const IncomingRows& incoming) {
 
 msg::Done Worker::pull_weights() {
   rows.expire();
-  return install(values(), [&](const Session::OnChunk& on_chunk) { return session().fetch(-1, on_chunk); });
+  return install(values(),
+                 [&](const Session::OnChunk& on_chunk) { return session().fetch(-1, on_chunk); });
 }
 
 void Worker::set_weights(bool source) {
   const std::vector<TensorView> all = values();
   msg::Commit commit = new_commit(Operation::SetWeights);
   if (source) push_whole(*packer, all, commit);
-  install(all, [&](const Session::OnChunk& on_chunk) { return run_round(std::move(commit), {}, on_chunk); });
+  install(all, [&](const Session::OnChunk& on_chunk) {
+    return run_round(std::move(commit), {}, on_chunk);
+  });
   for (size_t i = 0; source && i < all.size(); ++i) guard.accept(i, all[i], steps);
 }
 
@@ -225,8 +242,8 @@ void Worker::record_step(const msg::Done& done, bool overflow_is_expected) {
   grad_norm = done.grad_norm;
   // DDP would have applied it, so say so: at the 1st, 2nd, 4th, 8th time and so on.
   if (skipped && !overflow_is_expected && std::has_single_bit(++unexpected_skips_)) {
-    say(fmt::format("{}: step {} was skipped, because {}. Steps skipped so far: {}.", job_label(spec), steps - 1,
-                    printable(done.skipped), unexpected_skips_));
+    say(fmt::format("{}: step {} was skipped, because {}. Steps skipped so far: {}.",
+                    job_label(spec), steps - 1, printable(done.skipped), unexpected_skips_));
   }
 }
 

@@ -18,7 +18,8 @@ namespace shardstep {
 /// guards all but the atomics.
 struct Worker {
   /// Returns once the job has started. `tensors` marks frozen parameters as Frozen.
-  Worker(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer, Model& its_model);
+  Worker(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
+         Model& its_model);
 
   Session& session() const { return membership->session(); }
   /// These two throw UsageError if the script has changed what it may not.
@@ -29,16 +30,19 @@ struct Worker {
 
   msg::Commit new_commit(Operation operation) const;
   /// Packs the chunks that have any of `tensors`, and enters them in `commit`.
-  void pack_all(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit, const Packer::Send& to);
+  void pack_all(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit,
+                const Packer::Send& to);
   void pack_buffers(std::span<const TensorView> all, msg::Commit& commit, const Packer::Send& to);
   /// Pushes the chunks and the Sparse rows of `tensors`.
   void push_whole(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit);
 
   /// Takes part in a fixed round.
-  msg::Done run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers, const Session::OnChunk& on_chunk);
+  msg::Done run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers,
+                      const Session::OnChunk& on_chunk);
   /// Runs a wait, and writes the weights and rows that arrive during it into the model, whose
   /// values() are `all`.
-  msg::Done install(std::span<const TensorView> all, const std::function<msg::Done(const Session::OnChunk&)>& wait);
+  msg::Done install(std::span<const TensorView> all,
+                    const std::function<msg::Done(const Session::OnChunk&)>& wait);
   msg::Done pull_weights();
   /// Takes part in the round that makes the weights of the `source` everybody's.
   void set_weights(bool source);

@@ -95,7 +95,8 @@ class PythonReplica {
         });
   }
 
-  std::optional<std::pair<int64_t, int>> next_slot(int64_t total_steps, const nb::callable& advance) const {
+  std::optional<std::pair<int64_t, int>> next_slot(int64_t total_steps,
+                                                   const nb::callable& advance) const {
     const WithoutGil released;
     const auto slot = replica_->next_slot(total_steps, [&](bool skipped) {
       const nb::gil_scoped_acquire gil;
@@ -175,12 +176,17 @@ void define(nb::module_& module) {
 
   module.def("check_table", [](nb::handle table) { describe_python_table(table); });
   // The words of errors that both front ends raise.
-  module.def("bad_ids", [](const std::string& table, const std::string& dtype) { return std::string(bad_ids(table, dtype).what()); });
-  module.def("unbound_table", [](const std::string& table) { return std::string(unbound_table(table).what()); });
-  module.def("table_in_use", [](const std::string& table) { return std::string(table_in_use(table).what()); });
-  module.def("unsupported_embedding_option", [](const std::string& name, const std::string& option) {
-    return std::string(unsupported_embedding_option(name, option).what());
+  module.def("bad_ids", [](const std::string& table, const std::string& dtype) {
+    return std::string(bad_ids(table, dtype).what());
   });
+  module.def("unbound_table",
+             [](const std::string& table) { return std::string(unbound_table(table).what()); });
+  module.def("table_in_use",
+             [](const std::string& table) { return std::string(table_in_use(table).what()); });
+  module.def("unsupported_embedding_option",
+             [](const std::string& name, const std::string& option) {
+               return std::string(unsupported_embedding_option(name, option).what());
+             });
 
   nb::class_<Options> options(module, "Options");
   options.def(nb::init());
@@ -224,13 +230,16 @@ void define(nb::module_& module) {
       .def("checkpoint", forward(&Replica::checkpoint))
       .def("register_state", &PythonReplica::register_state)
       .def("staleness", forward(&Replica::staleness))
-      .def("require_fixed", [](const PythonReplica& self, const char* call) { self.core().require_fixed(call); })
-      .def("slot_seed", [](const PythonReplica& self, int64_t step, int slot) { return self.core().slot_seed(step, slot); })
+      .def("require_fixed",
+           [](const PythonReplica& self, const char* call) { self.core().require_fixed(call); })
+      .def("slot_seed", [](const PythonReplica& self, int64_t step,
+                           int slot) { return self.core().slot_seed(step, slot); })
       .def("next_slot", &PythonReplica::next_slot)
       .def("begin_slot", forward(&Replica::begin_slot))
       .def("leave_slots", forward(&Replica::leave_slots))
       .def("batch_indices",
-           [](const PythonReplica& self, int64_t examples, int64_t batch_size, bool shuffle, int64_t step, int slot) {
+           [](const PythonReplica& self, int64_t examples, int64_t batch_size, bool shuffle,
+              int64_t step, int slot) {
              const WithoutGil released;
              return self.core().batch_indices(examples, batch_size, shuffle, {step, slot});
            })

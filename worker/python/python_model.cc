@@ -33,9 +33,10 @@ std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 }  // namespace
 
 TensorSpec describe_python_table(nb::handle table) {
-  return describe_table(nb::cast<std::string>(table.attr("name")), nb::cast<int64_t>(table.attr("dim")),
-                        nb::cast<std::string>(table.attr("optimizer")), nb::cast<uint64_t>(table.attr("seed")),
-                        nb::cast<double>(table.attr("init_std")));
+  return describe_table(
+      nb::cast<std::string>(table.attr("name")), nb::cast<int64_t>(table.attr("dim")),
+      nb::cast<std::string>(table.attr("optimizer")), nb::cast<uint64_t>(table.attr("seed")),
+      nb::cast<double>(table.attr("init_std")));
 }
 
 void free_released_tensors() {
@@ -57,7 +58,7 @@ PythonModel::PythonModel(nb::object model) : model_(std::move(model)) {
     const nb::object tensor = entry.attr("tensor");
     auto names = nb::cast<std::vector<std::string>>(entry.attr("names"));
     const TensorKind kind = nb::cast<bool>(entry.attr("is_buffer"))        ? TensorKind::Buffer
- : nb::cast<bool>(entry.attr("is_sparse")) ? TensorKind::Sparse
+                            : nb::cast<bool>(entry.attr("is_sparse"))      ? TensorKind::Sparse
                             : nb::cast<bool>(tensor.attr("requires_grad")) ? TensorKind::Parameter
                                                                            : TensorKind::Frozen;
     manifest_.push_back({.name = names.at(0),
@@ -67,7 +68,8 @@ PythonModel::PythonModel(nb::object model) : model_(std::move(model)) {
                          .aliases = {names.begin() + 1, names.end()},
                          .transient = nb::cast<bool>(entry.attr("transient"))});
   }
-  for (const nb::handle table : model_.attr("tables")) manifest_.push_back(describe_python_table(table));
+  for (const nb::handle table : model_.attr("tables"))
+    manifest_.push_back(describe_python_table(table));
 }
 
 DType PythonModel::checked_dtype(nb::handle tensor, const std::string& name) const {
@@ -190,8 +192,8 @@ RowGradient PythonModel::sparse_gradient(uint32_t tensor) {
 void PythonModel::write_rows(const RowBlock& rows) {
   const nb::gil_scoped_acquire gil;
   const Bytes& payload = rows.payload();
-  const nb::object memory = nb::steal(
-      PyMemoryView_FromMemory(payload.at<char>(), static_cast<Py_ssize_t>(payload.size()), PyBUF_WRITE));
+  const nb::object memory = nb::steal(PyMemoryView_FromMemory(
+      payload.at<char>(), static_cast<Py_ssize_t>(payload.size()), PyBUF_WRITE));
   model_.attr("write_rows")(rows.tensor(), rows.size(), memory);
 }
 

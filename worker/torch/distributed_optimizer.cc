@@ -45,7 +45,8 @@ struct DistributedOptimizer::Parts {
 };
 
 ModelTensors tensors_of(const torch::nn::Module& model) {
-  ModelTensors tensors{model.named_parameters().pairs(), [&model] { return model.named_buffers().pairs(); }};
+  ModelTensors tensors{model.named_parameters().pairs(),
+                       [&model] { return model.named_buffers().pairs(); }};
   const auto add_if_sparse = [&](const std::string& name, const auto* embedding) {
     if (embedding == nullptr || !embedding->options.sparse()) return;
     if (embedding->options.max_norm()) throw unsupported_embedding_option(name, "max_norm");
@@ -114,9 +115,13 @@ std::shared_ptr<void> DistributedOptimizer::no_sync() {
           [was_holding](Replica* replica) { replica->hold_gradients(was_holding); }};
 }
 
-void DistributedOptimizer::fetch_rows(const TableIds& ids) { parts_->replica.fetch_rows(parts_->model.numbered(ids)); }
+void DistributedOptimizer::fetch_rows(const TableIds& ids) {
+  parts_->replica.fetch_rows(parts_->model.numbered(ids));
+}
 
-void DistributedOptimizer::prefetch_rows(const TableIds& ids) { parts_->replica.prefetch_rows(parts_->model.numbered(ids)); }
+void DistributedOptimizer::prefetch_rows(const TableIds& ids) {
+  parts_->replica.prefetch_rows(parts_->model.numbered(ids));
+}
 
 std::unique_ptr<torch::optim::Optimizer> DistributedOptimizer::state_dict() const {
   const TorchModel& model = parts_->model;

@@ -31,14 +31,18 @@ at::Tensor Table::on_host(const at::Tensor& ids) const {
 std::pair<at::Tensor, at::Tensor> Table::look_up(const at::Tensor& ids) {
   const auto [distinct, places] = at::_unique(on_host(ids), true, true);
   at::Tensor rows = at::empty({distinct.numel(), dim_}, c10::kFloat);
-  (*replica_)->read_rows(index_, {distinct.data_ptr<int64_t>(), static_cast<size_t>(distinct.numel())},
+  (*replica_)->read_rows(index_,
+                         {distinct.data_ptr<int64_t>(), static_cast<size_t>(distinct.numel())},
                          rows.data_ptr<float>());
   if (at::GradMode::is_enabled()) {
     // A copy, since autograd may keep the gradient and add to it later.
-    rows.requires_grad_().register_hook([replica = replica_, index = index_, distinct = distinct](const at::Tensor& gradient) {
-      if (*replica == nullptr) return;
-      (*replica)->on_row_gradient(index, {plain_view(distinct), plain_view(gradient.detach().clone(c10::MemoryFormat::Contiguous))});
-    });
+    rows.requires_grad_().register_hook(
+        [replica = replica_, index = index_, distinct = distinct](const at::Tensor& gradient) {
+          if (*replica == nullptr) return;
+          (*replica)->on_row_gradient(
+              index, {plain_view(distinct),
+                      plain_view(gradient.detach().clone(c10::MemoryFormat::Contiguous))});
+        });
   }
   return {places.to(ids.device()), rows.to(ids.device())};
 }
@@ -48,25 +52,31 @@ at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
   return at::embedding(rows, places);
 }
 
-EmbeddingBagImpl::EmbeddingBagImpl(std::string name, int64_t dim, TableOptions settings, const std::string& mode)
+EmbeddingBagImpl::EmbeddingBagImpl(std::string name, int64_t dim, TableOptions settings,
+                                   const std::string& mode)
     : Table(std::move(name), dim, std::move(settings)) {
   constexpr std::array<std::string_view, 3> kModes = {"sum", "mean", "max"};  // In ATen's order.
   mode_ = std::find(kModes.begin(), kModes.end(), mode) - kModes.begin();
-  if (mode_ == kModes.size()) {
-    throw UsageError("table " + quote(table_name()) + " has the mode " + quote(mode) + ". Use sum, mean or max.");
+  if (mode_ == std::ssize(kModes)) {
+    throw UsageError("table " + quote(table_name()) + " has the mode " + quote(mode) +
+                     ". Use sum, mean or max.");
   }
 }
 
-at::Tensor EmbeddingBagImpl::forward(const at::Tensor& ids, const at::Tensor& offsets, const at::Tensor& per_sample_weights) {
+at::Tensor EmbeddingBagImpl::forward(const at::Tensor& ids, const at::Tensor& offsets,
+                                     const at::Tensor& per_sample_weights) {
   if (ids.dim() != (offsets.defined() ? 1 : 2)) {
-    throw UsageError("the ids for table " + quote(table_name()) + " have shape " + format_shape(ids.sizes()) +
-                     ". Give a matrix, or a vector with offsets.");
+    throw UsageError("the ids for table " + quote(table_name()) + " have shape " +
+                     format_shape(ids.sizes()) + ". Give a matrix, or a vector with offsets.");
   }
   const auto [places, rows] = look_up(ids);
-  const at::Tensor starts =
-      offsets.defined() ? offsets.to(c10::kLong) : at::arange(ids.size(0), places.options()).mul(ids.size(1));
-  const at::Tensor weights = per_sample_weights.defined() ? per_sample_weights.flatten() : at::Tensor();
-  return std::get<0>(at::embedding_bag(rows, places.flatten(), starts, false, mode_, false, weights));
+  const at::Tensor starts = offsets.defined()
+                                ? offsets.to(c10::kLong)
+                                : at::arange(ids.size(0), places.options()).mul(ids.size(1));
+  const at::Tensor weights =
+      per_sample_weights.defined() ? per_sample_weights.flatten() : at::Tensor();
+  return std::get<0>(
+      at::embedding_bag(rows, places.flatten(), starts, false, mode_, false, weights));
 }
 
 }  // namespace shardstep

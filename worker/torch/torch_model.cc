@@ -59,7 +59,8 @@ TorchModel::TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Op
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
       const auto is_it = [&](const at::Tensor& other) { return other.is_same(parameter); };
-      if (parameter.requires_grad() && std::any_of(tensors.sparse.begin(), tensors.sparse.end(), is_it)) {
+      if (parameter.requires_grad() &&
+          std::any_of(tensors.sparse.begin(), tensors.sparse.end(), is_it)) {
         manifest_[index_of(parameter)].kind = TensorKind::Sparse;
       }
     }
@@ -74,7 +75,8 @@ TorchModel::TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Op
   for (const Table* table : tables_) {
     if (*table->replica_ != nullptr) throw table_in_use(table->name_);
     const TableOptions& options = table->options;
-    manifest_.push_back(describe_table(table->name_, table->dim_, options.optimizer, options.seed, options.init_std));
+    manifest_.push_back(describe_table(table->name_, table->dim_, options.optimizer, options.seed,
+                                       options.init_std));
   }
 }
 
@@ -163,7 +165,8 @@ Groups TorchModel::groups() {
       const uint32_t tensor = index_of(parameter);
       if (groups.of_tensor[tensor] >= 0) throw listed_twice(manifest_[tensor].name);
       groups.of_tensor[tensor] = static_cast<int32_t>(groups.settings.size());
-      if (replica_ != nullptr && !unhooks_[tensor] && parameter.requires_grad() && !is_sparse(tensor)) {
+      if (replica_ != nullptr && !unhooks_[tensor] && parameter.requires_grad() &&
+          !is_sparse(tensor)) {
         hook_parameter(tensor);
       }
     }
@@ -172,8 +175,12 @@ Groups TorchModel::groups() {
   for (size_t table = 0; table < tables_.size(); ++table) {
     const TableOptions& options = tables_[table]->options;
     groups.of_tensor[index_of_table(table)] = static_cast<int32_t>(groups.settings.size());
-    groups.settings.push_back({.lr = options.lr, .beta1 = options.beta1, .beta2 = options.beta2, .eps = options.eps,
-                               .lr_decay = options.lr_decay, .initial_accumulator_value = options.initial_accumulator_value});
+    groups.settings.push_back({.lr = options.lr,
+                               .beta1 = options.beta1,
+                               .beta2 = options.beta2,
+                               .eps = options.eps,
+                               .lr_decay = options.lr_decay,
+                               .initial_accumulator_value = options.initial_accumulator_value});
   }
   for (uint32_t i = 0; i < parameters_.size(); ++i) {
     if (groups.of_tensor[i] < 0 && parameters_[i].grad().defined()) groups.strays.push_back(i);
@@ -251,7 +258,8 @@ void TorchModel::write_rows(const RowBlock& rows) {
   const at::Tensor weight = parameter(rows.tensor()).variable_data();
   const auto count = static_cast<int64_t>(rows.size());
   const at::Tensor ids = at::from_blob(rows.payload().data(), {count}, c10::kLong);
-  const at::Tensor values = at::from_blob(rows.values().data(), {count, weight.size(1)}, c10::kFloat);
+  const at::Tensor values =
+      at::from_blob(rows.values().data(), {count, weight.size(1)}, c10::kFloat);
   weight.index_copy_(0, ids.to(weight.device()), values.to(weight));
 }
 

@@ -51,7 +51,9 @@ class TorchModel final : public Model {
   bool add(const std::string& name, const at::Tensor& tensor, TensorKind kind);
   void hook_parameter(uint32_t tensor);
   bool is_sparse(uint32_t tensor) const { return manifest_[tensor].kind == TensorKind::Sparse; }
-  uint32_t index_of_table(size_t table) const { return static_cast<uint32_t>(manifest_.size() - tables_.size() + table); }
+  uint32_t index_of_table(size_t table) const {
+    return static_cast<uint32_t>(manifest_.size() - tables_.size() + table);
+  }
 
   torch::optim::Optimizer& optimizer_;
   const StockOptimizer& stock_;

@@ -34,7 +34,9 @@ class GradScaler(torch.amp.GradScaler):
             raise UsageError("unscale_() or step() was already called since the last update().")
         distributed = _distributed(optimizer)
         if distributed._replica.is_elastic and distributed.job._scaler is not self:
-            raise UsageError("in an elastic job, give the scaler to slots() or loader() as scaler=.")
+            raise UsageError(
+                "in an elastic job, give the scaler to slots() or loader() as scaler=."
+            )
         distributed._replica.unscale(self.get_scale())
         record["stage"] = OptState.UNSCALED
 
@@ -58,7 +60,9 @@ class GradScaler(torch.amp.GradScaler):
         if state := self.state_dict():
             clean_steps = 0 if overflowed else state["_growth_tracker"] + 1
             grows = clean_steps == state["growth_interval"]
-            factor = state["backoff_factor"] if overflowed else state["growth_factor"] if grows else 1
+            factor = (
+                state["backoff_factor"] if overflowed else state["growth_factor"] if grows else 1
+            )
             scale = torch.tensor(state["scale"] * factor, dtype=torch.float32)
             state["scale"] = scale.item() if scale.isfinite() else state["scale"]
             self.load_state_dict(state | {"_growth_tracker": 0 if grows else clean_steps})

@@ -120,7 +120,9 @@ class Job:
             self._replica.register_state(
                 name,
                 lambda: _plain_data.encode(job._registered[name].state_dict(), name),
-                lambda state: job._registered[name].load_state_dict(_plain_data.decode(state, name)),
+                lambda state: job._registered[name].load_state_dict(
+                    _plain_data.decode(state, name)
+                ),
             )
         except BaseException:
             del self._registered[name]

@@ -61,7 +61,8 @@ int main(int argc, char** argv) {
   app.add_option("--timeout", options.timeout, "Seconds [SHARDSTEP_TIMEOUT]");
   app.add_option("--mode", options.mode, "sync, or async for Hogwild [SHARDSTEP_MODE]");
   app.add_option("--max-staleness", options.max_staleness, "For async [SHARDSTEP_MAX_STALENESS]");
-  app.add_flag("--scale-by-staleness", options.scale_by_staleness, "For async: lower stale updates' rate");
+  app.add_flag("--scale-by-staleness", options.scale_by_staleness,
+               "For async: lower stale updates' rate");
   app.add_option("--slots", options.slots, "Batches per step of an elastic job [SHARDSTEP_SLOTS]");
   app.add_option("--resume", options.resume, "allow, never or must [SHARDSTEP_RESUME]");
   app.add_option("--checkpoint-every", options.checkpoint_every,

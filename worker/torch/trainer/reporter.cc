@@ -45,14 +45,17 @@ void Reporter::on_step(const StepResult& result) {
   ++steps_;
   loss_sum_ += result.loss;
   const Time now = Clock::now();
-  const bool due = flags_.log_every > 0 ? result.step / flags_.log_every != reported_step_ / flags_.log_every
-                                        : now - interval_began_ >= kProgressInterval;
+  const bool due = flags_.log_every > 0
+                       ? result.step / flags_.log_every != reported_step_ / flags_.log_every
+                       : now - interval_began_ >= kProgressInterval;
   if (!due && result.step < total_steps_) return;
 
   const double loss = loss_sum_ / static_cast<double>(steps_);
-  const double step_seconds = seconds(now - interval_began_) / static_cast<double>(std::max(result.step - reported_step_, steps_));
+  const double step_seconds = seconds(now - interval_began_) /
+                              static_cast<double>(std::max(result.step - reported_step_, steps_));
   const double rate = static_cast<double>(samples_per_step_) / step_seconds;
-  const double left = step_seconds * static_cast<double>(std::max<int64_t>(total_steps_ - result.step, 0));
+  const double left =
+      step_seconds * static_cast<double>(std::max<int64_t>(total_steps_ - result.step, 0));
   fmt::print("step {}/{}  loss {:.4f}  {:.0f} samples/s  {} left\n", result.step, total_steps_,
              loss, rate, clock_face(left));
   nlohmann::ordered_json line = {

@@ -64,8 +64,9 @@ double learning_rate(const Flags& flags, int64_t step, int64_t total_steps) {
 
 DataOrder order_for(const Flags& flags, const Settings& settings, int64_t examples) {
   if (const int64_t taken = flags.batch_size * settings.slots; examples < taken) {
-    throw DataError(fmt::format("{} has {} training examples, and one step takes {}. Lower --batch-size.",
-                                quote(flags.data), examples, taken));
+    throw DataError(
+        fmt::format("{} has {} training examples, and one step takes {}. Lower --batch-size.",
+                    quote(flags.data), examples, taken));
   }
   return DataOrder({examples, flags.batch_size, settings.slots, flags.seed});
 }
@@ -181,13 +182,15 @@ class Run {
         reporter_(settings.rank == 0 || settings.mode == Mode::Elastic
                       ? std::make_unique<Reporter>(flags, total_steps_, order_.samples_per_step())
                       : nullptr),
-        optimizer_(task.tensors, std::move(*make_optimizer(flags, task.tensors.parameters)), flags.options),
+        optimizer_(task.tensors, std::move(*make_optimizer(flags, task.tensors.parameters)),
+                   flags.options),
         job_(optimizer_.job()) {}
 
   void train() {
     if (settings_.rank == 0 && job_.resumed()) {
       fmt::print("resuming at step {} of {}: batch {} of epoch {}\n", job_.step(), total_steps_,
-                 job_.step() % order_.steps_per_epoch() + 1, job_.step() / order_.steps_per_epoch() + 1);
+                 job_.step() % order_.steps_per_epoch() + 1,
+                 job_.step() / order_.steps_per_epoch() + 1);
     }
     if (reporter_) reporter_->start(job_.step());
     settings_.mode == Mode::Elastic ? take_slots() : take_steps();
@@ -240,7 +243,8 @@ class Run {
 
   void report(int64_t steps, double loss) {
     if (!reporter_) return;
-    reporter_->on_step({steps, loss, optimizer_.param_groups()[0].options().get_lr(), job_.grad_norm()});
+    reporter_->on_step(
+        {steps, loss, optimizer_.param_groups()[0].options().get_lr(), job_.grad_norm()});
   }
 
   void test() {

@@ -67,18 +67,20 @@ class Job {
   /// What the random generators are seeded with before that slot.
   virtual uint64_t slot_seed(int64_t step, int slot) const = 0;
 
-  /// The slots that this worker is leased, until the job has done `total_steps`. The body of the loop
-  /// calls step() once. Before it, the model, the registered state and the random generators are put
-  /// as that slot needs them. After the loop the model has the final weights, and they are durable.
+  /// The slots that this worker is leased, until the job has done `total_steps`. The body of the
+  /// loop calls step() once. Before it, the model, the registered state and the random generators
+  /// are put as that slot needs them. After the loop the model has the final weights, and they are
+  /// durable.
   SlotRange<Slot> slots(int64_t total_steps, SlotHooks hooks = {}) {
     return {[this, total_steps, hooks = std::move(hooks)] { return take_slot(total_steps, hooks); },
             [this] { leave_slots(); }};
   }
 
-  /// slots() over a map-style dataset such as a torch::data::Dataset, giving each slot's batch. Each
-  /// epoch is a new shuffle, and leaves out the examples that would not fill a last step.
+  /// slots() over a map-style dataset such as a torch::data::Dataset, giving each slot's batch.
+  /// Each epoch is a new shuffle, and leaves out the examples that would not fill a last step.
   template <typename Dataset>
-  auto loader(Dataset& dataset, int64_t batch_size, int64_t total_steps, SlotHooks hooks = {}, bool shuffle = true) {
+  auto loader(Dataset& dataset, int64_t batch_size, int64_t total_steps, SlotHooks hooks = {},
+              bool shuffle = true) {
     using Batch = decltype(dataset.get_batch(std::vector<size_t>()));
     const auto examples = static_cast<int64_t>(dataset.size().value());
     auto next = [=, this, &dataset, hooks = std::move(hooks)]() -> std::optional<Batch> {
@@ -91,10 +93,12 @@ class Job {
   }
 
  protected:
-  virtual std::optional<Slot> next_slot(int64_t total_steps, const std::function<void(bool)>& advance) = 0;
+  virtual std::optional<Slot> next_slot(int64_t total_steps,
+                                        const std::function<void(bool)>& advance) = 0;
   virtual void begin_slot() = 0;
   virtual void leave_slots() noexcept = 0;
-  virtual std::vector<int64_t> batch_indices(int64_t examples, int64_t batch_size, bool shuffle, Slot slot) = 0;
+  virtual std::vector<int64_t> batch_indices(int64_t examples, int64_t batch_size, bool shuffle,
+                                             Slot slot) = 0;
 
  private:
   std::optional<Slot> take_slot(int64_t total_steps, const SlotHooks& hooks) {

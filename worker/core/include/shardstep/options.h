@@ -40,7 +40,8 @@ struct Options {
   /// How many of the newest checkpoints stay on disk. SHARDSTEP_CHECKPOINT_KEEP, else 3.
   std::optional<int> checkpoint_keep;
 
-  /// "sync", or "async" for Hogwild, where no worker waits for another. SHARDSTEP_MODE, else "sync".
+  /// "sync", or "async" for Hogwild, where no worker waits for another. SHARDSTEP_MODE, else
+  /// "sync".
   std::optional<std::string> mode;
   /// For "async": the most updates that may come between a worker's read of the weights and its own
   /// update. Workers wait to keep to it. SHARDSTEP_MAX_STALENESS, else no limit.

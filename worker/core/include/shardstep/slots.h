@@ -15,13 +15,13 @@ struct Slot {
 };
 
 struct SlotHooks {
-  /// Moves registered state on by one step, which may have been `skipped`: steps a scheduler, updates
-  /// a scaler. It is called before each slot, on the state as it was in the step before, and must not
-  /// use the optimizer's other calls.
+  /// Moves registered state on by one step, which may have been `skipped`: steps a scheduler,
+  /// updates a scaler. It is called before each slot, on the state as it was in the step before,
+  /// and must not use the optimizer's other calls.
   std::function<void(bool skipped)> advance;
-  /// For logging and evaluation. It is called with the weights of `step` in the model, on the worker
-  /// that takes the step's slot 0, and again if that slot is repeated. Its effect on buffers,
-  /// gradients and random generators is undone.
+  /// For logging and evaluation. It is called with the weights of `step` in the model, on the
+  /// worker that takes the step's slot 0, and again if that slot is repeated. Its effect on
+  /// buffers, gradients and random generators is undone.
   std::function<void(int64_t step)> each_step;
 };
 

@@ -67,10 +67,12 @@ TORCH_MODULE(Embedding);
 class EmbeddingBagImpl : public Table {
  public:
   /// `mode` is "sum", "mean" or "max".
-  EmbeddingBagImpl(std::string name, int64_t dim, TableOptions settings = {}, const std::string& mode = "mean");
+  EmbeddingBagImpl(std::string name, int64_t dim, TableOptions settings = {},
+                   const std::string& mode = "mean");
 
   /// Without `offsets`, each row of the matrix `ids` is a bag.
-  at::Tensor forward(const at::Tensor& ids, const at::Tensor& offsets = {}, const at::Tensor& per_sample_weights = {});
+  at::Tensor forward(const at::Tensor& ids, const at::Tensor& offsets = {},
+                     const at::Tensor& per_sample_weights = {});
 
  private:
   int64_t mode_;
