@@ -109,7 +109,13 @@ std::optional<std::string_view> unsupported_for_rows(const Hyperparameters& sett
 }
 
 void validate_for(const TensorSpec& tensor, const Hyperparameters& settings) {
-  const auto setting = has_rows(tensor) ? unsupported_for_rows(settings) : std::nullopt;
+  if (!has_rows(tensor)) return;
+  for (const auto& [field, value] : fields_of(settings)) {
+    if (value >= 0) continue;
+    throw UsageError(
+        fmt::format("{} of {} is {}, and it must be 0 or more.", field, quote(tensor.name), value));
+  }
+  const auto setting = unsupported_for_rows(settings);
   if (!setting) return;
   throw UsageError(fmt::format(
       "{} is updated only in the rows that a batch touches, which cannot honour {}. Put it in a "

@@ -37,7 +37,7 @@ void validate(const Hyperparameters& settings);
 
 /// torch.optim's name for the first setting that an update of only the touched rows cannot honour.
 std::optional<std::string_view> unsupported_for_rows(const Hyperparameters& settings);
-/// Throws UsageError, naming the setting, if `tensor` has rows and there is such a setting.
+/// Throws UsageError, naming the setting, if `tensor` has rows and one is such, or is negative.
 void validate_for(const TensorSpec& tensor, const Hyperparameters& settings);
 
 struct FieldDifference {

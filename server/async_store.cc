@@ -23,6 +23,7 @@ std::shared_ptr<AsyncStore::Pusher> AsyncStore::find_pusher(uint32_t seat, uint6
   if (!pusher) {
     pusher = std::make_shared<Pusher>();
     for (const ChunkQueue& queue : queues_) pusher->read.push_back(queue.updates);
+    pusher->rows_read = row_updates_;
   }
   pusher->seat = seat;
   pusher->gone_since.reset();
@@ -100,10 +101,12 @@ void AsyncStore::on_rows(const std::shared_ptr<Pusher>& pusher, const msg::PushR
   if (!staged) return;
   staged->add(parts_.share, push, payload);
   if (!staged->has_all_of(push.attempt)) return;
+  const uint64_t staleness = row_updates_++ - pusher->rows_read;
+  pusher->staleness = std::max(pusher->staleness, staleness);
   auto plan = std::make_shared<RoundPlan>(*pusher->plan);
   if (parts_.spec.scale_by_staleness) {
     for (Hyperparameters& group : plan->decision.groups)
-      group.lr /= static_cast<double>(1 + pusher->staleness);
+      group.lr /= static_cast<double>(1 + staleness);
   }
   const auto update =
       std::make_shared<RowUpdate>(RowUpdate{plan, {staged->take()}, contents_.index});
@@ -199,6 +202,7 @@ void AsyncStore::send_news(Pusher& pusher, const msg::Done& done, bool is_fetch)
       send_chunk(pusher, index, done.round);
     }
   }
+  pusher.rows_read = row_updates_;
   rows_.catch_up({pusher.seat}, done);
 }
 

@@ -36,6 +36,8 @@ class AsyncStore final : public Store {
     std::vector<uint64_t> read;
     /// Whether that was over the present connection, so that the worker is sure to have it.
     std::vector<bool> has_read;
+    /// As `read`, for the shard's rows as a whole.
+    uint64_t rows_read = 0;
 
     /// The latest push.
     std::shared_ptr<const RoundPlan> plan;
@@ -79,6 +81,7 @@ class AsyncStore final : public Store {
   RowStore& rows_;
   Contents contents_;
   std::vector<ChunkQueue> queues_;
+  uint64_t row_updates_ = 0;
   /// By identity.
   std::map<uint64_t, std::shared_ptr<Pusher>> pushers_;
 };

@@ -30,7 +30,7 @@ bool is_for_coordinator(wire::Body type) {
       Body::Commit,     Body::Report,      Body::Checkpoint, Body::Abort,          Body::Register,
       Body::WorkerLost, Body::PartialNorm, Body::Surveyed,   Body::Misplaced,      Body::Loaded,
       Body::Saved,      Body::Halted,      Body::Ended,      Body::WantCheckpoint, Body::Request,
-      Body::GiveBack,   Body::NextTurn,    Body::Leave};
+      Body::Accept,     Body::Computing,   Body::GiveBack,   Body::NextTurn,       Body::Leave};
   return std::find(kTypes.begin(), kTypes.end(), type) != kTypes.end();
 }
 
@@ -275,6 +275,12 @@ void Node::on_tick(Time now) {
   }
   last_heard_ = std::move(watched);
   settle();
+}
+
+void Node::inspect(const std::function<void(Epoch, const Share&, const Contents&)>& visit) const {
+  for (const auto& [epoch, shard] : shards_) {
+    if (const Contents* contents = shard->newest()) visit(epoch, shard->share(), *contents);
+  }
 }
 
 std::optional<Time> Node::next_tick() const {

@@ -44,6 +44,9 @@ class Node {
   /// Ends and saves every job, and takes no more. It is done once it is idle().
   void shut_down(Time now);
 
+  /// Shows each shard's newest version, unless a round is changing it.
+  void inspect(const std::function<void(Epoch, const Share&, const Contents&)>& visit) const;
+
   /// When on_tick() next has work. Never, on a server without jobs.
   std::optional<Time> next_tick() const;
   size_t shard_count() const { return shards_.size(); }

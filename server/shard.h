@@ -34,6 +34,9 @@ class Shard final : public JobRole {
   bool halted() const { return halted_; }
   bool in_use() const { return !halted_ && parts_.workers.seated() > 0; }
   uint32_t index() const { return parts_.share.shard; }
+  const Share& share() const { return parts_.share; }
+  /// Null while a round is changing it.
+  const Contents* newest() { return store().contents(store().version()); }
   uint64_t reserved_bytes() const { return reserved_bytes_; }
 
   std::vector<Peer> peers() const override;

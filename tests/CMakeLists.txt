@@ -4,13 +4,13 @@ include(GoogleTest)
 add_executable(unit-tests
   common/address_test.cc common/message_test.cc common/placement_test.cc
   server/arithmetic_test.cc server/staging_test.cc
-  sim/cluster.cc sim/protocol_test.cc
   storage/files_test.cc
   worker/settings_test.cc)
 target_link_libraries(unit-tests PRIVATE
-  shardstep_core shardstep_server shardstep_storage PkgConfig::rocksdb GTest::gmock GTest::gtest_main)
+  shardstep_core shardstep_server shardstep_storage GTest::gmock GTest::gtest_main)
 gtest_discover_tests(unit-tests)
 
+add_subdirectory(sim)
 add_subdirectory(storage)
 
 add_executable(device-tests gpu/device_test.cc)
@@ -32,6 +32,8 @@ if(LibTorch_FOUND)
 
   add_executable(parity-worker parity/cases.cc)
   target_link_libraries(parity-worker PRIVATE shardstep::torch)
+  add_executable(modes-worker worker/modes_worker.cc)
+  target_link_libraries(modes-worker PRIVATE shardstep::torch)
   add_executable(bench-dense bench/dense_worker.cc)
   target_link_libraries(bench-dense PRIVATE shardstep::torch)
   add_executable(bench-kernel bench/kernel.cc)

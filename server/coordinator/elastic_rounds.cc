@@ -21,23 +21,27 @@ ElasticRounds::ElasticRounds(Crew& crew, Keeper& keeper, const msg::Attach& firs
       round_(round),
       slots_(crew.spec.world_size) {}
 
+ElasticRounds::Slot* ElasticRounds::held_by(uint32_t worker) {
+  const auto slot = std::find_if(slots_.begin(), slots_.end(),
+                                 [&](const Slot& each) { return each.holder == worker; });
+  return slot == slots_.end() ? nullptr : &*slot;
+}
+
 ElasticRounds::Slot* ElasticRounds::release(uint32_t worker) {
-  for (Slot& slot : slots_) {
-    if (slot.holder != worker) continue;
-    slot.holder.reset();
-    return &slot;
-  }
-  return nullptr;
+  Slot* slot = held_by(worker);
+  if (slot != nullptr) slot->holder.reset();
+  return slot;
 }
 
 void ElasticRounds::on_departure(uint32_t worker, bool is_lost) {
   std::erase_if(applicants_, [&](const Applicant& each) { return each.worker == worker; });
   told_.erase(worker);
   for (Slot& slot : slots_) {
-    if (is_lost && slot.given_back_by == worker) ++slot.losses;
+    if (is_lost && slot.given_back_by == worker && slot.holder != worker) ++slot.losses;
   }
   if (Slot* slot = release(worker); slot != nullptr && is_lost) {
-    ++slot->losses;
+    // When many die at once, a slot passes through several that are dead already.
+    if (slot->accepted) ++slot->losses;
     crew().out.note(
         fmt::format("slot {} of step {} will be repeated", slot - slots_.data(), keeper().steps()));
   }
@@ -45,6 +49,15 @@ void ElasticRounds::on_departure(uint32_t worker, bool is_lost) {
 
 void ElasticRounds::on_turn_message(uint32_t worker, Message& message) {
   if (auto* commit = message.as<msg::Commit>()) return on_commit(worker, std::move(*commit));
+  if (const bool accepts = message.as<msg::Accept>() != nullptr;
+      accepts || message.as<msg::Computing>() != nullptr) {
+    if (accepts) crew().tell(crew().workers, worker, msg::Turn{.steps = keeper().steps()});
+    Slot* slot = held_by(worker);
+    if (slot == nullptr) return;
+    slot->accepted = true;
+    if (!accepts || slot != slots_.data()) slot->computing_since = crew().out.now();
+    return;
+  }
   if (message.as<msg::GiveBack>() != nullptr) {
     if (Slot* slot = release(worker)) slot->given_back_by = worker;
     return;
@@ -119,7 +132,7 @@ std::optional<uint32_t> ElasticRounds::slot_to_lease() {
   // The time allowed doubles, so that a slot which is slow for everybody is finished in the end.
   for (uint32_t i = 0; i < slots_.size(); ++i) {
     Slot& slot = slots_[i];
-    const Duration taken = crew().out.now() - slot.leased_at;
+    const Duration taken = crew().out.now() - slot.computing_since.value_or(crew().out.now());
     if (!slot.holder ||
         taken / (int64_t{1} << std::min(slot.overruns, 32U)) <= timeout_of(crew().spec))
       continue;
@@ -140,7 +153,8 @@ void ElasticRounds::lease(uint32_t worker, std::optional<uint32_t> slot) {
     lease.slot = *slot;
     lease.attempt = ++slots_[*slot].attempt;
     slots_[*slot].holder = worker;
-    slots_[*slot].leased_at = crew().out.now();
+    slots_[*slot].accepted = false;
+    slots_[*slot].computing_since.reset();
   }
   if (const auto [told, is_new] = told_.try_emplace(worker, round_);
       is_new || told->second != round_) {

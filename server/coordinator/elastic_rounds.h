@@ -32,7 +32,8 @@ class ElasticRounds final : public OpenRounds {
     std::optional<uint32_t> holder;
     /// A script that raises gives its slot back on the way out.
     std::optional<uint32_t> given_back_by;
-    Time leased_at;
+    bool accepted = false;
+    std::optional<Time> computing_since;
     std::optional<msg::Commit> commit;
     /// How many of its holders have been lost, and how many have taken too long.
     uint32_t losses = 0;
@@ -49,7 +50,8 @@ class ElasticRounds final : public OpenRounds {
   void give_turns() override;
 
   void on_commit(uint32_t worker, msg::Commit commit);
-  /// Frees the slot that `worker` holds, and returns it. May be null.
+  /// These two may return null. The second frees the slot.
+  Slot* held_by(uint32_t worker);
   Slot* release(uint32_t worker);
   void decide_step();
   /// The lowest that is free, else one whose holder is overdue.

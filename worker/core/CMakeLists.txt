@@ -1,7 +1,7 @@
 add_library(shardstep_core STATIC
-  async_stepping.cc client.cc client_calls.cc connection.cc data_order.cc elastic_stepping.cc
+  async_stepping.cc client.cc client_calls.cc data_order.cc elastic_stepping.cc
   fixed_stepping.cc gradient_pusher.cc greeting.cc job_checks.cc membership.cc model.cc
-  neighbours.cc optimizer_state.cc packer.cc replica.cc row_client.cc row_packing.cc
+  neighbours.cc network.cc optimizer_state.cc packer.cc replica.cc row_client.cc row_packing.cc
   script_state.cc session.cc settings.cc staged_packer.cc table_settings.cc tensor_view.cc test_device.cc
   weight_guard.cc worker.cc)
 target_include_directories(shardstep_core PUBLIC include)

@@ -94,6 +94,7 @@ void AsyncStepping::next_turn(msg::NextTurn request) {
     worker_.steps = static_cast<int64_t>(worker_.session().ask<msg::Turn>(request).steps);
     request.commit.reset();
     has_turn_ = is_known_ = true;
+    worker_.membership->confirm();
     if (request.joining || (!needs_weights_ && worker_.spec.max_staleness < 0)) return;
     worker_.pull_weights();
     needs_weights_ = false;

@@ -194,9 +194,18 @@ void Client::on_shard_message(size_t shard, Message& message) {
 void Client::on_done(size_t shard, msg::Done done) {
   if (done.round < round_) return;
   expect(links_[shard].owes_done && done.round == round_, "a round ended out of turn");
+  const size_t tensors = spec_.tensors.size();
+  expect(
+      !done.index || (done.index->steps.size() == tensors && done.index->arrays.size() == tensors),
+      "the optimizer state does not fit the job");
   links_[shard].owes_done = false;
   done.gone = done.gone || outcome_.gone;
   done.staleness = std::max(done.staleness, outcome_.staleness);
+  // In an asynchronous job each shard counts only the steps of its own tensors.
+  for (size_t i = 0; done.index && outcome_.index && i < spec_.tensors.size(); ++i) {
+    done.index->steps[i] = std::max(done.index->steps[i], outcome_.index->steps[i]);
+    done.index->arrays[i] |= outcome_.index->arrays[i];
+  }
   outcome_ = std::move(done);
   if (std::any_of(links_.begin(), links_.end(), [](const Link& l) { return l.owes_done; })) return;
   if (phase_ == Phase::kInRound) {

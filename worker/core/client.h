@@ -45,7 +45,11 @@ class Client {
   void push_rows(const OutgoingRows& rows);
   /// Answers AskReport.
   void report(msg::Report report);
-  void give_back();
+  /// For Computing and GiveBack.
+  template <typename News>
+  void tell(News news) {
+    if (phase_ == Phase::kIdle) send(control_link(), std::move(news));
+  }
 
   // Each of these has its answer before any other call but abort(). It is Done, unless one says.
 
@@ -61,7 +65,7 @@ class Client {
   void look_up(Lookups lookups, Time now);
   /// Answered by Checkpointed.
   void checkpoint(msg::Report report, Time now);
-  /// For Request, NextTurn and Leave, which are answered by Lease, Turn and Closed.
+  /// For Request, Accept, NextTurn and Leave.
   template <typename Question>
   void ask(Question question, Time now) {
     if (phase_ >= Phase::kLeaving) return;

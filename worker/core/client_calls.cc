@@ -43,10 +43,6 @@ void Client::report(msg::Report report) {
   if (phase_ == Phase::kInRound) send(control_link(), std::move(report));
 }
 
-void Client::give_back() {
-  if (phase_ == Phase::kIdle) send(control_link(), msg::GiveBack{});
-}
-
 void Client::commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now) {
   if (phase_ >= Phase::kLeaving) return;
   commit.round = round_;

@@ -23,6 +23,7 @@ void ElasticStepping::set_state(State state) {
 
 bool ElasticStepping::lease_and_install(uint64_t until) {
   lease_ = worker_.session().ask<msg::Lease>(msg::Request{.until = until});
+  worker_.membership->confirm();
   if (lease_.progress) progress_ = std::move(*lease_.progress);
   if (installed_ == lease_.round) return true;
   installed_.reset();
@@ -54,7 +55,11 @@ std::optional<Slot> ElasticStepping::next_slot(int64_t total_steps,
   for (bool ready = false; !ready;) {
     worker_.membership->attempt([&] {
       if (!lease_and_install(static_cast<uint64_t>(std::max<int64_t>(total_steps, 0)))) return;
-      if (lease_.attempt == 0) worker_.session().checkpoint();
+      if (lease_.attempt == 0) {
+        worker_.session().checkpoint();
+      } else {
+        worker_.session().ask<msg::Turn>(msg::Accept{});
+      }
       ready = true;
     });
   }
@@ -69,7 +74,10 @@ std::optional<Slot> ElasticStepping::next_slot(int64_t total_steps,
 }
 
 void ElasticStepping::begin_slot() {
-  if (lease_.slot == 0) restore_buffers();  // The script's once-a-step work has run.
+  if (lease_.slot == 0) {  // The script's once-a-step work has run.
+    restore_buffers();
+    worker_.session().post([](Client& client, Time) { client.tell(msg::Computing{}); });
+  }
   worker_.pusher.forget();
   worker_.rows.forget_gradients();
   worker_.model.begin_slot(slot_seed(worker_.spec.seed, lease_.step, lease_.slot));
@@ -113,7 +121,7 @@ float ElasticStepping::step(Gradient gradient) {
 void ElasticStepping::give_back() {
   const bool has_slot = state_ == State::kComputing;
   set_state(State::kNoSlot);
-  if (has_slot) worker_.session().post([](Client& client, Time) { client.give_back(); });
+  if (has_slot) worker_.session().post([](Client& client, Time) { client.tell(msg::GiveBack{}); });
 }
 
 void ElasticStepping::close() {

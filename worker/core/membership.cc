@@ -1,7 +1,5 @@
 #include "worker/core/membership.h"
 
-#include <thread>
-
 #include <fmt/format.h>
 
 namespace shardstep {
@@ -11,27 +9,29 @@ constexpr std::chrono::milliseconds kPauseBetweenAttempts(20);
 
 }  // namespace
 
-Membership::Membership(const Settings& settings, msg::Attach request,
+Membership::Membership(Network& network, const Settings& settings, msg::Attach request,
                        std::shared_ptr<const Placement> placement, Session::Hooks hooks)
-    : settings_(settings),
+    : network_(network),
+      settings_(settings),
       request_(std::move(request)),
       placement_(std::move(placement)),
       hooks_(std::move(hooks)),
       session_(connect()) {
   // Starting afresh from this worker's weights would pass for the job going on.
   request_.spec->resume = Resume::Must;
+  confirmed_ = session_->start().origin == Origin::Resumed || session_->start().progress->steps > 0;
 }
 
 std::unique_ptr<Session> Membership::connect() const {
   for (Time give_up = Time::max();;) {
     try {
-      return std::make_unique<Session>(settings_, request_, placement_, hooks_);
+      return std::make_unique<Session>(network_, settings_, request_, placement_, hooks_);
     } catch (const PeerLostError&) {
-      give_up = std::min(give_up, Clock::now() + timeout_of(*request_.spec));
-      if (!is_open(*request_.spec) || Clock::now() > give_up) throw;
+      give_up = std::min(give_up, network_.now() + timeout_of(*request_.spec));
+      if (!is_open(*request_.spec) || network_.now() > give_up) throw;
     }
     hooks_.check_interrupt();
-    std::this_thread::sleep_for(kPauseBetweenAttempts);
+    network_.sleep(kPauseBetweenAttempts);
   }
 }
 
@@ -41,7 +41,7 @@ bool Membership::attempt(const std::function<void()>& work) {
     work();
     return true;
   } catch (const PeerLostError& error) {
-    if (!on_rejoin_ || !session_->is_over()) throw;
+    if (!on_rejoin_ || !confirmed_ || !session_->is_over()) throw;
     say(fmt::format("{} Rank {} joins the job again.", error.what(), settings_.rank));
     try {
       hooks_.settle();

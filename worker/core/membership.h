@@ -11,8 +11,8 @@ namespace shardstep {
 /// (a connection, a server, the worker's own seat), the cure is to attach again.
 class Membership {
  public:
-  /// Returns when the job has started. `settings` must outlive it.
-  Membership(const Settings& settings, msg::Attach request,
+  /// Returns when the job has started. The first two must outlive it.
+  Membership(Network& network, const Settings& settings, msg::Attach request,
              std::shared_ptr<const Placement> placement, Session::Hooks hooks);
 
   Session& session() const { return *session_; }
@@ -21,6 +21,9 @@ class Membership {
   void allow_rejoining(std::function<void(const msg::Started&)> on_rejoin) {
     on_rejoin_ = std::move(on_rejoin);
   }
+  /// The worker has had a turn, so the job has a checkpoint. Until that is sure, a lost session may
+  /// have been the end of the job, which only a new start of the program can create again.
+  void confirm() { confirmed_ = true; }
   /// Runs `work`, and returns false if the session was lost during it and a new one has begun.
   bool attempt(const std::function<void()>& work);
   /// Attempts `work` until it succeeds.
@@ -32,12 +35,14 @@ class Membership {
  private:
   std::unique_ptr<Session> connect() const;
 
+  Network& network_;
   const Settings& settings_;
   msg::Attach request_;
   std::shared_ptr<const Placement> placement_;
   Session::Hooks hooks_;
   std::unique_ptr<Session> session_;
   std::function<void(const msg::Started&)> on_rejoin_;
+  bool confirmed_ = false;
 };
 
 }  // namespace shardstep

@@ -28,6 +28,8 @@ struct Groups {
 struct RowGradient {
   TensorView ids;
   TensorView values;
+  /// For a Sparse tensor: torch's count of in-place edits of its `.grad`.
+  int64_t version = 0;
 };
 
 /// What a front end gives the core: a model and its optimizer. Tensors are numbered as in the

@@ -45,9 +45,7 @@ std::vector<uint64_t> fetch_state(Worker& worker, const CreateState& create) {
     msg::Done done;
     worker.membership->insist(
         [&] { done = worker.session().fetch(static_cast<int>(array), on_chunk); });
-    expect(done.index && done.index->arrays.size() == views.size() &&
-               done.index->steps.size() == views.size(),
-           "the optimizer state does not fit the job");
+    expect(done.index != nullptr, "the optimizer state came without its index");
     index = *done.index;
     // An empty tensor has state too, though it is in no chunk.
     for (uint32_t tensor = 0; tensor < views.size(); ++tensor) {

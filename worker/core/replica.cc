@@ -25,8 +25,8 @@ std::unique_ptr<Stepping> make_stepping(Worker& worker) {
 }  // namespace
 
 Replica::Replica(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
-                 Model& model)
-    : process_(getpid()), worker_(options, std::move(tensors), optimizer, model) {
+                 Model& model, Network& network)
+    : process_(getpid()), worker_(options, std::move(tensors), optimizer, model, network) {
   stepping_ = make_stepping(worker_);
   const msg::Started& started = worker_.session().start();
   resumed_ = started.origin == Origin::Resumed;
@@ -154,6 +154,17 @@ void Replica::on_row_gradient(uint32_t table, RowGradient gradient) {
   if (!lock) return;
   note_backward();
   worker_.rows.add_gradient(table, std::move(gradient));
+}
+
+void Replica::on_sparse_gradient(uint32_t tensor, int64_t version) {
+  const auto lock = enter_quietly();
+  if (!lock) return;
+  note_backward();
+  worker_.rows.stamp(tensor, version);
+}
+
+void Replica::forget_row_gradients(uint32_t table) {
+  if (const auto lock = enter_quietly()) worker_.rows.forget_gradients(table);
 }
 
 void Replica::note_backward() {

@@ -29,7 +29,7 @@ class Replica final : public Job {
   /// goes on with write_state(). `tensors` marks frozen parameters as Frozen. `model` must outlive
   /// the Replica.
   Replica(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
-          Model& model);
+          Model& model, Network& network = zmq_network());
   ~Replica() override;
 
   /// Whether the job still needs its first optimizer state from this worker.
@@ -64,6 +64,8 @@ class Replica final : public Job {
   void before_gradient(uint32_t tensor, const TensorView& gradient);
   void on_gradient(uint32_t tensor, TensorView gradient);
   void on_row_gradient(uint32_t table, RowGradient gradient);
+  void on_sparse_gradient(uint32_t tensor, int64_t version);
+  void forget_row_gradients(uint32_t table);
   /// While set, gradients stay here until the step. Returns the previous setting.
   bool hold_gradients(bool hold) { return holding_.exchange(hold); }
   /// The gradients are about to be zeroed.

@@ -1,5 +1,7 @@
 #include "worker/core/row_client.h"
 
+#include "common/text.h"
+
 namespace shardstep {
 
 RowClient::RowClient(const JobSpec& spec) : spec_(spec), fetched_(spec.addresses.size()) {
@@ -57,6 +59,12 @@ void RowClient::add_gradient(uint32_t table, RowGradient gradient) {
   gradients_.push_back({table, reads_, std::move(gradient)});
 }
 
+void RowClient::forget_gradients(std::optional<uint32_t> table) {
+  std::erase_if(gradients_,
+                [&](const Gradient& gradient) { return !table || gradient.table == table; });
+  if (!table) stamps_.clear();
+}
+
 void RowClient::forget_earlier_gradients() {
   std::erase_if(gradients_, [&](const Gradient& gradient) { return gradient.reads < reads_; });
 }
@@ -69,8 +77,16 @@ OutgoingRows RowClient::pack_gradients(Model& model, msg::Commit& commit) const 
       if (gradient.table == tensor) own.push_back(gradient.rows);
     }
     if (spec_.tensors[tensor].kind == TensorKind::Sparse) {
-      if (RowGradient gradient = model.sparse_gradient(tensor); gradient.ids)
-        own.push_back(std::move(gradient));
+      RowGradient gradient = model.sparse_gradient(tensor);
+      const auto stamp = stamps_.find(tensor);
+      if (gradient.ids.elements > 0 && stamp != stamps_.end() &&
+          stamp->second != gradient.version) {
+        throw UsageError(
+            "the gradient of " + quote(spec_.tensors[tensor].name) +
+            " was edited after backward. Under DDP that would edit the average, and here "
+            ".grad is only this worker's. To clip, call optimizer.clip_grad_norm_().");
+      }
+      if (gradient.ids) own.push_back(std::move(gradient));
     }
     commit.present[tensor] = own.empty() ? 0 : 1;
     if (!pack_row_gradients(spec_, tensor, own, rows) && commit.non_finite < 0) {

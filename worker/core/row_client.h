@@ -31,10 +31,14 @@ class RowClient {
   void expire() { fetched_.clear(); }
 
   void add_gradient(uint32_t table, RowGradient gradient);
-  void forget_gradients() { gradients_.clear(); }
+  /// Backward has left a Sparse tensor's gradient at this version.
+  void stamp(uint32_t tensor, int64_t version) { stamps_[tensor] = version; }
+  /// Of one table, or of all tensors.
+  void forget_gradients(std::optional<uint32_t> table = std::nullopt);
   /// Forgets the gradients of backward passes that came before the last forward pass.
   void forget_earlier_gradients();
-  /// The gradients of tables and Sparse tensors. It enters them in `commit`.
+  /// The gradients of tables and Sparse tensors. It enters them in `commit`. Throws UsageError for
+  /// one that was edited after backward.
   OutgoingRows pack_gradients(Model& model, msg::Commit& commit) const;
 
  private:
@@ -55,6 +59,7 @@ class RowClient {
   Lookups prefetch_;
   uint64_t reads_ = 0;
   std::vector<Gradient> gradients_;
+  std::map<uint32_t, int64_t> stamps_;
 };
 
 }  // namespace shardstep

@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 
 #include "common/text.h"
-#include "worker/core/connection.h"
+#include "worker/core/network.h"
 
 namespace shardstep {
 namespace {

@@ -11,12 +11,12 @@ constexpr std::chrono::milliseconds kInterruptInterval(100);
 
 }  // namespace
 
-Session::Session(const Settings& settings, msg::Attach request,
+Session::Session(Network& network, const Settings& settings, msg::Attach request,
                  std::shared_ptr<const Placement> placement, Hooks hooks)
     : who_(fmt::format("{}: rank {}", job_label(*request.spec), settings.rank)),
       hooks_(std::move(hooks)),
-      connection_(std::make_unique<Connection>(
-          settings.servers, Client(std::move(request), std::move(placement), Clock::now()))),
+      connection_(network.connect(settings.servers,
+                                  Client(std::move(request), std::move(placement), network.now()))),
       start_(expect_answer<msg::Started>(await({}))) {}
 
 Session::~Session() { abandon("exited without calling close()"); }

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "worker/core/connection.h"
+#include "worker/core/network.h"
 #include "worker/core/settings.h"
 
 namespace shardstep {
@@ -28,8 +28,8 @@ class Session {
   };
 
   /// Returns when the job has started.
-  Session(const Settings& settings, msg::Attach request, std::shared_ptr<const Placement> placement,
-          Hooks hooks);
+  Session(Network& network, const Settings& settings, msg::Attach request,
+          std::shared_ptr<const Placement> placement, Hooks hooks);
   ~Session();
 
   const msg::Started& start() const { return start_; }

@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "common/posix.h"
 #include "common/text.h"
 #include "worker/core/job_checks.h"
 #include "worker/core/staged_packer.h"
@@ -33,7 +34,7 @@ int device_of(const std::vector<TensorView>& values) {
 }  // namespace
 
 Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
-               Model& its_model)
+               Model& its_model, Network& network)
     : settings(options),
       neighbours(settings),
       model(its_model),
@@ -69,9 +70,9 @@ Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, Optimize
   request.spec = std::make_unique<JobSpec>(spec);
   request.rank = settings.rank;
   request.groups = script.first_groups();
-  request.identity = random_id();
+  request.identity = network.random();
   membership = std::make_unique<Membership>(
-      settings, std::move(request), placement,
+      network, settings, std::move(request), placement,
       Session::Hooks{.check_interrupt = [this] { model.check_interrupt(); },
                      .full_report = [this] { return script.report(groups(), true); },
                      .on_rows = [this](const IncomingRows& incoming) { on_rows(incoming); },

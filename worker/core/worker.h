@@ -19,7 +19,7 @@ namespace shardstep {
 struct Worker {
   /// Returns once the job has started. `tensors` marks frozen parameters as Frozen.
   Worker(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
-         Model& its_model);
+         Model& its_model, Network& network);
 
   Session& session() const { return membership->session(); }
   /// These two throw UsageError if the script has changed what it may not.

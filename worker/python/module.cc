@@ -246,6 +246,8 @@ void define(nb::module_& module) {
       .def("read_rows", &PythonReplica::read_rows)
       .def("fetch_rows", &PythonReplica::fetch_rows)
       .def("on_row_gradient", &PythonReplica::on_row_gradient)
+      .def("on_sparse_gradient", forward(&Replica::on_sparse_gradient))
+      .def("forget_row_gradients", forward(&Replica::forget_row_gradients))
       .def("before_gradient", &PythonReplica::before_gradient, nb::arg(), nb::arg(),
            nb::arg().none())
       .def("on_gradient", &PythonReplica::on_gradient)

@@ -186,7 +186,8 @@ RowGradient PythonModel::sparse_gradient(uint32_t tensor) {
   if (gradient.is_none()) return {};
   if (gradient.attr(names_.layout).is(strided_)) throw dense_gradient(manifest_[tensor].name);
   const nb::object pair = model_.attr("rows_of")(gradient);
-  return {plain_view(pair[0]), plain_view(pair[1])};
+  return {plain_view(pair[0]), plain_view(pair[1]),
+          nb::cast<int64_t>(gradient.attr(names_.version))};
 }
 
 void PythonModel::write_rows(const RowBlock& rows) {

@@ -165,8 +165,7 @@ Groups TorchModel::groups() {
       const uint32_t tensor = index_of(parameter);
       if (groups.of_tensor[tensor] >= 0) throw listed_twice(manifest_[tensor].name);
       groups.of_tensor[tensor] = static_cast<int32_t>(groups.settings.size());
-      if (replica_ != nullptr && !unhooks_[tensor] && parameter.requires_grad() &&
-          !is_sparse(tensor)) {
+      if (replica_ != nullptr && !unhooks_[tensor] && parameter.requires_grad()) {
         hook_parameter(tensor);
       }
     }
@@ -208,12 +207,16 @@ void TorchModel::hook(Replica& replica) {
 void TorchModel::hook_parameter(uint32_t tensor) {
   const at::Tensor& parameter = parameters_[tensor];
   const auto gradient = [this, tensor] { return view(parameters_[tensor].grad(), tensor); };
-  const unsigned before = parameter.register_hook(
-      [=, this](const at::Tensor&) { replica_->before_gradient(tensor, gradient()); });
+  const unsigned before = parameter.register_hook([=, this](const at::Tensor&) {
+    if (!is_sparse(tensor)) replica_->before_gradient(tensor, gradient());
+  });
   // The parameter holds its accumulator only weakly, so the remover keeps it alive.
   const auto accumulator = torch::autograd::impl::grad_accumulator(parameter);
-  const uintptr_t after = accumulator->add_post_hook(std::make_unique<AfterAccumulation>(
-      [=, this] { replica_->on_gradient(tensor, gradient()); }));
+  const uintptr_t after = accumulator->add_post_hook(std::make_unique<AfterAccumulation>([=, this] {
+    if (!is_sparse(tensor)) return replica_->on_gradient(tensor, gradient());
+    const at::Tensor& sparse = parameters_[tensor].grad();
+    if (sparse.defined()) replica_->on_sparse_gradient(tensor, sparse._version());
+  }));
   unhooks_[tensor] = [=] {
     parameter.remove_hook(before);
     accumulator->del_post_hook(after);
@@ -251,7 +254,8 @@ RowGradient TorchModel::sparse_gradient(uint32_t tensor) {
   if (!gradient.defined()) return {};
   if (!gradient.is_sparse()) throw dense_gradient(manifest_[tensor].name);
   return {plain_view(gradient._indices()[0].cpu().contiguous()),
-          plain_view(gradient._values().to(c10::kCPU, c10::kFloat).contiguous())};
+          plain_view(gradient._values().to(c10::kCPU, c10::kFloat).contiguous()),
+          gradient._version()};
 }
 
 void TorchModel::write_rows(const RowBlock& rows) {

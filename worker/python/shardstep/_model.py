@@ -87,6 +87,11 @@ def _sparse_weights(model: nn.Module) -> set[int]:
     return weights
 
 
+def _report_sparse_gradient(replica: _core.Replica, index: int, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        replica.on_sparse_gradient(index, parameter.grad._version)
+
+
 def _unshare(tensor: Tensor) -> None:
     """Gives this process its own copy of what torch.multiprocessing put in shared memory.
 
@@ -169,6 +174,10 @@ class Model:
 
     def _hook_parameter(self, replica: _core.Replica, index: int) -> None:
         parameter = self.parameters[index]
+        if self.entries[index].is_sparse:
+            report = functools.partial(_report_sparse_gradient, replica, index)
+            self._hooks[index] = [parameter.register_post_accumulate_grad_hook(report)]
+            return
         before = functools.partial(replica.before_gradient, index, parameter)
         after = functools.partial(replica.on_gradient, index)
         self._hooks[index] = [
@@ -208,7 +217,7 @@ class Model:
         ]
         if self._replica is not None:
             for index in {i for group in groups for i in group.members} - self._hooks.keys():
-                if self.parameters[index].requires_grad and not self.entries[index].is_sparse:
+                if self.parameters[index].requires_grad:
                     self._hook_parameter(self._replica, index)
         numbered = enumerate(self.tables, len(self.entries))
         return groups + [Group([index], table._settings()) for index, table in numbered]

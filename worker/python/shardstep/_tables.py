@@ -76,11 +76,22 @@ class Table(nn.Module):
         self.initial_accumulator_value = initial_accumulator_value
         self.init_std = float(init_std)
         self.seed = seed % 2**64
+        self.requires_grad = True
         self._binding = Binding()
         _core.check_table(self)
 
     def extra_repr(self) -> str:
         return f"{self.name!r}, {self.dim}, optimizer={self.optimizer!r}, lr={self.lr}"
+
+    # A table has no parameters, so the same calls on a module that holds it do not reach it.
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Table":
+        self.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._binding.replica is not None:
+            self._binding.replica.forget_row_gradients(self._binding.index)
 
     def _settings(self) -> dict[str, float]:
         names = ("lr", "eps", "lr_decay", "initial_accumulator_value")
@@ -109,7 +120,7 @@ class Table(nn.Module):
         rows = torch.empty(len(distinct), self.dim, dtype=torch.float32, device="cpu")
         replica, index = self._replica(), self._binding.index
         replica.read_rows(index, distinct, rows)
-        if torch.is_grad_enabled():
+        if self.requires_grad and torch.is_grad_enabled():
             report = functools.partial(_report_gradient, replica, index, distinct)
             rows.requires_grad_().register_post_accumulate_grad_hook(report)
         return places.to(ids.device), rows.to(ids.device)

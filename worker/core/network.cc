@@ -1,10 +1,16 @@
-#include "worker/core/connection.h"
+#include "worker/core/network.h"
 
 #include <pthread.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
 
 #include <fmt/format.h>
 
 #include "common/link.h"
+#include "common/posix.h"
 
 namespace shardstep {
 namespace {
@@ -36,9 +42,31 @@ void read_news(Link& link, size_t index, Client& client) {
   }
 }
 
-}  // namespace
+class ZmqConnection final : public Connection {
+ public:
+  ZmqConnection(std::vector<Address> servers, Client client);
+  ~ZmqConnection() override { ZmqConnection::join(); }
 
-Connection::Connection(std::vector<Address> servers, Client client)
+  void post(Command command) override;
+  std::optional<ClientEvent> next(Duration patience) override;
+  void join() override {
+    if (thread_.joinable()) thread_.join();
+  }
+
+ private:
+  void run(const std::vector<Address>& servers, Client& client);
+  std::vector<Command> take_commands();
+  void deliver(std::vector<ClientEvent> events);
+
+  Doorbell doorbell_;
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::vector<Command> commands_;
+  std::deque<ClientEvent> events_;
+  std::thread thread_;
+};
+
+ZmqConnection::ZmqConnection(std::vector<Address> servers, Client client)
     : thread_([this, servers = std::move(servers), client = std::move(client)]() mutable {
         pthread_setname_np(pthread_self(), "shardstep-link");
         try {
@@ -48,7 +76,7 @@ Connection::Connection(std::vector<Address> servers, Client client)
         }
       }) {}
 
-void Connection::run(const std::vector<Address>& servers, Client& client) {
+void ZmqConnection::run(const std::vector<Address>& servers, Client& client) {
   zmq::context_t context(1, static_cast<int>(3 * (limits::kServers + 1)));
   std::deque<Link> links;
   std::vector<zmq::pollitem_t> items;
@@ -80,7 +108,7 @@ void Connection::run(const std::vector<Address>& servers, Client& client) {
   }
 }
 
-void Connection::post(Command command) {
+void ZmqConnection::post(Command command) {
   {
     const std::lock_guard lock(mutex_);
     commands_.push_back(std::move(command));
@@ -89,13 +117,13 @@ void Connection::post(Command command) {
   doorbell_.ring();
 }
 
-std::vector<Connection::Command> Connection::take_commands() {
+std::vector<Connection::Command> ZmqConnection::take_commands() {
   doorbell_.clear();
   const std::lock_guard lock(mutex_);
   return std::exchange(commands_, {});
 }
 
-void Connection::deliver(std::vector<ClientEvent> events) {
+void ZmqConnection::deliver(std::vector<ClientEvent> events) {
   if (events.empty()) return;
   {
     const std::lock_guard lock(mutex_);
@@ -104,12 +132,30 @@ void Connection::deliver(std::vector<ClientEvent> events) {
   arrived_.notify_one();
 }
 
-std::optional<ClientEvent> Connection::next(Duration patience) {
+std::optional<ClientEvent> ZmqConnection::next(Duration patience) {
   std::unique_lock lock(mutex_);
   if (!arrived_.wait_for(lock, patience, [this] { return !events_.empty(); })) return std::nullopt;
   ClientEvent event = std::move(events_.front());
   events_.pop_front();
   return event;
+}
+
+class ZmqNetwork final : public Network {
+ public:
+  std::unique_ptr<Connection> connect(const std::vector<Address>& servers, Client client) override {
+    return std::make_unique<ZmqConnection>(servers, std::move(client));
+  }
+  Time now() override { return Clock::now(); }
+  void sleep(Duration duration) override { std::this_thread::sleep_for(duration); }
+  uint64_t random() override { return random_id(); }
+};
+
+}  // namespace
+
+Network& zmq_network() {
+  // Never destroyed, since an optimizer may outlive static objects.
+  static auto* network = new ZmqNetwork();
+  return *network;
 }
 
 void say(const std::string& text) {

@@ -1,0 +1,155 @@
+#include "tests/sim/disk.h"
+
+#include <set>
+
+#include <rocksdb/file_system.h>
+
+namespace shardstep::sim {
+
+using rocksdb::IOStatus;
+using Debug = rocksdb::IODebugContext*;
+using Io = const rocksdb::IOOptions&;
+using Path = const std::string&;
+
+class Disk::Files : public rocksdb::FileSystemWrapper {
+ public:
+  struct File {
+    std::string bytes;
+    size_t synced = 0;
+  };
+  using Names = std::map<std::string, std::shared_ptr<File>>;
+
+  explicit Files(bool lies) : FileSystemWrapper(FileSystem::Default()), lies_(lies) {}
+  const char* Name() const override { return "SimulatedDisk"; }
+
+  IOStatus NewWritableFile(Path path, const rocksdb::FileOptions&,
+                           std::unique_ptr<rocksdb::FSWritableFile>* out, Debug) override {
+    return change(
+        [&] { *out = std::make_unique<Writer>(*this, names[path] = std::make_shared<File>()); });
+  }
+  IOStatus NewRandomAccessFile(Path path, const rocksdb::FileOptions&,
+                               std::unique_ptr<rocksdb::FSRandomAccessFile>* out, Debug) override {
+    if (!names.contains(path)) return IOStatus::PathNotFound(path);
+    *out = std::make_unique<Reader>(names[path]);
+    return IOStatus::OK();
+  }
+  IOStatus NewDirectory(Path path, Io, std::unique_ptr<rocksdb::FSDirectory>* out, Debug) override {
+    *out = std::make_unique<Folder>(*this, path + "/");
+    return IOStatus::OK();
+  }
+  IOStatus GetChildren(Path path, Io, std::vector<std::string>* out, Debug) override {
+    out->clear();
+    for (const auto& [name, file] : names) {
+      if (name.starts_with(path + "/")) out->push_back(name.substr(path.size() + 1));
+    }
+    return IOStatus::OK();
+  }
+  IOStatus GetFileSize(Path path, Io, uint64_t* size, Debug) override {
+    if (!names.contains(path)) return IOStatus::PathNotFound(path);
+    *size = names[path]->bytes.size();
+    return IOStatus::OK();
+  }
+  // Folders always exist. tests/storage covers losing them.
+  IOStatus FileExists(Path, Io, Debug) override { return IOStatus::OK(); }
+  IOStatus CreateDirIfMissing(Path, Io, Debug) override { return IOStatus::OK(); }
+  IOStatus DeleteDir(Path, Io, Debug) override { return IOStatus::OK(); }
+  IOStatus DeleteFile(Path path, Io, Debug) override {
+    return change([&] { names.erase(path); });
+  }
+  IOStatus RenameFile(Path from, Path to, Io, Debug) override {
+    return change([&] { names[to] = names.extract(from).mapped(); });
+  }
+
+  Names names;
+  Names synced_names;
+  uint64_t changes_left = UINT64_MAX;
+  bool full = false;
+
+ private:
+  struct Writer : rocksdb::FSWritableFile {
+    Writer(Files& owner, std::shared_ptr<File> own) : files(owner), file(std::move(own)) {}
+    IOStatus Append(const rocksdb::Slice& data, Io, Debug) override {
+      if (files.full) return IOStatus::NoSpace("No space left on device");
+      return files.change([&] { file->bytes += data.ToStringView(); });
+    }
+    IOStatus Append(const rocksdb::Slice& data, Io io, const rocksdb::DataVerificationInfo&,
+                    Debug debug) override {
+      return Append(data, io, debug);
+    }
+    IOStatus Sync(Io, Debug) override {
+      return files.change([&] { file->synced = files.lies_ ? 0 : file->bytes.size(); });
+    }
+    IOStatus Flush(Io, Debug) override { return IOStatus::OK(); }
+    IOStatus Close(Io, Debug) override { return IOStatus::OK(); }
+    uint64_t GetFileSize(Io, Debug) override { return file->bytes.size(); }
+    Files& files;
+    std::shared_ptr<File> file;
+  };
+
+  struct Reader : rocksdb::FSRandomAccessFile {
+    explicit Reader(std::shared_ptr<File> own) : file(std::move(own)) {}
+    IOStatus Read(uint64_t offset, size_t size, Io, rocksdb::Slice* out, char* scratch,
+                  Debug) const override {
+      *out = {scratch,
+              file->bytes.copy(scratch, size, std::min<size_t>(offset, file->bytes.size()))};
+      return IOStatus::OK();
+    }
+    std::shared_ptr<File> file;
+  };
+
+  struct Folder : rocksdb::FSDirectory {
+    Folder(Files& owner, std::string path) : files(owner), prefix(std::move(path)) {}
+    IOStatus Fsync(Io, Debug) override {
+      return files.change([&] {
+        const auto is_here = [&](const auto& entry) {
+          return entry.first.starts_with(prefix) &&
+                 entry.first.find('/', prefix.size()) == std::string::npos;
+        };
+        if (files.lies_) return;
+        std::erase_if(files.synced_names, is_here);
+        std::copy_if(files.names.begin(), files.names.end(),
+                     std::inserter(files.synced_names, files.synced_names.end()), is_here);
+      });
+    }
+    IOStatus Close(Io, Debug) override { return IOStatus::OK(); }
+    Files& files;
+    std::string prefix;
+  };
+
+  IOStatus change(const std::function<void()>& make) {
+    if (changes_left == 0) return IOStatus::IOError("the power is off");
+    --changes_left;
+    make();
+    return IOStatus::OK();
+  }
+
+  bool lies_;
+};
+
+Disk::Disk(bool lies)
+    : files_(std::make_shared<Files>(lies)), env_(rocksdb::NewCompositeEnv(files_)) {}
+
+Disk::~Disk() = default;
+
+void Disk::cut_power_after(uint64_t changes) { files_->changes_left = changes; }
+
+void Disk::set_full(bool full) { files_->full = full; }
+
+void Disk::crash(const std::function<bool()>& survives) {
+  std::set<std::string> paths;
+  for (const Files::Names* names : {&files_->names, &files_->synced_names}) {
+    for (const auto& [path, file] : *names) paths.insert(path);
+  }
+  Files::Names left;
+  for (const std::string& path : paths) {
+    const auto file = (survives() ? files_->names : files_->synced_names)[path];
+    if (!file) continue;
+    if (!survives()) file->bytes.resize(file->synced);
+    file->synced = file->bytes.size();
+    left[path] = file;
+  }
+  files_->names = files_->synced_names = left;
+  files_->changes_left = UINT64_MAX;
+}
+
+}  // namespace shardstep::sim

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+
+#include <rocksdb/env.h>
+
+namespace shardstep::sim {
+
+/// A server's files, in memory. A file's bytes are safe once it is synced, and its name once its
+/// folder is.
+class Disk {
+ public:
+  /// With `lies`, syncs do nothing.
+  explicit Disk(bool lies);
+  ~Disk();
+
+  rocksdb::Env* env() const { return env_.get(); }
+  /// After that many more changes, no further one reaches the disk, and each fails.
+  void cut_power_after(uint64_t changes);
+  void set_full(bool full);
+  /// Keeps what was synced, and of the rest what `survives` says. The power is back afterwards.
+  void crash(const std::function<bool()>& survives);
+
+ private:
+  class Files;
+  std::shared_ptr<Files> files_;
+  std::unique_ptr<rocksdb::Env> env_;
+};
+
+}  // namespace shardstep::sim

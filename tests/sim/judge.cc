@@ -1,0 +1,107 @@
+#include "tests/sim/judge.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+namespace shardstep::sim {
+namespace {
+
+std::optional<int64_t> number_after(const std::string& text, std::string_view phrase) {
+  const size_t place = text.find(phrase);
+  if (place == std::string::npos) return std::nullopt;
+  return std::stoll(text.substr(place + phrase.size()));
+}
+
+}  // namespace
+
+Judge::Judge(const Plan& plan) : plan_(plan), expected_{0} {
+  for (int64_t step = 0; step < plan.steps; ++step) {
+    float next = expected_.back();
+    for (uint32_t slot = 0; slot < plan.slots; ++slot)
+      next += increment(step, static_cast<int>(slot), expected_.back());
+    expected_.push_back(next);
+  }
+}
+
+float Judge::increment(int64_t step, int slot, float weight) {
+  return static_cast<float>(1 + mix_bits(step * 1000 + slot) % 50 +
+                            static_cast<uint64_t>(std::abs(weight)) % 7);
+}
+
+size_t Judge::next_push() {
+  require(pushes_ < kElements, "the job does not get on, however much its workers push");
+  return pushes_++ % kElements;
+}
+
+void Judge::require(bool condition, const std::string& complaint) {
+  if (!condition && violation_.empty()) violation_ = complaint;
+}
+
+bool Judge::is_sound(int64_t step, std::span<const float> weights) const {
+  if (plan_.mode == Mode::Async) {
+    return std::all_of(weights.begin(), weights.end(),
+                       [](float count) { return count == 0 || count == 1; });
+  }
+  return step <= plan_.steps &&
+         std::count(weights.begin(), weights.end(), expected_[step]) == std::ssize(weights);
+}
+
+void Judge::check_read(int64_t step, std::span<const float> weights, const char* what) {
+  if (!is_sound(step, weights))
+    require(false, fmt::format("a worker has wrong {} at step {}", what, step));
+}
+
+void Judge::check_shards(const Node& node) {
+  node.inspect([&](Epoch epoch, const Share& share, const Contents& contents) {
+    for (size_t index = 0; index < contents.values.size(); ++index) {
+      const Bytes& block = contents.values[index].weights;
+      const Chunk& chunk = share.chunk(index);
+      if (block.empty() || chunk.is_buffer) continue;
+      const uint64_t step = contents.index.steps[chunk.segments[0].tensor];
+      auto& [sound_block, sound_step] = checked_[{epoch, share.chunk_ids()[index]}];
+      if (block.data() == sound_block.data() && step == sound_step) continue;
+      if (!is_sound(static_cast<int64_t>(step), {block.at<float>(), kElements})) {
+        require(false, fmt::format("shard {} has lost, doubled or made up a gradient by step {}",
+                                   share.shard, step));
+      }
+      sound_block = block;
+      sound_step = step;
+    }
+  });
+}
+
+void Judge::check_applied(const Node& node, Epoch epoch, size_t push) {
+  node.inspect([&](Epoch its_epoch, const Share& share, const Contents& contents) {
+    for (size_t index = 0; its_epoch == epoch && index < contents.values.size(); ++index) {
+      if (share.chunk(index).is_buffer || contents.values[index].weights.at<float>()[push] == 1)
+        continue;
+      require(false, fmt::format("shard {} has answered for push {} and not applied it once",
+                                 share.shard, push));
+    }
+  });
+}
+
+void Judge::check_has(const std::set<size_t>& pushes, std::span<const float> weights) {
+  for (const size_t push : pushes) {
+    if (push < weights.size() && weights[push] != 1)
+      require(false, fmt::format("push {} was durable, and is gone", push));
+  }
+}
+
+void Judge::on_server_note(const Effects::Note& note) {
+  const std::string& text = note.text;
+  const auto has = [&](const char* phrase) { return text.find(phrase) != std::string::npos; };
+  require(!has("protocol error") && !has("damaged"), "a server says: " + text);
+  failed_first_save_ = failed_first_save_ || (durable_step_ < 0 && has("No space left"));
+  if (const auto step = number_after(text, "checkpoint of step "); step && has("is durable")) {
+    durable_step_ = *step;
+  }
+  if (const auto step =
+          has(": started") ? std::optional<int64_t>(-1) : number_after(text, "resumed at step ")) {
+    require(*step >= durable_step_,
+            fmt::format("step {} was durable, and then: {}", durable_step_, text));
+  }
+}
+
+}  // namespace shardstep::sim

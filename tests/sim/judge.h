@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "server/node.h"
+#include "tests/sim/plan.h"
+
+namespace shardstep::sim {
+
+/// Knows what the weights must be. Training is SGD on whole numbers, so sums are exact.
+///
+/// In a synchronous job every element has one value, and a slot's gradient depends on it. So a
+/// gradient that is lost, doubled or computed from other weights shows in every later step.
+/// In an asynchronous job push number n adds 1 to element n of every tensor.
+class Judge {
+ public:
+  static constexpr size_t kElements = 1024;
+
+  explicit Judge(const Plan& plan);
+
+  /// What a slot adds, having read `weight`.
+  static float increment(int64_t step, int slot, float weight);
+  /// The number of a new asynchronous push.
+  size_t next_push();
+
+  // Each of these does nothing if all is well. The first violation is kept.
+  void check_read(int64_t step, std::span<const float> weights, const char* what);
+  void check_shards(const Node& node);
+  /// A shard has said that it has applied the push.
+  void check_applied(const Node& node, Epoch epoch, size_t push);
+  void on_server_note(const Effects::Note& note);
+  void require(bool condition, const std::string& complaint);
+
+  /// These pushes are in a checkpoint that a worker has been told is durable.
+  void set_durable(const std::vector<size_t>& pushes) {
+    durable_pushes_.insert(pushes.begin(), pushes.end());
+  }
+  const std::set<size_t>& durable_pushes() const { return durable_pushes_; }
+  void check_has(const std::set<size_t>& pushes, std::span<const float> weights);
+
+  /// Whether a checkpoint has failed before there was any, so that a rollback may find none.
+  bool may_have_no_checkpoint() const { return failed_first_save_; }
+  const std::string& violation() const { return violation_; }
+
+ private:
+  bool is_sound(int64_t step, std::span<const float> weights) const;
+
+  const Plan& plan_;
+  /// By step.
+  std::vector<float> expected_;
+  size_t pushes_ = 0;
+  std::set<size_t> durable_pushes_;
+  int64_t durable_step_ = -1;
+  bool failed_first_save_ = false;
+  /// The blocks last found sound. Holding them keeps their addresses from being used again.
+  std::map<std::pair<Epoch, uint32_t>, std::pair<Bytes, uint64_t>> checked_;
+  std::string violation_;
+};
+
+}  // namespace shardstep::sim

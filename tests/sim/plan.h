@@ -1,0 +1,55 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "common/manifest.h"
+
+namespace shardstep::sim {
+
+/// Each is planted where the messages or the disk can make a sound server act as one with that bug.
+enum class Bug {
+  kNone,
+  /// Messages of an earlier epoch are given the present one.
+  kNoEpochCheck,
+  /// A worker that comes back is a stranger to the shards, so a push that it sends again is new.
+  kNoDuplicateCheck,
+  /// No decision tells the shards to keep the restore point.
+  kEarlyRetirement,
+  /// Syncs do nothing.
+  kReplyBeforeSync,
+};
+
+constexpr std::chrono::seconds kTimeout(2);
+
+/// What one simulation trains, and how hard it is made.
+struct Plan {
+  uint64_t seed = 0;
+  Bug bug = Bug::kNone;
+  /// Prints what happens.
+  bool verbose = false;
+
+  Mode mode = Mode::Sync;
+  uint32_t servers = 1;
+  uint32_t workers = 1;
+  /// A power of two, so that an average is exact.
+  uint32_t slots = 1;
+  /// Each is a chunk.
+  uint32_t tensors = 1;
+  int64_t steps = 1;
+  int64_t checkpoint_every = 0;
+  std::optional<int> max_staleness;
+  bool has_table = false;
+  bool clips = false;
+  uint32_t faults = 0;
+};
+
+/// A promise has been broken.
+struct Violation : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace shardstep::sim

@@ -1,0 +1,198 @@
+#include "tests/sim/script.h"
+
+#include <numeric>
+
+#include <fmt/format.h>
+
+#include "worker/core/replica.h"
+#include "worker/core/table_settings.h"
+
+namespace shardstep::sim {
+namespace {
+
+constexpr std::chrono::milliseconds kLongestCompute(5);
+
+std::span<float> floats(const TensorView& view) {
+  return {static_cast<float*>(view.data), view.elements};
+}
+
+/// Some parameters, a buffer that counts the steps, and perhaps a table.
+class ToyModel final : public Model {
+ public:
+  explicit ToyModel(const Plan& plan) {
+    for (uint32_t i = 0; i <= plan.tensors; ++i) {
+      const bool is_buffer = i == plan.tensors;
+      const int64_t size = is_buffer ? 1 : Judge::kElements;
+      manifest.push_back({.name = std::to_string(i),
+                          .shape = {size},
+                          .kind = is_buffer ? TensorKind::Buffer : TensorKind::Parameter});
+      tensors.push_back(make_host_tensor(DType::Float32, size));
+    }
+    if (plan.has_table) manifest.push_back(describe_table("table", 1, "sgd", 0, 0));
+    grads.resize(manifest.size());
+  }
+
+  std::vector<TensorView> values() override { return tensors; }
+  std::vector<TensorView> gradients() override { return grads; }
+  Groups groups() override {
+    Groups all{.settings = {settings}, .of_tensor = std::vector<int32_t>(manifest.size())};
+    all.of_tensor[tensors.size() - 1] = -1;
+    return all;
+  }
+  void set_group(size_t, const Hyperparameters& given) override { settings = given; }
+  void mark_written(std::span<const uint32_t>) override {}
+  void begin_slot(uint64_t) override {}
+  // The script gives no cause for these.
+  TensorView create_gradient(uint32_t) override { throw Violation("a gradient was created"); }
+  void scale_gradients(double) override { throw Violation("gradients were scaled"); }
+  RowGradient sparse_gradient(uint32_t) override {
+    throw Violation("a sparse gradient was asked for");
+  }
+  void write_rows(const RowBlock&) override { throw Violation("sparse rows were written"); }
+
+  std::vector<TensorSpec> manifest;
+  std::vector<TensorView> tensors;
+  std::vector<TensorView> grads;
+  Hyperparameters settings{.lr = 1};
+};
+
+Options options_for(const Plan& plan, uint32_t rank) {
+  std::string servers;
+  for (uint32_t i = 1; i <= plan.servers; ++i) servers += fmt::format("server:{},", i);
+  return {.servers = servers,
+          .job = "job",
+          .rank = rank,
+          .world_size = plan.workers,
+          .timeout = seconds(kTimeout),
+          .chunk_bytes = limits::kMinChunkBytes,
+          .resume = "allow",
+          .checkpoint_every = plan.checkpoint_every,
+          .checkpoint_keep = 1 + plan.seed % 2,
+          .mode = plan.mode == Mode::Async ? "async" : "sync",
+          .max_staleness = plan.max_staleness,
+          .slots = plan.mode == Mode::Elastic ? std::optional<int>(plan.slots) : std::nullopt};
+}
+
+class Script {
+ public:
+  Script(const Plan& plan, uint32_t rank, Network& network, Judge& judge,
+         const std::function<uint64_t()>& connections)
+      : plan_(plan),
+        network_(network),
+        judge_(judge),
+        connections_(connections),
+        model_(plan),
+        job_(options_for(plan, rank), model_.manifest, OptimizerKind::SGD, model_, network) {
+    if (job_.is_new()) job_.write_state(OptimizerState(model_.manifest.size()));
+  }
+
+  void run() {
+    if (plan_.mode == Mode::Async) return push_freely();
+    if (plan_.mode == Mode::Elastic) {
+      for (const Slot& slot : job_.slots(plan_.steps)) compute(slot.step, slot.slot);
+    }
+    while (job_.step() < plan_.steps) compute(job_.step(), job_.rank());
+    job_.close();
+    check_weights(plan_.steps);
+  }
+
+ private:
+  uint32_t table() const { return plan_.tensors + 1; }
+  float& counter() { return floats(model_.tensors.back())[0]; }
+
+  void check_weights(int64_t step) {
+    for (uint32_t i = 0; i < plan_.tensors; ++i)
+      judge_.check_read(step, floats(model_.tensors[i]), "weights");
+    if (plan_.mode != Mode::Async && counter() != static_cast<float>(step)) {
+      judge_.require(false, fmt::format("a worker has a wrong buffer at step {}", step));
+    }
+  }
+
+  /// Takes a step with this gradient for every tensor, and `row_gradient` for each of `ids`.
+  void backward_and_step(const std::function<void(std::span<float>)>& fill,
+                         const std::vector<int64_t>& ids, float row_gradient) {
+    job_.forget_gradients();
+    for (uint32_t i = plan_.tensors; i-- > 0;) {
+      model_.grads[i] = make_host_tensor(DType::Float32, Judge::kElements);
+      fill(floats(model_.grads[i]));
+      job_.on_gradient(i, model_.grads[i]);
+      if (i < 2) network_.sleep(Duration(network_.random() % Duration(kLongestCompute).count()));
+    }
+    if (plan_.has_table) {
+      RowGradient rows{make_host_tensor(DType::Int64, ids.size()),
+                       make_host_tensor(DType::Float32, ids.size())};
+      std::copy(ids.begin(), ids.end(), static_cast<int64_t*>(rows.ids.data));
+      std::fill_n(floats(rows.values).begin(), ids.size(), row_gradient);
+      job_.on_row_gradient(table(), rows);
+    }
+    if (plan_.clips) job_.clip(1e30);
+    job_.take_step(std::nullopt);
+  }
+
+  void compute(int64_t step, int slot) {
+    check_weights(step);
+    const std::vector<int64_t> ids = {INT64_MIN, -1, 0, 7};
+    float increment = Judge::increment(step, slot, floats(model_.tensors[0])[0]);
+    if (plan_.has_table) {
+      std::vector<float> rows(ids.size());
+      job_.read_rows(table(), ids, rows.data());
+      // A slot whose lease is over may read a later step's rows, and must then count for nothing.
+      for (const float row : rows) increment += row - floats(model_.tensors[0])[0];
+    }
+    ++counter();
+    const float gradient = -increment * static_cast<float>(plan_.slots);
+    backward_and_step([&](std::span<float> all) { std::fill(all.begin(), all.end(), gradient); },
+                      ids, gradient);
+  }
+
+  void push_freely() {
+    // This worker's, since it last joined.
+    std::vector<size_t> applied;
+    for (uint64_t connection = connections_(); job_.step() < plan_.steps;) {
+      check_weights(0);
+      const size_t push = judge_.next_push();
+      model_.settings.eps = static_cast<double>(push);  // SGD ignores it, and the wire shows it.
+      backward_and_step([&](std::span<float> all) { all[push] = -1; }, {static_cast<int64_t>(push)},
+                        -1);
+      if (!job_.skipped()) applied.push_back(push);
+      if (std::exchange(connection, connections_()) != connections_()) applied.clear();
+      if (network_.random() % 8 != 0) continue;
+      job_.checkpoint();
+      if (connection == connections_()) judge_.set_durable(applied);
+    }
+    for (const auto& [staleness, count] : job_.staleness()) {
+      judge_.require(staleness <= plan_.max_staleness.value_or(INT32_MAX),
+                     "the staleness bound was passed");
+    }
+    const std::set<size_t> durable = judge_.durable_pushes();
+    job_.join();
+    check_weights(0);
+    for (uint32_t i = 0; i < plan_.tensors; ++i)
+      judge_.check_has(durable, floats(model_.tensors[i]));
+    if (plan_.has_table) {
+      std::vector<int64_t> ids(128);
+      std::iota(ids.begin(), ids.end(), 0);
+      std::vector<float> rows(ids.size());
+      job_.read_rows(table(), ids, rows.data());
+      judge_.check_read(0, rows, "rows");
+      judge_.check_has(durable, rows);
+    }
+    job_.close();
+  }
+
+  const Plan& plan_;
+  Network& network_;
+  Judge& judge_;
+  const std::function<uint64_t()>& connections_;
+  ToyModel model_;
+  Replica job_;
+};
+
+}  // namespace
+
+void run_script(const Plan& plan, uint32_t rank, Network& network, Judge& judge,
+                const std::function<uint64_t()>& connections) {
+  Script(plan, rank, network, judge, connections).run();
+}
+
+}  // namespace shardstep::sim

@@ -1,0 +1,149 @@
+#include "tests/sim/server.h"
+
+#include <fmt/format.h>
+
+namespace shardstep::sim {
+
+using namespace std::chrono_literals;
+
+void Surroundings::trace(const std::string& who, const std::string& what) const {
+  if (plan.verbose)
+    fmt::print(stderr, "{:.6f} {}: {}\n", seconds(timeline.now() - Time() - 1h), who, what);
+}
+
+Server::Server(const Surroundings& around, uint32_t index)
+    : around_(around), index_(index), disk_(around.plan.bug == Bug::kReplyBeforeSync) {
+  start();
+}
+
+void Server::start() {
+  process_ = std::make_shared<Process>(
+      Node::Options{.server_id = index_ + 1, .first_epoch = around_.timeline.bits() | 1U},
+      Host{.data_dir = "/dev/null/simulated", .env = disk_.env(), .wall_clock = [] { return 0; }});
+}
+
+void Server::stop(Duration downtime) {
+  for (const auto& [peer, socket] : process_->sockets) around_.wires.close(*socket);
+  process_.reset();
+  around_.timeline.after(downtime, [this] { start(); });
+}
+
+void Server::crash(Duration downtime) {
+  if (!process_) return;
+  for (auto& [lane, errands] : process_->lanes) {
+    disk_.cut_power_after(around_.timeline.below(8));
+    if (!errands.empty()) errands.front().run();
+  }
+  stop(downtime);
+  disk_.crash([&] { return around_.timeline.one_in(2); });
+}
+
+void Server::terminate(Duration downtime) {
+  schedule(around_.timeline.now(), [this, downtime](Process& process) {
+    process.restart_after = downtime;
+    process.node.shut_down(around_.timeline.now());
+    schedule(around_.timeline.now() + 24s, [this, downtime](Process&) { stop(downtime); });
+  });
+}
+
+void Server::fill_disk(Duration duration) {
+  disk_.set_full(true);
+  around_.timeline.after(duration, [this] { disk_.set_full(false); });
+}
+
+bool Server::accept(const std::shared_ptr<Socket>& caller) {
+  if (process_) around_.wires.join(caller, make_socket(next_peer_++));
+  return process_ != nullptr;
+}
+
+std::shared_ptr<Socket> Server::make_socket(Peer peer) {
+  const auto receive = [this, peer](std::optional<Message> message) {
+    if (message) {
+      if (const auto* apply = message->as<msg::Apply>()) {
+        process_->pushes[peer] = static_cast<size_t>(apply->commit->groups[0].eps);
+      }
+      if (message->as<msg::Fetch>() != nullptr || message->as<msg::Lookup>() != nullptr)
+        process_->pushes.erase(peer);
+      process_->node.on_message(peer, std::move(*message), around_.timeline.now());
+    } else {
+      process_->sockets.erase(peer);
+      process_->node.on_disconnect(peer);
+    }
+    apply_effects();
+  };
+  return process_->sockets[peer] = std::make_shared<Socket>(Socket{machine_, receive});
+}
+
+void Server::schedule(Time when, std::function<void(Process&)> work) {
+  around_.timeline.at(when, [this, alive = std::weak_ptr(process_), work = std::move(work)] {
+    const auto process = alive.lock();
+    if (!process || process != process_) return;
+    if (machine_->paused_until > around_.timeline.now())
+      return schedule(machine_->paused_until, work);
+    work(*process);
+    if (process_) apply_effects();
+  });
+}
+
+void Server::run_errand(Process& process, const std::string& lane) {
+  std::deque<Errand>& errands = process.lanes[lane];
+  Errand errand = std::move(errands.front());
+  errands.pop_front();
+  errand.run();
+  process.node.on_errand_done(errand, around_.timeline.now());
+}
+
+void Server::apply_effects() {
+  Process& process = *process_;
+  Timeline& timeline = around_.timeline;
+  around_.judge.check_shards(process.node);
+  Effects effects = process.node.take_effects();
+  for (const Effects::Note& note : effects.notes) {
+    around_.trace(fmt::format("server {}", index_), note.text);
+    around_.judge.on_server_note(note);
+  }
+  for (const Effects::Dial& dial : effects.dials) {
+    if (around_.servers.front().accept(make_socket(dial.peer))) continue;
+    schedule(timeline.now(), [peer = dial.peer](Process& own) { own.node.on_disconnect(peer); });
+  }
+  for (Effects::Send& send : effects.sends) {
+    watch(send.peer, send.message);
+    const auto socket = process.sockets.find(send.peer);
+    if (socket != process.sockets.end()) around_.wires.send(*socket->second, send.message);
+  }
+  for (const Peer peer : effects.hangups) {
+    if (const auto socket = process.sockets.extract(peer)) around_.wires.close(*socket.mapped());
+  }
+  for (ChunkTask& task : effects.tasks) {
+    schedule(timeline.now() + timeline.up_to(300us),
+             [task = std::move(task)](Process& own) mutable {
+               task.run();
+               own.node.on_task_done(std::move(task));
+             });
+  }
+  for (Errand& errand : effects.errands) {
+    const std::string lane = errand.lane;
+    process.lanes[lane].push_back(std::move(errand));
+    schedule(timeline.now() + timeline.up_to(lane.starts_with("rows") ? 1ms : 8ms),
+             [this, lane](Process& own) { run_errand(own, lane); });
+  }
+
+  if (process.restart_after && process.node.idle()) return stop(*process.restart_after);
+  const auto tick = process.node.next_tick();
+  if (!tick || (process.tick && *process.tick <= *tick)) return;
+  process.tick = tick;
+  schedule(*tick, [this, tick](Process& own) {
+    if (own.tick != tick) return;
+    own.tick.reset();
+    own.node.on_tick(around_.timeline.now());
+  });
+}
+
+void Server::watch(Peer peer, Message& message) {
+  if (message.as<msg::Done>() == nullptr) return;
+  if (const auto push = process_->pushes.extract(peer)) {
+    around_.judge.check_applied(process_->node, message.epoch(), push.mapped());
+  }
+}
+
+}  // namespace shardstep::sim

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+
+#include "server/node.h"
+#include "tests/sim/disk.h"
+#include "tests/sim/judge.h"
+#include "tests/sim/wires.h"
+
+namespace shardstep::sim {
+
+class Server;
+
+/// What every simulated process has around it.
+struct Surroundings {
+  const Plan& plan;
+  Timeline& timeline;
+  Wires& wires;
+  Judge& judge;
+  std::deque<Server>& servers;
+
+  void trace(const std::string& who, const std::string& what) const;
+};
+
+/// Stands in for shardstep-server's Daemon: a real Node, on simulated wires, threads and disk.
+class Server {
+ public:
+  Server(const Surroundings& around, uint32_t index);
+
+  Machine& machine() { return *machine_; }
+  /// Connects `caller`, unless the server is down.
+  bool accept(const std::shared_ptr<Socket>& caller);
+
+  // It is started again `downtime` after each of these has ended it.
+  void crash(Duration downtime);
+  void terminate(Duration downtime);
+  void fill_disk(Duration duration);
+
+ private:
+  /// All that a crash loses.
+  struct Process {
+    Process(const Node::Options& options, Host host) : node(options, std::move(host)) {}
+
+    Node node;
+    std::map<Peer, std::shared_ptr<Socket>> sockets;
+    std::map<std::string, std::deque<Errand>> lanes;
+    /// The push that each peer is waiting to hear of.
+    std::map<Peer, size_t> pushes;
+    std::optional<Time> tick;
+    std::optional<Duration> restart_after;
+  };
+
+  void start();
+  void stop(Duration downtime);
+  /// Runs `work` then, unless the process has ended, and carries out what the Node asks.
+  void schedule(Time when, std::function<void(Process&)> work);
+  void apply_effects();
+  std::shared_ptr<Socket> make_socket(Peer peer);
+  void run_errand(Process& process, const std::string& lane);
+  void watch(Peer peer, Message& message);
+
+  Surroundings around_;
+  uint32_t index_;
+  std::shared_ptr<Machine> machine_ = std::make_shared<Machine>();
+  Disk disk_;
+  std::shared_ptr<Process> process_;
+  Peer next_peer_ = 1;
+};
+
+}  // namespace shardstep::sim

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "common/message.h"
+#include "tests/sim/plan.h"
+#include "tests/sim/timeline.h"
+
+namespace shardstep::sim {
+
+/// What can befall a process as a whole.
+struct Machine {
+  Time paused_until;
+  Time cut_off_until;
+};
+
+/// One end of a connection. Like TCP it keeps order, and loses messages only by breaking.
+struct Socket {
+  /// A message, encoded. One without a header stands for the end of the connection.
+  struct Packet {
+    Bytes header;
+    Bytes payload;
+  };
+
+  std::shared_ptr<Machine> machine;
+  /// Null once this end is closed.
+  std::function<void(std::optional<Message>)> receive;
+  std::weak_ptr<Socket> other;
+  std::deque<Packet> incoming;
+  Time last_arrival;
+  bool broken = false;
+};
+
+/// The network. Besides delaying and repeating messages, it makes every stale one do harm unless it
+/// is ignored: a push under an old attempt, or from an old epoch, has a ruined payload.
+class Wires {
+ public:
+  Wires(Timeline& timeline, const Plan& plan) : timeline_(timeline), plan_(plan) {}
+
+  void join(const std::shared_ptr<Socket>& a, const std::shared_ptr<Socket>& b);
+  void send(Socket& from, const Message& message);
+  /// What it has sent still arrives.
+  void close(Socket& end);
+  /// Breaks one connection, and loses some of what is on its way.
+  void break_one();
+
+  /// Not counting heartbeats.
+  uint64_t messages() const { return messages_; }
+
+ private:
+  void queue(const std::shared_ptr<Socket>& to, Socket::Packet packet);
+  void deliver(const std::shared_ptr<Socket>& to);
+  void plant_bug(Message& message);
+  void spoil_if_stale(Message& message);
+  void send_ghost(const std::shared_ptr<Socket>& to, Message& live);
+
+  Timeline& timeline_;
+  const Plan& plan_;
+  std::vector<std::weak_ptr<Socket>> sockets_;
+  /// By epoch, round and slot.
+  std::map<std::tuple<Epoch, uint64_t, uint32_t>, uint32_t> newest_attempts_;
+  std::vector<Epoch> epochs_;
+  uint64_t messages_ = 0;
+};
+
+}  // namespace shardstep::sim

@@ -1,0 +1,145 @@
+#include "tests/sim/world.h"
+
+#include <fmt/format.h>
+
+#include "tests/sim/worker.h"
+
+namespace shardstep::sim {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Far longer than any recovery takes.
+constexpr Duration kTimeToFinish = 120s;
+
+/// Starts the processes, restarts those that fail, and brings the faults.
+class World {
+ public:
+  explicit World(const Plan& plan)
+      : plan_(plan),
+        timeline_(plan.seed),
+        wires_(timeline_, plan),
+        judge_(plan),
+        ranks_(plan.workers) {
+    for (uint32_t i = 0; i < plan.servers; ++i) servers_.emplace_back(around_, i);
+    for (uint32_t rank = 0; rank < plan.workers; ++rank) launch(rank, 10ms);
+  }
+  ~World() {
+    ranks_.clear();
+    timeline_.clear();
+  }
+
+  Outcome run() {
+    calm_since_ = timeline_.now();
+    if (plan_.faults > 0) timeline_.after(timeline_.up_to(150ms), [this] { strike(); });
+    while (finished_ < plan_.workers && judge_.violation().empty()) {
+      const bool goes_on = timeline_.run_next() && timeline_.now() - calm_since_ < kTimeToFinish;
+      if (!goes_on) judge_.require(false, "the faults are over, and training does not finish");
+      ++outcome_.events;
+    }
+    outcome_.violation = judge_.violation();
+    outcome_.messages = wires_.messages();
+    return outcome_;
+  }
+
+ private:
+  struct Rank {
+    std::unique_ptr<WorkerProcess> process;
+    bool finished = false;
+  };
+
+  void launch(uint32_t rank, Duration within) {
+    timeline_.after(timeline_.up_to(within), [this, rank] {
+      ranks_[rank].process = std::make_unique<WorkerProcess>(
+          around_, rank, [this, rank](int code) { on_exit(rank, code); });
+    });
+  }
+
+  // A fixed job needs all its ranks, so one that has finished runs again if another has not.
+  void on_exit(uint32_t rank, int code) {
+    if (code == 0) {
+      ranks_[rank].finished = true;
+      ++finished_;
+      return;
+    }
+    launch(rank, timeline_.one_in(4) ? Duration(kTimeout) * 2 : 50ms);
+    for (uint32_t other = 0; other < plan_.workers && plan_.mode == Mode::Sync; ++other) {
+      if (!std::exchange(ranks_[other].finished, false)) continue;
+      --finished_;
+      launch(other, 50ms);
+    }
+  }
+
+  void strike() {
+    const Duration duration =
+        timeline_.up_to(timeline_.one_in(2) ? Duration(100ms) : Duration(kTimeout) * 2);
+    const Time until = timeline_.now() + duration;
+    const uint64_t server_index = timeline_.below(plan_.servers);
+    const uint64_t rank = timeline_.below(plan_.workers);
+    Server& server = servers_[server_index];
+    WorkerProcess* worker = ranks_[rank].process.get();
+    const std::vector<std::pair<const char*, std::function<void()>>> faults = {
+        {"a connection breaks", [&] { wires_.break_one(); }},
+        {"a connection breaks", [&] { wires_.break_one(); }},
+        {"the server crashes", [&] { server.crash(duration); }},
+        {"the server crashes", [&] { server.crash(duration); }},
+        {"the server gets SIGTERM", [&] { server.terminate(duration); }},
+        {"the server is paused", [&] { server.machine().paused_until = until; }},
+        {"the server is cut off", [&] { server.machine().cut_off_until = until; }},
+        {"the server's disk is full", [&] { server.fill_disk(duration); }},
+        {"the worker is killed", [&] { worker->kill(); }},
+        {"the worker is killed", [&] { worker->kill(); }},
+        {"the worker is paused", [&] { worker->machine().paused_until = until; }},
+        {"the worker is cut off", [&] { worker->machine().cut_off_until = until; }},
+        {"the worker hangs", [&] { worker->hang_until(until); }}};
+    constexpr size_t kWithoutWorker = 8;
+    const auto& [what, fault] =
+        faults[timeline_.below(worker != nullptr ? faults.size() : kWithoutWorker)];
+    around_.trace("fault", fmt::format("{} (server {}, worker {}, {:.3f} s)", what, server_index,
+                                       rank, seconds(duration)));
+    fault();
+    calm_since_ = until;
+    if (++outcome_.faults == plan_.faults) return;
+    timeline_.after(timeline_.up_to(60ms) + (timeline_.one_in(2) ? duration : Duration()),
+                    [this] { strike(); });
+  }
+
+  const Plan& plan_;
+  Timeline timeline_;
+  Wires wires_;
+  Judge judge_;
+  std::deque<Server> servers_;
+  const Surroundings around_{plan_, timeline_, wires_, judge_, servers_};
+  std::vector<Rank> ranks_;
+  uint32_t finished_ = 0;
+  Time calm_since_;
+  Outcome outcome_;
+};
+
+}  // namespace
+
+Plan plan_for(uint64_t seed, Bug bug) {
+  std::mt19937_64 random(~seed);
+  const auto from_1_to = [&](uint32_t most) { return static_cast<uint32_t>(1 + random() % most); };
+  Plan plan{.seed = seed, .bug = bug, .mode = static_cast<Mode>(seed % 3), .servers = from_1_to(3)};
+  plan.slots = plan.mode == Mode::Async ? 1 : 1U << (from_1_to(3) - 1);
+  plan.workers = plan.mode == Mode::Sync ? plan.slots : from_1_to(4);
+  plan.tensors = plan.servers + from_1_to(2) - 1;
+  plan.steps = plan.mode == Mode::Async ? 16 : 8;
+  plan.checkpoint_every = from_1_to(2) == 1 ? 0 : 2 + from_1_to(3);
+  if (plan.mode == Mode::Async && from_1_to(2) == 1)
+    plan.max_staleness = static_cast<int>(from_1_to(3)) - 1;
+  plan.has_table = from_1_to(3) == 1;
+  plan.clips = from_1_to(3) == 1;
+  plan.faults = from_1_to(4);  // Five could pass for a slot that kills its workers.
+  return plan;
+}
+
+Outcome simulate(const Plan& plan) { return World(plan).run(); }
+
+std::string describe_failure(const Plan& plan, const Outcome& outcome) {
+  return fmt::format("{}\nreplay: build/bin/simulate --first {} --count 1 --bug {} --verbose",
+                     outcome.violation, plan.seed, static_cast<int>(plan.bug));
+}
+
+}  // namespace shardstep::sim

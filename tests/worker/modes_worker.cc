@@ -1,0 +1,101 @@
+// modes-worker STEPS OUT: trains a model with tables through the C++ front end, in whichever kind
+// of job the environment asks for. test_cpp_modes.py has the same model in Python.
+
+#include <iostream>
+
+#include <shardstep/distributed_optimizer.h>
+#include <shardstep/grad_scaler.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/optim/adagrad.h>
+#include <torch/utils.h>
+
+#include "worker/torch/safetensors_io.h"
+
+namespace {
+
+namespace nn = torch::nn;
+constexpr int64_t kExamples = 64;
+
+struct Net : nn::Module {
+  Net() {
+    const at::NoGradGuard no_grad;
+    for (at::Tensor& parameter : parameters()) {
+      parameter.copy_(at::arange(parameter.numel()).sin().view_as(parameter));
+    }
+  }
+
+  at::Tensor loss(const at::Tensor& ids) {
+    const at::Tensor bags = at::stack({ids * -3, ids.remainder(5) * (int64_t{1} << 60U)}, 1);
+    const at::Tensor hidden = table(ids - 30) + bag(bags) + sparse(ids.remainder(10));
+    return at::mse_loss(head(at::dropout(hidden, 0.25, true)).flatten(), ids.cos());
+  }
+
+  shardstep::Embedding table = register_module("table", shardstep::Embedding("table", 4));
+  shardstep::EmbeddingBag bag = register_module(
+      "bag", shardstep::EmbeddingBag("bag", 4, shardstep::TableOptions{.optimizer = "sparse_adam"},
+                                     "sum"));
+  nn::Embedding sparse =
+      register_module("sparse", nn::Embedding(nn::EmbeddingOptions(10, 4).sparse(true)));
+  nn::Linear head = register_module("head", nn::Linear(4, 1));
+};
+
+/// Example i is the id i.
+struct Ids {
+  static std::optional<size_t> size() { return kExamples; }
+  static at::Tensor get_batch(const std::vector<size_t>& indices) {
+    return at::tensor(std::vector<int64_t>(indices.begin(), indices.end()));
+  }
+};
+
+void train(int64_t steps, const std::string& out) {
+  Net net;
+  shardstep::DistributedOptimizer optimizer(net, torch::optim::Adagrad(net.parameters(), 0.05));
+  shardstep::Job& job = optimizer.job();
+  shardstep::GradScaler scaler(1024, 2, 0.5, 3);
+  job.register_state("scaler", scaler);
+  const auto step = [&](const at::Tensor& ids) {
+    optimizer.zero_grad();
+    scaler.scale(net.loss(ids)).backward();
+    scaler.unscale_(optimizer);
+    optimizer.clip_grad_norm_(1);
+    scaler.step(optimizer);
+    scaler.update();
+  };
+
+  if (std::getenv("SHARDSTEP_SLOTS") != nullptr) {
+    Ids dataset;
+    const auto advance = [&](bool skipped) { scaler.advance(skipped); };
+    for (const at::Tensor& ids : job.loader(dataset, 8, steps, {.advance = advance})) step(ids);
+  }
+  const auto batch = [&](int64_t number) {
+    return (at::arange(8) * (job.rank() + 2) + number).remainder(kExamples);
+  };
+  while (job.step() < steps) {
+    torch::manual_seed(job.slot_seed(job.step(), job.rank()));
+    optimizer.prefetch_rows({{net.table.get(), batch(job.step() + 1) - 30}});
+    step(batch(job.step()));
+  }
+
+  const at::NoGradGuard no_grad;
+  const at::Tensor all = at::arange(kExamples);
+  optimizer.fetch_rows({{net.table.get(), all - 30}, {net.bag.get(), all * -3}});
+  const shardstep::TensorMap results = {
+      {"table", net.table(all - 30)},
+      {"bag", net.bag(all * -3, all)},
+      {"sparse", net.sparse->weight},
+      {"head", net.head->weight},
+      {"scale", at::tensor(static_cast<float>(scaler.get_scale()))}};
+  optimizer.close();
+  if (job.rank() == 0) shardstep::save_tensors(out, results);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  if (argc == 3) train(std::stoll(argv[1]), argv[2]);
+  return argc == 3 ? 0 : 1;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << std::endl;
+  return 1;
+}
