@@ -71,3 +71,13 @@ def test_edited_weights(settings):
             worker.dense.add_(1)
         with pytest.raises(shardstep.UsageError, match='"dense" was edited'):
             worker.push()
+
+
+def test_stock_clipping(settings):
+    model = torch.nn.Linear(2, 2)
+    stock = torch.optim.SGD(model.parameters())
+    with shardstep.DistributedOptimizer(model, stock, **settings) as optimizer:
+        model(torch.ones(2)).sum().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        with pytest.raises(shardstep.UsageError, match="clip_grad_norm_"):
+            optimizer.step()
