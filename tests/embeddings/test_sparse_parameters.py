@@ -63,3 +63,25 @@ def test_a_step_moves_only_the_rows_that_it_touches(settings, mode):
             at_the_start = sum(proxy.forwarded)
             train(model, optimizer, range(10))
             assert sum(proxy.forwarded) - at_the_start < model.weight.nbytes / 20 < at_the_start
+
+
+def test_sparse_adam_beside_adam(settings):
+    torch.manual_seed(0)
+    local = nn.Sequential(nn.Embedding(30, 4, sparse=True), nn.Linear(4, 2))
+    model = copy.deepcopy(local)
+
+    def stock_pair(each):
+        return optim.SparseAdam(each[0].parameters(), 0.01), optim.Adam(each[1].parameters(), 0.01)
+
+    sparse, dense = (
+        shardstep.DistributedOptimizer(model, stock, name=type(stock).__name__, **settings)
+        for stock in stock_pair(model)
+    )
+    with sparse, dense:
+        for module, optimizers in ((local, stock_pair(local)), (model, (sparse, dense))):
+            for step in range(6):
+                module.zero_grad()
+                module(torch.tensor([step, 9, 9])).sin().sum().backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+    torch.testing.assert_close(model.state_dict(), local.state_dict(), rtol=0, atol=1e-5)

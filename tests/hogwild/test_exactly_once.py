@@ -66,10 +66,10 @@ def test_four_workers_push_exactly_once_across_cut_connections(rank_groups, sett
 
 
 def test_without_a_bound_pushes_are_stale_and_are_reported_so(rank_groups, settings):
-    # With one chunk there is one order of pushes.
-    settings |= {"chunk_bytes": 2**20, "servers": settings["servers"].split(",")[0]}
     results = rank_groups[3].run(push_all, settings, 0, True)
     staleness = check_the_outcome(settings, results)
     assert max(staleness) >= 2
     reported = sum((collections.Counter(each) for _, each in results), collections.Counter())
-    assert reported == collections.Counter(staleness)
+    # A report is of the push's stalest chunk, and the true figure is of one chunk.
+    pairs = zip(sorted(staleness), sorted(reported.elements()), strict=True)
+    assert all(true <= told <= 2 * EACH for true, told in pairs)

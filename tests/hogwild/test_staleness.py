@@ -27,7 +27,7 @@ def test_nobody_waits_for_an_idle_worker_and_its_weights_stand_still(pair, setti
     assert late == ((0, [[0], [0], [3]]), (4, [[4]] * 3), {3: 1})
 
 
-@pytest.mark.parametrize("chunk_bytes", [2**14, 2**20], ids=["chunks everywhere", "one chunk"])
+@pytest.mark.parametrize("chunk_bytes", [2**14, 2**20], ids=["small chunks", "large chunks"])
 def test_scaling_divides_the_rate_by_one_more_than_the_staleness(pair, settings, chunk_bytes):
     settings |= {"scale_by_staleness": True, "chunk_bytes": chunk_bytes}
     _, (_, after, _) = pair.run(busy_then_late, settings)
