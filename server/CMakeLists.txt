@@ -12,3 +12,5 @@ target_link_libraries(shardstep_server PUBLIC shardstep_checkpoints shardstep_ta
 
 add_executable(shardstep-server daemon.cc errand_pool.cc main.cc task_pool.cc)
 target_link_libraries(shardstep-server PRIVATE shardstep_server shardstep_program spdlog::spdlog)
+# Highway includes this file again for each target.
+set_source_files_properties(kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
