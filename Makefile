@@ -19,7 +19,7 @@ define compile
 	@cmake --build build --parallel $(JOBS)
 endef
 
-.PHONY: build demo test bench gpu-check bundle lint format clean build-tests
+.PHONY: build demo chaos test bench gpu-check bundle lint format clean build-tests
 .NOTPARALLEL:
 
 build:
@@ -29,6 +29,10 @@ build:
 demo: build
 	@deploy/setup.sh demo
 	@deploy/demo.sh
+
+chaos: build
+	@deploy/setup.sh demo
+	@.venv/bin/python deploy/chaos.py
 
 build-tests:
 	@deploy/setup.sh test

@@ -94,3 +94,58 @@ def test_what_a_finished_worker_left_running_is_ended(run):
     pids = re.findall(r"pid (\d+)", run("setsid sleep 1000 & echo pid $!").succeeds())
     assert len(pids) == 2
     assert not any(psutil.pid_exists(int(pid)) for pid in pids)
+
+
+def test_the_kind_of_job_reaches_the_workers(run):
+    script = "echo slots=$SHARDSTEP_SLOTS mode=$SHARDSTEP_MODE."
+    assert "slots=5 mode=." in run(script, "--slots", 5).succeeds()
+    assert "slots= mode=async." in run(script, "--mode", "async").succeeds()
+
+
+def test_only_the_worker_that_failed_is_restarted(run, tmp_path):
+    script = f"echo began $RANK; ((RANK == 0)) || ! mkdir {tmp_path}/once"
+    output = run(script, "--max-restarts", 3).succeeds()
+    assert (output.count("began 0"), output.count("began 1")) == (1, 2)
+    assert "restarting worker 1, for time 1 of 3" in output
+
+
+def test_restarts_run_out(run):
+    process = run("echo began $RANK; exit $((RANK * 75))", "--max-restarts", 2)
+    process.fails(75)
+    assert process.output.count("began 1") == 3
+
+
+@pytest.mark.parametrize("code", [64, 65, 76, 78])
+def test_an_error_that_would_only_happen_again_is_not_restarted(run, code):
+    process = run(f"exit {code}", "--max-restarts", 2, "--slots", 2)
+    process.fails(code)
+    assert "restarting" not in process.output
+
+
+def test_an_interrupted_run_restarts_nobody(run):
+    process = run("echo ready; sleep 1000", "--max-restarts", 2)
+    process.expect(r"(?s)ready.*ready")
+    process.signal(signal.SIGTERM)
+    process.fails(128 + signal.SIGTERM)
+    assert "restarting" not in process.output
+
+
+@pytest.mark.parametrize("flags", [("--slots", 2), ("--mode", "async")], ids=["elastic", "async"])
+def test_a_job_that_needs_no_given_worker_fails_only_if_none_finishes(run, tmp_path, flags):
+    script = f"((RANK == 0)) || exit 42; until [[ -e {tmp_path}/go ]]; do sleep 0.02; done"
+    process = run(script, *flags)
+    process.expect("worker 1 exited with code 42")
+    (tmp_path / "go").touch()
+    process.succeeds()
+    run("exit 42", *flags).fails(42)
+
+
+def test_a_killed_server_is_restarted_on_its_port(run, tmp_path):
+    script = f"echo ready; until [[ -e {tmp_path}/go ]]; do sleep 0.02; done"
+    process = run(script, "--max-restarts", 1)
+    process.expect(r"(?s)ready.*ready")
+    (supervisor,) = psutil.Process(process.pid).children()
+    next(p for p in supervisor.children() if p.cmdline()[0].endswith("shardstep-server")).kill()
+    process.expect(r"(?s)(\[server \d\] listening on \S+\n).*restarting server.*\1")
+    (tmp_path / "go").touch()
+    assert process.succeeds().count("ready") == 2
