@@ -2,7 +2,7 @@
 
 The counts are of faults that were seen to strike in the middle of a step. The long form is:
 
-    SHARDSTEP_WORKER_KILLS=200 SHARDSTEP_SERVER_KILLS=30 SHARDSTEP_PAUSES=6 \\
+    SHARDSTEP_WORKER_KILLS=200 SHARDSTEP_SERVER_KILLS=30 SHARDSTEP_PAUSES=4 \\
         .venv/bin/python -m pytest -s tests/elastic/test_random_faults.py
 """
 
