@@ -11,6 +11,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,6 +46,9 @@ def kill(launcher: int, victim: str) -> None:
     for pid in descendants(launcher):
         with contextlib.suppress(OSError):
             if label_of(pid) == victim:
+                # A worker that was waiting for a slot is given one meanwhile, and dies with it.
+                os.kill(pid, signal.SIGSTOP)
+                time.sleep(0.2)
                 os.kill(pid, signal.SIGKILL)
 
 
@@ -97,8 +101,11 @@ def main() -> None:
     print(f"\nundisturbed: {calm}\nwith faults: {digest(output)}")
     if digest(output) != calm:
         sys.exit("chaos: the weights differ")
-    for role, sign in (("worker", REPEATED), ("server", RESUMED)):
-        if f"restarting {role}" not in output or sign not in output:
+    log = "".join(re.findall(r"\[server 0\] (.*\n)", output))
+    # Slots are also repeated when their workers give up on a lost server.
+    died_in_a_slot = rf"\(rank \d+\) disconnected.*\n.*{REPEATED}"
+    for role, sign in (("worker", died_in_a_slot), ("server", RESUMED)):
+        if f"restarting {role}" not in output or not re.search(sign, log):
             sys.exit(f"chaos: no fault struck a {role} in the middle of a step")
     workers, servers = (output.count(f"restarting {role}") for role in ("worker", "server"))
     print(f"The same weights, after {workers} restarts of workers and {servers} of servers.")

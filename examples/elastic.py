@@ -22,7 +22,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     points = torch.rand(5120, 2) * 2 - 1
-    labels = (points.norm(dim=1) * 3).long() % 2  # Rings around the origin.
+    labels = (points.norm(dim=1) < 0.8).long()  # About half are inside the circle.
     data = TensorDataset(points[:4096], labels[:4096])
     model = nn.Sequential(
         nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 2)

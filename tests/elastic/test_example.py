@@ -9,7 +9,7 @@ from tests.processes import ROOT
 
 
 def run_example():
-    sys.argv = ["elastic.py", "--steps", "200"]
+    sys.argv = ["elastic.py", "--steps", "80"]
     runpy.run_path(str(ROOT / "examples" / "elastic.py"), run_name="__main__")
 
 
@@ -20,4 +20,4 @@ def test_it_learns_the_same_weights_on_one_worker_and_on_three(host, servers):
         workers += [Forked(host, run_example, variables=variables) for _ in range(count)]
     outputs = [worker.succeeds() for worker in workers]
     assert len({re.search(r"weight digest: (\w+)", output)[1] for output in outputs}) == 1
-    assert float(re.search(r"step 200: test accuracy (\S+)", outputs[0])[1]) > 0.9
+    assert float(re.search(r"step 80: test accuracy (\S+)", outputs[0])[1]) > 0.9

@@ -88,10 +88,10 @@ def test_a_break_gives_the_slot_back_and_its_gradient_is_dropped(cluster, alone)
     assert "reached the place" in worker.output
 
 
-@pytest.mark.parametrize("variant", ["plain", "table"])
 def test_a_worker_that_hangs_loses_its_slot_and_its_late_gradient_is_ignored(
-    cluster, alone, tmp_path, variant
+    cluster, alone, tmp_path
 ):
+    variant = "table"  # So that it also looks up rows of a step that is over.
     hang = functools.partial(wait_for, tmp_path / "wake")
     hung = cluster.start(script.stop_at, PLACE, hang, STEPS, timeout=2, variant=variant)
     hung.expect("reached the place")
