@@ -42,3 +42,10 @@ macro(find_optional choice)
     find_package(${ARGN} REQUIRED)
   endif()
 endmacro()
+
+# GCC takes the .cc files of a unity build for headers, and so warns of their private types. It also
+# sees more across them, and then wrongly doubts a std::optional.
+function(allow_unity_warnings target)
+  target_compile_options(${target} PRIVATE
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage -Wno-maybe-uninitialized>)
+endfunction()

@@ -27,7 +27,7 @@ auto uninterrupted(Call call) {
   }
 }
 
-bool is_ipv6(const std::string& numeric_host) {
+bool is_numeric_ipv6(const std::string& numeric_host) {
   return numeric_host.find(':') != std::string::npos;
 }
 
@@ -87,7 +87,7 @@ zmq::socket_t make_dealer(zmq::context_t& context) {
 
 void dial(zmq::socket_t& socket, const Address& address) {
   // With IPv6 on, ZeroMQ prefers a name's IPv6 address, and listen() prefers its IPv4 one.
-  socket.set(zmq::sockopt::ipv6, is_ipv6(resolve(address.host).value_or("")));
+  socket.set(zmq::sockopt::ipv6, is_numeric_ipv6(resolve(address.host).value_or("")));
   try {
     // By name, so that every new attempt looks it up again.
     uninterrupted([&] { socket.connect("tcp://" + address.str()); });
@@ -106,7 +106,7 @@ zmq::socket_t listen(zmq::context_t& context, Address& address) {
   zmq::socket_t socket = make_socket(context, zmq::socket_type::router);
   socket.set(zmq::sockopt::router_mandatory, true);
   socket.set(zmq::sockopt::backlog, 4096);
-  socket.set(zmq::sockopt::ipv6, is_ipv6(*numeric));
+  socket.set(zmq::sockopt::ipv6, is_numeric_ipv6(*numeric));
   try {
     socket.bind("tcp://" + Address{*numeric, address.port}.str());
   } catch (const zmq::error_t& error) {

@@ -7,5 +7,6 @@ add_library(shardstep_checkpoints STATIC
   part_writer.cc reshard.cc spread.cc table_footer.cc verify.cc)
 target_link_libraries(shardstep_checkpoints PUBLIC shardstep_storage
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::rocksdb PkgConfig::xxhash)
+allow_unity_warnings(shardstep_checkpoints)
 
 add_subdirectory(tool)

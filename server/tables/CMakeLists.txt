@@ -4,3 +4,4 @@ add_library(shardstep_tables STATIC
 target_link_libraries(shardstep_tables PUBLIC shardstep_common PRIVATE hwy::hwy PkgConfig::rocksdb)
 # A square root that may set errno keeps its loop from being vectorised.
 set_source_files_properties(row_kernels.cc PROPERTIES COMPILE_OPTIONS -fno-math-errno)
+allow_unity_warnings(shardstep_tables)

@@ -153,7 +153,7 @@ class Comparison {
   Json differences_ = Json::array();
 };
 
-void print_text(const Json& report, const Side& first, const Side& second) {
+void print_diff(const Json& report, const Side& first, const Side& second) {
   for (const Json& difference : report["differences"]) {
     fmt::print("{}: {}\n", cell(difference["name"]), cell(difference["message"]));
   }
@@ -176,7 +176,7 @@ int diff(const Options& options) {
   const Side first = open_side(one, include);
   const Side second = open_side(other, include);
   const Json report = Comparison(options, first, second).report();
-  options.json ? print_json(report) : print_text(report, first, second);
+  options.json ? print_json(report) : print_diff(report, first, second);
   return report["same"] ? 0 : 1;
 }
 

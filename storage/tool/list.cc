@@ -24,7 +24,7 @@ Json describe_files(const StoredCheckpoint& checkpoint) {
           {"missing_shards", checkpoint.missing_shards()}};
 }
 
-void print_text(const Json& jobs) {
+void print_list(const Json& jobs) {
   Json rows = Json::array();
   for (const Json& job : jobs) {
     for (Json row : job["checkpoints"]) {
@@ -51,7 +51,7 @@ int list(const Options& options) {
     }
     jobs.push_back({{"job", job.name}, {"checkpoints", std::move(checkpoints)}});
   }
-  options.json ? print_json({{"jobs", jobs}}) : print_text(jobs);
+  options.json ? print_json({{"jobs", jobs}}) : print_list(jobs);
   return 0;
 }
 

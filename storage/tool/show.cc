@@ -129,7 +129,7 @@ void print_details(const Json& tensor) {
   print_table(tensor["optimizer_state"], {"name", "shape", "norm", "min", "max", "non_finite"});
 }
 
-void print_text(const CheckpointReader& checkpoint, const Json& report, bool in_full) {
+void print_show(const CheckpointReader& checkpoint, const Json& report, bool in_full) {
   fmt::print("{}, saved {} on {}\n", checkpoint.label(), cell(report["time"]),
              counted(report["shards"], "shard"));
   if (report["imported"]) {
@@ -159,7 +159,7 @@ int show(const Options& options) {
       tensors.push_back(describe_tensor(checkpoint, tensor, options));
     }
   }
-  options.json ? print_json(report) : print_text(*checkpoint, report, options.tensor.has_value());
+  options.json ? print_json(report) : print_show(*checkpoint, report, options.tensor.has_value());
   return 0;
 }
 

@@ -45,7 +45,7 @@ void verify_job(NamedJob job, std::optional<uint64_t> step, Json& verdicts) {
   }
 }
 
-void print_text(const Json& verdicts) {
+void print_verify(const Json& verdicts) {
   for (const Json& each : verdicts) {
     fmt::print("job \"{}\" at step {}: {} ({}, {})\n", cell(each["job"]), cell(each["step"]),
                each["ok"] ? "ok" : "FAILED", counted(each["shards"], "shard"),
@@ -72,7 +72,7 @@ int verify(const Options& options) {
   }
   bool ok = true;
   for (const Json& each : verdicts) ok = ok && each["ok"].get<bool>();
-  options.json ? print_json({{"ok", ok}, {"checkpoints", verdicts}}) : print_text(verdicts);
+  options.json ? print_json({{"ok", ok}, {"checkpoints", verdicts}}) : print_verify(verdicts);
   return ok ? 0 : static_cast<int>(ExitCode::kBadData);
 }
 

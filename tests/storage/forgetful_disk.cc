@@ -17,18 +17,18 @@ using rocksdb::IOStatus;
 
 struct Node;
 /// In a change, null removes the name.
-using Entries = std::map<std::string, std::shared_ptr<Node>>;
+using Listing = std::map<std::string, std::shared_ptr<Node>>;
 
 struct Node {
   bool is_folder = false;
   std::string bytes;
   size_t synced_bytes = 0;
-  Entries entries;
-  Entries synced_entries;
+  Listing entries;
+  Listing synced_entries;
   /// Each happens whole or not at all, whatever becomes of the others.
-  std::vector<Entries> unsynced_changes;
+  std::vector<Listing> unsynced_changes;
 
-  void change(const Entries& changes) {
+  void change(const Listing& changes) {
     overlay(changes, entries);
     unsynced_changes.push_back(changes);
   }
@@ -39,7 +39,7 @@ struct Node {
     unsynced_changes.clear();
   }
 
-  static void overlay(const Entries& changes, Entries& onto) {
+  static void overlay(const Listing& changes, Listing& onto) {
     for (const auto& [name, node] : changes) onto[name] = node;
     std::erase_if(onto, [](const auto& entry) { return !entry.second; });
   }
@@ -65,8 +65,8 @@ void collect(const Node& node, const fs::path& path, const std::function<bool()>
     image[path] = whole ? node.bytes : node.bytes.substr(0, node.synced_bytes);
     return;
   }
-  Entries entries = node.synced_entries;
-  for (const Entries& changes : node.unsynced_changes) {
+  Listing entries = node.synced_entries;
+  for (const Listing& changes : node.unsynced_changes) {
     if (survives()) Node::overlay(changes, entries);
   }
   for (const auto& [name, child] : entries) collect(*child, path / name, survives, image);
@@ -208,7 +208,7 @@ class ForgetfulDisk::Files : public rocksdb::FileSystemWrapper {
     return node;
   }
 
-  IOStatus record(IOStatus status, const fs::path& path, const Entries& changes) const {
+  IOStatus record(IOStatus status, const fs::path& path, const Listing& changes) const {
     if (status.ok()) folder_at(path.parent_path())->change(changes);
     hook();
     return status;

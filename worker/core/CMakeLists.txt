@@ -6,3 +6,4 @@ add_library(shardstep_core STATIC
   weight_guard.cc worker.cc)
 target_include_directories(shardstep_core PUBLIC include)
 target_link_libraries(shardstep_core PUBLIC shardstep_common PRIVATE shardstep::device PkgConfig::xxhash)
+allow_unity_warnings(shardstep_core)

@@ -47,7 +47,7 @@ bool pack_row_gradients(const JobSpec& spec, uint32_t tensor,
   const size_t dim = row_dim(table);
   using Term = std::pair<int64_t, const float*>;
   std::vector<std::vector<Term>> terms(out.size());
-  for (const auto& [ids, values] : gradients) {
+  for (const auto& [ids, values, version] : gradients) {
     if (values.elements != ids.elements * dim) {
       throw UsageError(fmt::format("the gradient of {} does not have rows of dimension {}.",
                                    quote(table.name), dim));

@@ -113,7 +113,7 @@ class Table(nn.Module):
             raise UsageError(_core.bad_ids(self.name, str(kind)))
         return ids.to("cpu", torch.int64).contiguous()
 
-    @torch._disable_dynamo  # type: ignore[untyped-decorator]
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def _look_up(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's place among some rows, and those rows, on the device of the ids."""
         distinct, places = self._on_host(ids).unique(return_inverse=True)
