@@ -3,6 +3,8 @@
 import argparse
 import tempfile
 
+from tests.bench import elastic, hogwild, sparse
+from tests.bench.checkpoint_tool import checkpoint_tool
 from tests.bench.checkpoints import checkpoints
 from tests.bench.race import LABELS, MIB, PATIENCE, WORKERS, Result, numbers, race, verdict
 from tests.bench.workloads import WORKLOADS
@@ -61,6 +63,13 @@ BENCHMARKS = {
     "kernel": kernel,
     "memory": memory,
     "checkpoints": checkpoints,
+    "checkpoint-tool": checkpoint_tool,
+    "hogwild-accuracy": hogwild.hogwild_accuracy,
+    "hogwild-straggler": hogwild.straggler,
+    "sparse": sparse.sparse,
+    "spill": sparse.spill,
+    "elastic-failures": elastic.failures,
+    "elastic-straggler": elastic.straggler,
 }
 
 if __name__ == "__main__":

@@ -136,6 +136,7 @@ def _ddp(rows, steps):
 def _sparse(rows, steps):
     model = _model(nn.Embedding(rows, DIM, sparse=True))
     with shardstep.DistributedOptimizer(model, optim.Adagrad(model.parameters())) as optimizer:
+        optimizer.job.checkpoint()  # The one at the start would be written during the timing.
         _measure(model, [optimizer], rows, steps)
 
 
