@@ -145,12 +145,16 @@ void Shard::on_task_done(ChunkTask task) {
 }
 
 void Shard::guarded(const std::function<void()>& work) {
+  const auto give_up = [&](const Error& error) {
+    halted_ = true;
+    abort({error.code(), out().labelled(fmt::format("server {} gave up: {}", address(), error.what()))});
+  };
   try {
     if (!halted_) work();
   } catch (const Error& error) {
-    halted_ = true;
-    abort({error.code(),
-           out().labelled(fmt::format("server {} gave up: {}", address(), error.what()))});
+    give_up(error);
+  } catch (const std::bad_alloc&) {
+    give_up(UnavailableError("it ran out of memory."));
   }
 }
 

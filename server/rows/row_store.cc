@@ -7,6 +7,16 @@
 namespace shardstep {
 namespace {
 
+/// Fails the checkpoint that reads it.
+class FailedSnapshot final : public RowSnapshot {
+ public:
+  explicit FailedSnapshot(std::string why) : why_(std::move(why)) {}
+  void read_all(const std::function<void(const RowSpan&)>& /*on_rows*/) override { throw DataError(why_); }
+
+ private:
+  std::string why_;
+};
+
 auto reading(std::vector<std::pair<uint32_t, std::vector<int64_t>>> wanted) {
   return [wanted = std::move(wanted)](RowEngine& engine, std::vector<RowBlock>& out) {
     for (const auto& [tensor, ids] : wanted) engine.read(tensor, ids, -1, out);
@@ -78,16 +88,11 @@ void RowStore::apply(const std::shared_ptr<RowUpdate>& update, float clip_factor
 // This also serves a shard that has halted, so it is not guarded.
 void RowStore::snapshot(bool kept, std::function<void(std::shared_ptr<RowSnapshot>)> then) {
   if (!any()) return then(nullptr);
-  struct Failed final : RowSnapshot {
-    explicit Failed(Error cause) : error(std::move(cause)) {}
-    void read_all(const std::function<void(const RowSpan&)>&) override { throw_typed(error); }
-    Error error;
-  };
   const auto taken = std::make_shared<std::shared_ptr<RowSnapshot>>();
   parts_.out.errand(
       lane_, [engine = engine_, kept, taken] { *taken = engine->tables().snapshot(kept); },
       [taken, then = std::move(then)](const Errand::Outcome& failure) {
-        then(failure ? std::make_shared<Failed>(*failure) : std::move(*taken));
+        then(failure ? std::make_shared<FailedSnapshot>(failure->what()) : std::move(*taken));
       });
 }
 

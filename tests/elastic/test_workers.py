@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import sys
+import time
 
 import pytest
 
@@ -104,6 +105,29 @@ def test_a_worker_that_hangs_loses_its_slot_and_its_late_gradient_is_ignored(
     assert result(hung) == alone(STEPS, variant)
     (tmp_path / "go on").touch()
     assert result(other) == alone(STEPS, variant)
+
+
+def evaluate_until(path):
+    def evaluate(step):
+        if step == 2:
+            print("evaluating")
+            wait_for(path)
+
+    worker = script.Script(timeout=1)
+    for step, slot in worker.job.slots(4, each_step=evaluate):
+        worker.compute(step, slot, 0)
+    worker.optimizer.close()
+
+
+def test_an_evaluation_may_outlast_the_timeout(cluster, tmp_path):
+    first = cluster.start(evaluate_until, tmp_path / "done")
+    first.expect("evaluating")
+    second = cluster.start(evaluate_until, tmp_path / "done")
+    second.expect("has waited .* has not finished slot 0")
+    time.sleep(1.5)  # Nothing is to happen, so there is no condition to wait for.
+    (tmp_path / "done").touch()
+    assert "evaluating" not in second.succeeds()
+    first.succeeds()
 
 
 def test_a_fast_worker_takes_more_slots(cluster, alone, tmp_path):

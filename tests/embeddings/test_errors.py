@@ -34,7 +34,7 @@ def test_a_bad_argument(options, phrase):
     ("options", "phrase"),
     [
         ({"lr": torch.nan}, "lr is nan"),
-        ({"lr": -1}, "lr is -1"),
+        ({"lr": -1}, 'lr of "t" is -1'),
         ({"betas": (1, 0.9)}, "beta1 is 1"),
         ({"init_std": -1}, "init_std"),
         ({"name": ""}, "name"),

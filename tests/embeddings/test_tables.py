@@ -87,6 +87,17 @@ def test_zero_grad_drops_a_tables_gradient(settings, through, has_head):
         assert rows_of(table, torch.tensor([1, 2])).tolist() == [[0, 0], [-1, -1]]
 
 
+def test_a_table_can_be_frozen_through_its_model(settings):
+    table = shardstep.Embedding("t", 2, optimizer="sgd", lr=1, init_std=0)
+    model = nn.Sequential(table)
+    with shardstep.DistributedOptimizer(model, **settings) as optimizer:
+        for frozen, expected in ((True, [0, 0]), (False, [-1, -1])):
+            model.requires_grad_(not frozen)
+            (model(torch.tensor([1])) * torch.ones(2, requires_grad=True)).sum().backward()
+            optimizer.step()
+            assert rows_of(table, torch.tensor([1])).tolist() == [expected]
+
+
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_a_row_that_is_not_finite_skips_the_whole_step(settings, mode):
     model = nn.Sequential(shardstep.Embedding("t", 2), nn.Linear(2, 1))

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from . import _core
 from ._errors import UsageError
-from ._tables import Table
+from ._tables import Table, reach_tables
 
 _OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop, optim.SparseAdam)
 # These choose between implementations of the same arithmetic.
@@ -116,6 +116,8 @@ class Model:
         for table in self.tables:
             if table._binding.replica is not None:
                 raise UsageError(_core.table_in_use(table.name))
+        if self.tables:
+            reach_tables(model)
         self.entries: list[Entry] = []
         self._indices: dict[int, int] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -83,8 +83,6 @@ class Table(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.name!r}, {self.dim}, optimizer={self.optimizer!r}, lr={self.lr}"
 
-    # A table has no parameters, so the same calls on a module that holds it do not reach it.
-
     def requires_grad_(self, requires_grad: bool = True) -> "Table":
         self.requires_grad = requires_grad
         return self
@@ -124,6 +122,21 @@ class Table(nn.Module):
             report = functools.partial(_report_gradient, replica, index, distinct)
             rows.requires_grad_().register_post_accumulate_grad_hook(report)
         return places.to(ids.device), rows.to(ids.device)
+
+
+def _pass_down(module: nn.Module, method: str, *arguments: Any, **keywords: Any) -> Any:
+    for table in module.modules():
+        if isinstance(table, Table):
+            getattr(table, method)(*arguments, **keywords)
+    return getattr(type(module), method)(module, *arguments, **keywords)
+
+
+def reach_tables(model: nn.Module) -> None:
+    """Makes two calls of each module reach its tables. torch's own walk only its parameters."""
+    for module in model.modules():
+        if not isinstance(module, Table) and any(isinstance(m, Table) for m in module.modules()):
+            for method in ("zero_grad", "requires_grad_"):
+                vars(module)[method] = functools.partial(_pass_down, module, method)
 
 
 class Embedding(Table):
