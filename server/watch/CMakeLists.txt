@@ -1,0 +1,13 @@
+add_library(shardstep_watch STATIC metrics.cc status_json.cc timeline.cc)
+target_compile_definitions(shardstep_watch PRIVATE SHARDSTEP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(shardstep_watch PUBLIC shardstep_common PRIVATE nlohmann_json::nlohmann_json)
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page.html)
+file(READ page.html page)
+file(CONFIGURE OUTPUT page.inc CONTENT [[R"page(@page@)page"]] @ONLY)
+
+# A library of its own, so that only the server needs cpp-httplib.
+pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)
+add_library(shardstep_http STATIC http_listener.cc http_server.cc)
+target_include_directories(shardstep_http SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(shardstep_http PUBLIC shardstep_watch PRIVATE PkgConfig::httplib)
