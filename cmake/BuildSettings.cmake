@@ -14,7 +14,7 @@ endif()
 # Nearly all of a file's compile time goes to the headers of the protocol or of LibTorch. Compiling
 # several files as one pays for them once, in the build and in clang-tidy.
 option(CMAKE_UNITY_BUILD "Compile several files as one" ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 20)
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)

@@ -77,6 +77,11 @@ std::string Address::str() const {
                                              : fmt::format("[{}]:{}", host, port);
 }
 
+bool is_loopback(std::string_view host) {
+  const bool is_numeric = host.find_first_not_of("0123456789.") == std::string_view::npos;
+  return host == "localhost" || host == "::1" || (is_numeric && host.starts_with("127."));
+}
+
 Address parse_address(std::string_view text) {
   Address address = split_address(text);
   if (address.host.empty() || address.host == "*") reject(text, "it has no host");

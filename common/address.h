@@ -17,6 +17,9 @@ struct Address {
   bool operator==(const Address&) const = default;
 };
 
+/// Whether the host is written as one that only this machine reaches. No name is looked up.
+bool is_loopback(std::string_view host);
+
 /// Reads "host:port", with an optional "tcp://". Throws UsageError.
 Address parse_address(std::string_view text);
 

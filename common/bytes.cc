@@ -12,6 +12,9 @@
 #include <vector>
 
 #include "common/arithmetic.h"
+#include "common/segment.h"
+#include "common/text.h"
+#include "shardstep/error.h"
 
 namespace shardstep {
 
@@ -31,11 +34,12 @@ Bytes Bytes::copy_of(const void* data, size_t size) {
 /// same few sizes at every step, so free lists by exact size waste nothing.
 class BytePool::Slabs {
  public:
-  Slabs() = default;
+  explicit Slabs(std::shared_ptr<SharedBudget> budget) : budget_(std::move(budget)) {}
   Slabs(const Slabs&) = delete;
   Slabs& operator=(const Slabs&) = delete;
   ~Slabs() {
     for (const auto& slab : slabs_) munmap(slab.data(), slab.size());
+    if (budget_) budget_->used -= shared_bytes_;
   }
 
   void* take(size_t size) {
@@ -46,6 +50,7 @@ class BytePool::Slabs {
       return block;
     }
     const size_t padded = round_up(size, kAlignment);
+    if (void* shared = budget_ && !is_short_ ? take_shared(padded) : nullptr) return shared;
     if (unused_.size() < padded) grow(padded);
     void* block = unused_.data();
     unused_ = unused_.subspan(padded);
@@ -62,6 +67,29 @@ class BytePool::Slabs {
   static constexpr size_t kHugePage = size_t{2} << 20U;
   static constexpr size_t kLargestSlab = size_t{64} << 20U;
 
+  void* take_shared(size_t size) {
+    try {
+      shared_bytes_ += size;
+      if ((budget_->used += size) > budget_->limit) {
+        throw UnavailableError("the limit of " + format_bytes(budget_->limit) + " is reached.");
+      }
+      if (unused_shared_.size() < size) {
+        const size_t last = segments_.empty() ? kHugePage : segments_.back()->memory().size();
+        const size_t next = std::clamp(4 * last, size, SharedSegment::kLargest);
+        unused_shared_ = segments_.emplace_back(SharedSegment::create(next))->memory();
+      }
+      segments_.back()->commit(unused_shared_.first(size));
+    } catch (const UnavailableError& error) {
+      shared_bytes_ -= size;
+      budget_->used -= size;
+      is_short_ = true;
+      budget_->on_shortage(std::string("shared memory is short, and the rest goes over TCP: ") +
+                           error.what());
+      return nullptr;
+    }
+    return std::exchange(unused_shared_, unused_shared_.subspan(size)).data();
+  }
+
   void grow(size_t at_least) {
     const size_t doubled = slabs_.empty() ? 0 : std::min(2 * slabs_.back().size(), kLargestSlab);
     const size_t size = round_up(std::max(at_least, doubled), kHugePage);
@@ -76,15 +104,35 @@ class BytePool::Slabs {
   std::vector<std::span<std::byte>> slabs_;
   std::span<std::byte> unused_;
   std::unordered_map<size_t, std::vector<void*>> released_;
+
+  /// Null unless it is to share.
+  std::shared_ptr<SharedBudget> budget_;
+  std::vector<std::shared_ptr<SharedSegment>> segments_;
+  std::span<std::byte> unused_shared_;
+  uint64_t shared_bytes_ = 0;
+  bool is_short_ = false;
 };
 
-BytePool::BytePool() : slabs_(std::make_shared<Slabs>()) {}
+BytePool::BytePool() : BytePool(nullptr) {}
+
+BytePool::BytePool(std::shared_ptr<SharedBudget> budget)
+    : slabs_(std::make_shared<Slabs>(std::move(budget))) {}
+
+struct BytePool::Release {
+  std::shared_ptr<Slabs> slabs;
+  size_t size;
+
+  void operator()(void* block) const { slabs->release(block, size); }
+};
 
 Bytes BytePool::take(size_t size) const {
   void* data = slabs_->take(size);
-  std::shared_ptr<void> owner(data,
-                              [slabs = slabs_, size](void* block) { slabs->release(block, size); });
-  return {std::move(owner), data, size};
+  return {std::shared_ptr<void>(data, Release{slabs_, size}), data, size};
+}
+
+bool BytePool::has(const Bytes& block) const {
+  const auto* release = std::get_deleter<Release>(block.owner_);
+  return release != nullptr && release->slabs == slabs_;
 }
 
 Bytes BytePool::take_zeroed(size_t size) const {

@@ -29,10 +29,14 @@ class Bytes {
   }
 
  private:
+  friend class BytePool;
+
   std::shared_ptr<void> owner_;
   void* data_ = nullptr;
   size_t size_ = 0;
 };
+
+struct SharedBudget;
 
 /// Recycles blocks, so that a job in its stride asks the kernel for no memory. The block released
 /// last is the next one given out, while it is still in cache. All memory goes back to the system
@@ -40,14 +44,19 @@ class Bytes {
 class BytePool {
  public:
   BytePool();
+  /// Its blocks are in SharedSegments as far as `budget` and the system allow.
+  explicit BytePool(std::shared_ptr<SharedBudget> budget);
 
   /// An uninitialised block on a 64-byte boundary. Throws std::bad_alloc.
   Bytes take(size_t size) const;
   Bytes take_zeroed(size_t size) const;
   Bytes take_copy(const Bytes& source) const;
+  /// Whether `block` is from this pool.
+  bool has(const Bytes& block) const;
 
  private:
   class Slabs;
+  struct Release;
   std::shared_ptr<Slabs> slabs_;
 };
 

@@ -14,6 +14,8 @@ void throw_typed(const Error& error) {
       throw PeerLostError(error.what());
     case ExitCode::kProtocol:
       throw ProtocolError(error.what());
+    case ExitCode::kAccess:
+      throw AccessError(error.what());
     case ExitCode::kMismatch:
       throw MismatchError(error.what());
     case ExitCode::kInternal:

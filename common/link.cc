@@ -1,13 +1,52 @@
 #include "common/link.h"
 
+#include <array>
 #include <atomic>
 #include <cstring>
 
 #include <fmt/format.h>
 
 #include "common/posix.h"
+#include "common/text.h"
 
 namespace shardstep {
+namespace {
+
+/// As Access::kind(), from the mechanism in the server's ZMTP 3 greeting. Empty if it has none.
+/// ZeroMQ itself does not tell, and often sees no more of a mismatch than a closed connection.
+std::string_view secret_wanted_by(const Address& address) {
+  using namespace std::string_view_literals;
+  constexpr std::string_view kSignatureAndVersion = "\xFF\0\0\0\0\0\0\0\1\x7F\3"sv;
+  constexpr size_t kMechanismAt = 12;
+  constexpr size_t kEnough = kMechanismAt + 6;
+  zmq::context_t context;
+  zmq::socket_t stream(context, zmq::socket_type::stream);
+  stream.set(zmq::sockopt::linger, 0);
+  dial(stream, address);
+  std::string greeting;
+  bool has_spoken = false;
+  for (const Time end = Clock::now() + std::chrono::seconds(1);
+       greeting.size() < kEnough && Clock::now() < end;) {
+    std::array<zmq::pollitem_t, 1> items = {{{stream.handle(), 0, ZMQ_POLLIN}}};
+    poll(items, end);
+    const auto frames = receive(stream, true);
+    if (!frames) continue;
+    greeting.append(frames->header.at<char>(), frames->header.size());
+    if (std::exchange(has_spoken, true)) continue;
+    try {
+      stream.send(zmq::buffer(frames->route), zmq::send_flags::sndmore | zmq::send_flags::dontwait);
+      stream.send(zmq::buffer(kSignatureAndVersion), zmq::send_flags::dontwait);
+    } catch (const zmq::error_t&) {
+      return {};
+    }
+  }
+  if (greeting.size() < kEnough || greeting[0] != kSignatureAndVersion[0]) return {};
+  const std::string_view name = std::string_view(greeting).substr(kMechanismAt);
+  if (name.starts_with("CURVE")) return "key";
+  return name.starts_with("PLAIN") ? "token" : name.starts_with("NULL") ? "none" : "";
+}
+
+}  // namespace
 
 Monitor::Monitor(zmq::context_t& context, zmq::socket_t& watched, int events)
     : watched_(watched), events_(context, zmq::socket_type::pair) {
@@ -31,9 +70,12 @@ std::optional<Monitor::Event> Monitor::next() {
   return event;
 }
 
-Link::Link(zmq::context_t& context, const Address& address)
-    : socket_(make_dealer(context)), monitor_(context, socket_, ZMQ_EVENT_ALL) {
-  dial(socket_, address);
+Link::Link(zmq::context_t& context, Address address, const Access& access)
+    : address_(std::move(address)),
+      secret_kind_(access.kind()),
+      socket_(make_dealer(context, access)),
+      monitor_(context, socket_, ZMQ_EVENT_ALL) {
+  dial(socket_, address_);
 }
 
 std::optional<Link::News> Link::next_news() {
@@ -43,6 +85,14 @@ std::optional<Link::News> Link::next_news() {
       was_connected_ = true;
       return News::kConnected;
     }
+    if (event->kind == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH) {
+      return event->value == kStatusDenied ? News::kDenied : News::kFull;
+    }
+    if (event->kind == ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL ||
+        event->kind == ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL) {
+      return News::kNoHandshake;
+    }
+    if (event->kind == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) failed_handshakes_ = 0;
     if (event->kind == ZMQ_EVENT_DISCONNECTED) return News::kBroken;
     if (event->kind == ZMQ_EVENT_CLOSED) was_refused_ = true;
     if (event->kind == ZMQ_EVENT_CONNECT_RETRIED && !was_connected_) {
@@ -51,6 +101,36 @@ std::optional<Link::News> Link::next_news() {
     }
   }
   return std::nullopt;
+}
+
+std::optional<Error> Link::refusal(News news) {
+  const auto denied = [&](std::string_view why) {
+    return AccessError(fmt::format("server {} {}", printable(address_.str()), why));
+  };
+  if (news == News::kFull) {
+    return UnavailableError(fmt::format(
+        "server {} has as many connections as its --max-connections.", printable(address_.str())));
+  }
+  if (news == News::kDenied) {
+    return denied(secret_kind_ == "key" ? "does not have this key among its clients."
+                                        : "has another token than this one.");
+  }
+  // Whatever else is at the address fails every handshake, and is not asked again and again.
+  if (news != News::kNoHandshake || ++failed_handshakes_ > 2) return std::nullopt;
+  const std::string_view wanted = secret_wanted_by(address_);
+  if (wanted.empty()) return std::nullopt;
+  if (wanted == secret_kind_) {
+    // A server that cannot decrypt the first message hangs up. So does one that dies, but once.
+    if (wanted != "key" || failed_handshakes_ < 2) return std::nullopt;
+    return denied("cannot read this key's messages. The key is from another `shardstep keygen`.");
+  }
+  const std::string given =
+      secret_kind_ == "none" ? "none is given" : fmt::format("a {} is given", secret_kind_);
+  if (wanted == "none") {
+    return denied(fmt::format("has no access control, and {}. Give the server one too.", given));
+  }
+  return denied(fmt::format("needs a {}, and {}. Set {}.", wanted, given,
+                            wanted == "key" ? "SHARDSTEP_KEY_FILE" : "SHARDSTEP_TOKEN_FILE"));
 }
 
 const char* describe(Link::News news) {

@@ -6,6 +6,10 @@
 
 namespace shardstep {
 
+/// How a server's ZAP handler turns a connection away.
+constexpr int kStatusDenied = 400;
+constexpr int kStatusFull = 500;
+
 /// The socket on which ZeroMQ tells what becomes of another socket's connections.
 class Monitor {
  public:
@@ -39,17 +43,29 @@ class Link {
     /// These two are attempts that failed before there ever was a connection.
     kRefused,
     kUnknownHost,
+    /// The server has turned down the token or the key.
+    kDenied,
+    /// It is at its --max-connections.
+    kFull,
+    /// The handshake broke off. kBroken follows this, as it does the two before.
+    kNoHandshake,
   };
 
   /// Throws UnavailableError.
-  Link(zmq::context_t& context, const Address& address);
+  Link(zmq::context_t& context, Address address, const Access& access);
 
   zmq::socket_t& socket() { return socket_; }
   zmq::pollitem_t message_item() { return {socket_.handle(), 0, ZMQ_POLLIN}; }
   zmq::pollitem_t news_item() { return monitor_.poll_item(); }
   std::optional<News> next_news();
+  /// The error, if `news` means that the server will not have this process. To find out it may
+  /// ask the server what kind of secret it wants, which blocks for up to a second.
+  std::optional<Error> refusal(News news);
 
  private:
+  Address address_;
+  std::string_view secret_kind_;
+  int failed_handshakes_ = 0;
   zmq::socket_t socket_;
   Monitor monitor_;
   bool was_connected_ = false;

@@ -130,6 +130,15 @@ uint64_t element_count(std::span<const int64_t> shape) {
 
 std::string job_label(const JobSpec& spec) { return "job " + quote(spec.name); }
 
+uint64_t chunked_bytes(const JobSpec& spec) {
+  uint64_t bytes = 0;
+  for (const TensorSpec& tensor : spec.tensors) {
+    if (tensor.kind == TensorKind::Local || has_rows(tensor)) continue;
+    bytes += element_count(tensor) * dtype_size(wire_dtype(tensor));
+  }
+  return bytes;
+}
+
 void validate(const JobSpec& spec) {
   validate_name("job", spec.name);
   validate_range("the world size", spec.world_size, 1, limits::kWorkers);
@@ -150,7 +159,6 @@ void validate(const JobSpec& spec) {
   for (const auto& address : spec.addresses) validate_name("server", address);
 
   std::unordered_set<std::string_view> names;
-  uint64_t bytes = 0;
   for (const TensorSpec& tensor : spec.tensors) {
     validate_tensor(tensor);
     if (!names.insert(tensor.name).second) {
@@ -161,11 +169,8 @@ void validate(const JobSpec& spec) {
           "{} is dense, and {} steps only sparse tensors. Give it to another optimizer.",
           quote(tensor.name), EnumNameOptimizerKind(spec.optimizer)));
     }
-    if (tensor.kind != TensorKind::Local && !has_rows(tensor)) {
-      bytes += element_count(tensor) * dtype_size(wire_dtype(tensor));
-    }
   }
-  if (bytes / spec.chunk_bytes > limits::kChunks) {
+  if (const uint64_t bytes = chunked_bytes(spec); bytes / spec.chunk_bytes > limits::kChunks) {
     throw UsageError(fmt::format("a model of {} would make more than {} chunks. Raise chunk_bytes.",
                                  format_bytes(bytes), limits::kChunks));
   }
@@ -203,6 +208,8 @@ std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, c
   compare("max_staleness is", a.max_staleness, b.max_staleness);
   compare("scale_by_staleness is", a.scale_by_staleness, b.scale_by_staleness);
   compare("the seed is", a.seed, b.seed);
+  compare("sending gradients as bf16 is", a.bf16_gradients, b.bf16_gradients);
+  compare("sending weights as bf16 is", a.bf16_weights, b.bf16_weights);
   if (setting) return setting;
 
   for (size_t i = 0; i < std::max(a.tensors.size(), b.tensors.size()); ++i) {

@@ -39,6 +39,8 @@ constexpr uint32_t kMinTimeoutMs = 100;
 /// Of all the register_state() objects of a job.
 constexpr size_t kStateBytes = size_t{128} << 20U;
 constexpr uint32_t kCheckpointsKept = 100'000;
+/// From one worker to one shard.
+constexpr uint32_t kConnections = 16;
 }  // namespace limits
 
 size_t dtype_size(DType dtype);
@@ -69,6 +71,9 @@ inline bool has_rows(const TensorSpec& tensor) {
 inline OptimizerKind optimizer_of(const JobSpec& spec, size_t tensor) {
   return has_rows(spec.tensors[tensor]) ? spec.tensors[tensor].row_optimizer : spec.optimizer;
 }
+
+/// Of all the tensors that are in chunks.
+uint64_t chunked_bytes(const JobSpec& spec);
 
 /// Whether TensorSpec.row_optimizer may be this one.
 inline bool steps_rows(OptimizerKind optimizer) {

@@ -78,6 +78,9 @@ using ListJobs = wire::ListJobsT;
 using Jobs = wire::JobsT;
 using DeleteJob = wire::DeleteJobT;
 using Deleted = wire::DeletedT;
+using AskStatus = wire::AskStatusT;
+using Status = wire::StatusT;
+using Activity = wire::ActivityT;
 using Contribution = wire::ContributionT;
 using StoredPart = wire::StoredPartT;
 using JobInfo = wire::JobInfoT;
@@ -105,6 +108,10 @@ class Message {
   const char* type_name() const { return EnumNameBody(type()); }
   const Bytes& payload() const { return payload_; }
 
+  // For Channel.
+  std::unique_ptr<wire::CarriageT>& carriage() { return envelope_.carriage; }
+  Bytes exchange_payload(Bytes payload) { return std::exchange(payload_, std::move(payload)); }
+
   /// The body, or null if it is of another type.
   template <typename Body>
   Body* as() {
@@ -128,12 +135,6 @@ Error error_from_peer(int code, const std::string& text);
 
 /// Throws ProtocolError with `what` unless `condition` holds.
 void expect(bool condition, const char* what);
-
-/// The bytes that a worker may have on their way to one shard. The shard returns credit a quarter
-/// of this at a time.
-inline uint64_t credit_window(const JobSpec& spec) {
-  return std::max<uint64_t>(uint64_t{8} << 20U, uint64_t{4} * spec.chunk_bytes);
-}
 
 /// How often each end of a connection says that it is alive.
 inline Duration heartbeat_interval(const JobSpec& spec) {

@@ -37,6 +37,11 @@ Placement::Placement(const JobSpec& spec)
   }
 }
 
+uint64_t Placement::size_for(const JobSpec& spec) {
+  constexpr uint64_t kForEach = 160;
+  return kForEach * (chunked_bytes(spec) / spec.chunk_bytes + spec.tensors.size());
+}
+
 void Placement::cut(const JobSpec& spec, TensorKind kind) {
   const uint64_t limit = chunk_limit(spec, kind);
   const auto new_chunk = [&] {

@@ -38,6 +38,8 @@ struct Chunk {
 class Placement {
  public:
   explicit Placement(const JobSpec& spec);
+  /// About the memory that one takes, without making it.
+  static uint64_t size_for(const JobSpec& spec);
 
   const std::vector<Chunk>& chunks() const { return chunks_; }
   const std::vector<uint32_t>& of_shard(size_t shard) const { return of_shard_[shard]; }

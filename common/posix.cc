@@ -1,5 +1,6 @@
 #include "common/posix.h"
 
+#include <fcntl.h>
 #include <malloc.h>
 #include <sched.h>
 #include <sys/eventfd.h>
@@ -8,6 +9,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <climits>
 #include <cstdlib>
@@ -55,24 +57,36 @@ std::optional<int> SignalQueue::take() const {
   return static_cast<int>(info.ssi_signo);
 }
 
-void keep_from_forked_children(int socket) {
+void keep_from_forked_children(int descriptor) {
   // By inode, since the descriptor may be closed and its number used again.
-  static auto& sockets = *new std::map<int, ino_t>();
+  using Inode = std::pair<dev_t, ino_t>;
+  static auto& sockets = *new std::map<int, Inode>();
   static std::mutex mutex;
   static const auto inode_of = [](int fd) {
     struct stat status {};
-    return fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+    return fstat(fd, &status) == 0 ? std::pair(status.st_dev, status.st_ino) : Inode();
   };
   [[maybe_unused]] static const int registered =
       pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); },
                      [] {
                        for (const auto& [fd, inode] : sockets) {
-                         if (inode != 0 && inode_of(fd) == inode) close(fd);
+                         if (inode != Inode() && inode_of(fd) == inode) close(fd);
                        }
                        mutex.unlock();
                      });
   const std::lock_guard lock(mutex);
-  sockets[socket] = inode_of(socket);
+  // ZeroMQ tells of a socket late, when its number may already be some file's.
+  struct stat status {};
+  if (fstat(descriptor, &status) == 0 &&
+      (S_ISSOCK(status.st_mode) || fcntl(descriptor, F_GET_SEALS) > F_SEAL_SEAL)) {
+    sockets[descriptor] = {status.st_dev, status.st_ino};
+  }
+}
+
+std::string process_name() {
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  gethostname(host.data(), host.size() - 1);
+  return fmt::format("{}:{}", host.data(), getpid());
 }
 
 unsigned usable_cores() {

@@ -54,9 +54,12 @@ class SignalQueue {
   Descriptor fd_;
 };
 
-/// Makes every child that is forked from now on let go of this socket, if it is still open then.
-/// A DataLoader worker that kept it would hide its parent's death from the other end.
-void keep_from_forked_children(int socket);
+/// Makes every child that is forked from now on let go of this socket or sealed memory, if it is
+/// still open then. A DataLoader worker that kept it would hide its parent's death.
+void keep_from_forked_children(int descriptor);
+
+/// "host:pid".
+std::string process_name();
 
 /// The cores that this process may run on, allowing for its affinity and its cgroup's quota.
 unsigned usable_cores();

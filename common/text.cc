@@ -55,6 +55,14 @@ bool is_utf8(std::string_view text) {
 
 std::string quote(std::string_view text) { return '"' + printable(text) + '"'; }
 
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kMark = "\xEF\xBB\xBF";
+  constexpr std::string_view kSpace = " \t\r\n";
+  if (text.starts_with(kMark)) text.remove_prefix(kMark.size());
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
 std::string list_ranks(std::span<const uint32_t> ranks) {
   constexpr size_t kMostShown = 8;
   if (ranks.empty()) return "no rank";

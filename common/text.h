@@ -17,6 +17,9 @@ std::string quote(std::string_view text);
 
 bool is_utf8(std::string_view text);
 
+/// Without the white space and the byte order mark that an editor or a template leaves around it.
+std::string_view trim(std::string_view text);
+
 /// "rank 2", "ranks 2 and 3", "ranks 0, 1, 2, 3, 4, 5, 6, 7 and 12 more".
 std::string list_ranks(std::span<const uint32_t> ranks);
 

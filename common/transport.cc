@@ -14,6 +14,9 @@ namespace {
 /// ZeroMQ receives smaller frames into a shared buffer, at any alignment. They are also cheaper
 /// to copy than to track.
 constexpr size_t kSmallFrame = 8192;
+/// Beyond this many unread messages from one peer, TCP holds it back.
+constexpr int kUnreadMessages = 4096;
+constexpr int kHandshakeMs = 10'000;
 
 /// ZeroMQ's calls fail with EINTR when a signal arrives, even those that do not block.
 template <typename Call>
@@ -41,14 +44,38 @@ zmq::socket_t make_socket(zmq::context_t& context, zmq::socket_type type) {
   return socket;
 }
 
-zmq::message_t to_frame(const Bytes& bytes) {
-  if (bytes.size() < kSmallFrame) return {bytes.data(), bytes.size()};
-  // The share lasts until ZeroMQ's free callback, which may run on any thread.
-  auto share = std::make_unique<Bytes>(bytes);
+/// Keeps a frame's memory, and its place in a backlog, until ZeroMQ's free callback, which may run
+/// on any thread.
+class FrameHold {
+ public:
+  FrameHold(Bytes bytes, std::shared_ptr<Backlog> backlog, size_t weight)
+      : bytes_(std::move(bytes)), backlog_(std::move(backlog)), weight_(weight) {
+    if (!backlog_) return;
+    backlog_->bytes += weight_;
+    ++backlog_->messages;
+  }
+  FrameHold(const FrameHold&) = delete;
+  FrameHold& operator=(const FrameHold&) = delete;
+  ~FrameHold() {
+    if (!backlog_) return;
+    backlog_->bytes -= weight_;
+    --backlog_->messages;
+  }
+
+ private:
+  Bytes bytes_;
+  std::shared_ptr<Backlog> backlog_;
+  size_t weight_;
+};
+
+zmq::message_t to_frame(const Bytes& bytes, const std::shared_ptr<Backlog>& backlog = nullptr,
+                        size_t weight = 0) {
+  if (bytes.size() < kSmallFrame && !backlog) return {bytes.data(), bytes.size()};
+  auto hold = std::make_unique<FrameHold>(bytes, backlog, weight);
   zmq::message_t frame(
-      bytes.data(), bytes.size(), [](void*, void* hint) { delete static_cast<Bytes*>(hint); },
-      share.get());
-  static_cast<void>(share.release());
+      bytes.data(), bytes.size(), [](void*, void* hint) { delete static_cast<FrameHold*>(hint); },
+      hold.get());
+  static_cast<void>(hold.release());
   return frame;
 }
 
@@ -81,8 +108,17 @@ std::optional<std::string> resolve(const std::string& host) {
   return std::nullopt;
 }
 
-zmq::socket_t make_dealer(zmq::context_t& context) {
-  return make_socket(context, zmq::socket_type::dealer);
+zmq::socket_t make_dealer(zmq::context_t& context, const Access& access) {
+  zmq::socket_t socket = make_socket(context, zmq::socket_type::dealer);
+  if (access.token) {
+    socket.set(zmq::sockopt::plain_username, "shardstep");
+    socket.set(zmq::sockopt::plain_password, *access.token);
+  } else if (access.key) {
+    socket.set(zmq::sockopt::curve_serverkey, access.key->server);
+    socket.set(zmq::sockopt::curve_publickey, access.key->public_key());
+    socket.set(zmq::sockopt::curve_secretkey, access.key->secret);
+  }
+  return socket;
 }
 
 void dial(zmq::socket_t& socket, const Address& address) {
@@ -96,16 +132,28 @@ void dial(zmq::socket_t& socket, const Address& address) {
   }
 }
 
-zmq::socket_t listen(zmq::context_t& context, Address& address) {
+zmq::socket_t make_router(zmq::context_t& context, const Access& access) {
+  zmq::socket_t socket = make_socket(context, zmq::socket_type::router);
+  socket.set(zmq::sockopt::router_mandatory, true);
+  socket.set(zmq::sockopt::backlog, 4096);
+  socket.set(zmq::sockopt::rcvhwm, kUnreadMessages);
+  socket.set(zmq::sockopt::handshake_ivl, kHandshakeMs);
+  socket.set(zmq::sockopt::zap_domain, "shardstep");
+  if (access.token) socket.set(zmq::sockopt::plain_server, true);
+  if (access.key) {
+    socket.set(zmq::sockopt::curve_server, true);
+    socket.set(zmq::sockopt::curve_secretkey, access.key->secret);
+  }
+  return socket;
+}
+
+void listen(zmq::socket_t& socket, Address& address) {
   const auto fail = [&](std::string_view why) {
     return UnavailableError(fmt::format("cannot listen on {}: {}", address.str(), why));
   };
   const auto numeric = resolve(address.host);
   if (!numeric) throw fail("the host name does not resolve.");
 
-  zmq::socket_t socket = make_socket(context, zmq::socket_type::router);
-  socket.set(zmq::sockopt::router_mandatory, true);
-  socket.set(zmq::sockopt::backlog, 4096);
   socket.set(zmq::sockopt::ipv6, is_numeric_ipv6(*numeric));
   try {
     socket.bind("tcp://" + Address{*numeric, address.port}.str());
@@ -120,15 +168,18 @@ zmq::socket_t listen(zmq::context_t& context, Address& address) {
   }
   const std::string bound = socket.get(zmq::sockopt::last_endpoint);
   address.port = static_cast<uint16_t>(std::stoi(bound.substr(bound.rfind(':') + 1)));
-  return socket;
 }
 
-bool send(zmq::socket_t& socket, const Message& message, std::string_view route) {
-  const bool has_payload = !message.payload().empty();
+bool send(zmq::socket_t& socket, const Message& message, std::string_view route,
+          const std::shared_ptr<Backlog>& backlog) {
+  constexpr size_t kOverhead = 512;
+  const Bytes header = message.encode_header();
+  const Bytes& payload = message.payload();
+  const size_t weight = kOverhead + header.size() + payload.size();
   try {
     return (route.empty() || send_frame(socket, {route.data(), route.size()}, true)) &&
-           send_frame(socket, to_frame(message.encode_header()), has_payload) &&
-           (!has_payload || send_frame(socket, to_frame(message.payload()), false));
+           (payload.empty() || send_frame(socket, to_frame(header), true)) &&
+           send_frame(socket, to_frame(payload.empty() ? header : payload, backlog, weight), false);
   } catch (const zmq::error_t& error) {
     if (error.num() != EHOSTUNREACH) throw;
     return false;

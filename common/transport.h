@@ -1,35 +1,48 @@
 #pragma once
 
+#include <atomic>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 
 #include <zmq.hpp>
 
+#include "common/access.h"
 #include "common/address.h"
 #include "common/clock.h"
 #include "common/message.h"
 
 // Messages over ZeroMQ sockets. Nothing here blocks on a peer, and a socket belongs to one thread.
 //
-// Sockets have no high-water mark: ZeroMQ counts messages and not bytes, and drops or stalls at
-// the mark. Credits bound pushes instead, and a round bounds replies.
+// Sending has no high-water mark: ZeroMQ counts messages and not bytes, and drops or stalls at the
+// mark. Credits bound pushes instead, a round bounds replies, and a Backlog shows who does not
+// read.
 
 namespace shardstep {
 
-zmq::socket_t make_dealer(zmq::context_t& context);
+zmq::socket_t make_dealer(zmq::context_t& context, const Access& access);
 /// Makes a DEALER keep trying to reach `address`. Throws UnavailableError.
 void dial(zmq::socket_t& socket, const Address& address);
 
-/// A ROUTER bound to `address`, whose port is filled in if it was 0. Throws UnavailableError.
-zmq::socket_t listen(zmq::context_t& context, Address& address);
+/// It admits whom the context's ZAP handler does, which must be there before it listens.
+zmq::socket_t make_router(zmq::context_t& context, const Access& access);
+/// Binds a ROUTER to `address`, whose port is filled in if it was 0. Throws UnavailableError.
+void listen(zmq::socket_t& socket, Address& address);
 
 /// The host's numeric address, IPv4 if it has one. Nothing if it does not resolve.
 std::optional<std::string> resolve(const std::string& host);
 
+/// What has been queued for one peer and has not left yet.
+struct Backlog {
+  std::atomic<uint64_t> bytes = 0;
+  std::atomic<uint64_t> messages = 0;
+};
+
 /// Queues `message`, without copying its payload. `route` names the peer of a ROUTER.
 /// Returns false if that peer's connection is gone.
-bool send(zmq::socket_t& socket, const Message& message, std::string_view route = {});
+bool send(zmq::socket_t& socket, const Message& message, std::string_view route = {},
+          const std::shared_ptr<Backlog>& backlog = nullptr);
 
 /// A message as it arrived, not yet checked.
 struct Frames {

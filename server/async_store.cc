@@ -79,7 +79,8 @@ void AsyncStore::on_commit(Pusher& pusher, const msg::Commit& commit) {
     pusher.plan = std::make_shared<RoundPlan>(
         RoundPlan{share.placement, share.pool,
                   narrow_to_shard(decide(parts_.spec, *share.placement, {&commit, 1}),
-                                  *share.placement, share.shard)});
+                                  *share.placement, share.shard),
+                  share.outbound});
     const auto& revisions = pusher.plan->decision.contributions.front().revisions;
     pusher.awaited.assign(revisions.begin(), revisions.end());
     pusher.answered.assign(queues_.size(), false);
@@ -190,7 +191,7 @@ void AsyncStore::send_chunk(Pusher& pusher, uint32_t index, uint64_t round) {
   pusher.read[index] = queues_[index].updates;
   pusher.has_read[index] = true;
   parts_.tell(pusher.seat, msg::Data{.round = round, .chunk = parts_.share.chunk_ids()[index]},
-              contents_.values[index].weights);
+              weights_to_send(parts_.share, index, contents_.values[index]));
 }
 
 // A worker goes on with its own buffers, unless it asks for everything.

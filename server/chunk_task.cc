@@ -4,6 +4,7 @@
 #include <cmath>
 #include <new>
 
+#include "common/bf16_payload.h"
 #include "common/text.h"
 #include "server/kernels.h"
 
@@ -23,22 +24,29 @@ std::vector<const float*> gradients_of(const ChunkTask& task, const Segment& seg
 }
 
 /// Pooled blocks hold old data, and the gaps between packed segments go out on the wire too.
-Bytes new_block(const ChunkTask& task) {
+Bytes new_block(const ChunkTask& task, const BytePool& pool) {
   const Chunk& chunk = task.layout();
-  return chunk.segments.size() > 1 ? task.plan->pool.take_zeroed(chunk.bytes)
-                                   : task.plan->pool.take(chunk.bytes);
+  return chunk.segments.size() > 1 ? pool.take_zeroed(chunk.bytes) : pool.take(chunk.bytes);
+}
+
+const BytePool& pool_for_weights(const ChunkTask& task) {
+  return task.narrows ? task.plan->pool : task.plan->outbound;
 }
 
 void adopt(ChunkTask& task) {
   const msg::Decision& decision = task.plan->decision;
-  Bytes& target = decision.operation == Operation::SetState ? task.values.state.at(decision.array)
-                                                            : task.values.weights;
-  target = task.plan->pool.take_copy(task.inputs.front());
+  if (decision.operation == Operation::SetState) {
+    task.values.state.at(decision.array) = task.plan->pool.take_copy(task.inputs.front());
+  } else {
+    task.values.weights = pool_for_weights(task).take_copy(task.inputs.front());
+    task.values.narrow = {};
+  }
 }
 
 void average(ChunkTask& task) {
   const msg::Decision& decision = task.plan->decision;
-  task.average = new_block(task);
+  const bool is_sent = task.kind == ChunkTask::Kind::kAverage;
+  task.average = new_block(task, is_sent ? task.plan->outbound : task.plan->pool);
   for (const Segment& segment : task.layout().segments) {
     const auto gradients = gradients_of(task, segment);
     auto* out = task.average.at<float>(segment.offset);
@@ -85,11 +93,11 @@ kernels::Parameters prepare(const ChunkValues& from, const ChunkValues& to, cons
 void step(ChunkTask& task) {
   const msg::Decision& decision = task.plan->decision;
   const bool clipped = !task.average.empty();
-  ChunkValues next{new_block(task), task.values.state};
+  ChunkValues next{new_block(task, pool_for_weights(task)), task.values.state};
   for (size_t array = 0; array < kStateArrays; ++array) {
     const auto uses = [&](const auto& rule) { return rule && has_array(rule->arrays, array); };
     if (std::any_of(task.rules.begin(), task.rules.end(), uses))
-      next.state[array] = new_block(task);
+      next.state[array] = new_block(task, task.plan->pool);
   }
   for (size_t i = 0; i < task.rules.size(); ++i) {
     const Segment& segment = task.layout().segments[i];
@@ -117,6 +125,9 @@ void step(ChunkTask& task) {
 
 void ChunkTask::run() noexcept {
   try {
+    for (Bytes& input : inputs) {
+      if (!input.empty() && input.size() < layout().bytes) input = from_bf16(input, plan->pool);
+    }
     if (kind == Kind::kAdopt) {
       adopt(*this);
     } else if (kind == Kind::kStep) {
@@ -124,6 +135,7 @@ void ChunkTask::run() noexcept {
     } else {
       shardstep::average(*this);
     }
+    if (narrows && values.narrow.empty()) values.narrow = to_bf16(values.weights, plan->outbound);
   } catch (const std::bad_alloc&) {
     out_of_memory = true;
   }

@@ -18,6 +18,8 @@ struct ChunkValues {
   Bytes weights;
   /// Each is empty until a step needs it.
   std::array<Bytes, kStateArrays> state;
+  /// `weights` in bfloat16, if they travel so and a task has made them.
+  Bytes narrow;
 };
 
 /// What the tasks of one round share.
@@ -25,6 +27,8 @@ struct RoundPlan {
   std::shared_ptr<const Placement> placement;
   BytePool pool;
   msg::Decision decision;
+  /// As in Share.
+  BytePool outbound = pool;
 };
 
 /// The work on one chunk. It owns all that it touches, so any thread may run it, and it may
@@ -52,6 +56,8 @@ struct ChunkTask {
   std::vector<std::optional<UpdateRule>> rules;
   Bytes average;
   float clip_factor = 1;
+  /// Whether to fill in `values.narrow`.
+  bool narrows = false;
 
   ExactSum squares;
   /// The tensors for which no slot gave a value.

@@ -2,52 +2,69 @@
 
 #include <malloc.h>
 
-#include <array>
-#include <cstring>
-
 #include <spdlog/spdlog.h>
+
+#include "server/watch/reports.h"
 
 namespace shardstep {
 namespace {
 
 /// A task this small takes less time than waking a thread for it.
 constexpr uint32_t kInlineBytes = 64U << 10U;
-/// Messages read from one socket before the others have a turn.
+/// Messages read from one link before the others have a turn.
 constexpr int kBatch = 256;
 /// How long a last message may take to leave.
 constexpr int kLingerMs = 1000;
 /// Schedulers commonly kill a process 30 s after they have asked it to stop.
 constexpr std::chrono::seconds kTimeToSave(24);
+constexpr std::chrono::seconds kTimeForStatus(5);
 
-// A ROUTER names each connection with a zero byte and a 32-bit count, which serves as the Peer.
-using Route = std::array<char, 1 + sizeof(uint32_t)>;
-
-std::optional<Peer> peer_of(const std::string& route) {
-  if (route.size() != sizeof(Route) || route[0] != 0) return std::nullopt;
-  uint32_t number = 0;
-  std::memcpy(&number, &route[1], sizeof number);
-  return number;
+/// Also tells the Node its name.
+std::unique_ptr<Door> open_door(Daemon::Options& options) {
+  if (options.shared_memory == 0) return nullptr;
+  try {
+    auto door = std::make_unique<Door>();
+    options.node.door = door->name();
+    return door;
+  } catch (const UnavailableError& error) {
+    spdlog::warn("everything will go over TCP, and nothing through shared memory: {}",
+                 error.what());
+    return nullptr;
+  }
 }
 
-Route route_of(Peer peer) {
-  Route route{};
-  const auto number = static_cast<uint32_t>(peer);
-  std::memcpy(&route[1], &number, sizeof number);
-  return route;
+/// One thread moves a few GB/s, which is about what two threads of the optimizer take.
+int io_threads_beside(unsigned threads) {
+  return static_cast<int>(std::clamp(threads / 2, 1U, 8U));
 }
 
 }  // namespace
 
-Daemon::Daemon(Address address, unsigned threads, const Node::Options& options, Host host)
-    : address_(std::move(address)),
-      node_(options, std::move(host)),
-      router_(listen(context_, address_)),
-      closings_(context_, router_, ZMQ_EVENT_DISCONNECTED),
-      tasks_(threads) {
-  router_.set(zmq::sockopt::linger, kLingerMs);
+Daemon::Daemon(Options options, Host host)
+    : options_(std::move(options)),
+      door_(open_door(options_)),
+      node_(options_.node, with_outbound_pools(std::move(host))),
+      // Each run that dials its coordinator takes three sockets.
+      context_(io_threads_beside(options_.threads),
+               static_cast<int>(1024 + 3 * options_.node.job_limit)),
+      board_(context_, options_.address, options_.access, options_.connection_limit, door_.get()),
+      tasks_(options_.threads) {}
+
+// Shared memory seldom has huge pages, so it is used only while some worker may read it.
+Host Daemon::with_outbound_pools(Host host) {
+  auto budget = std::make_shared<SharedBudget>();
+  budget->limit = options_.shared_memory;
+  budget->on_shortage = [](const std::string& text) { spdlog::warn("{}", text); };
+  host.outbound_pool = [this, budget] {
+    return BytePool(board_.shares_memory() ? budget : nullptr);
+  };
+  return host;
 }
 
 bool Daemon::run(const SignalQueue& signals) {
+  const Switchboard::Deliver deliver = [this](Peer from, Message message) {
+    on_message(from, std::move(message));
+  };
   while (!exit_by_ || !node_.idle()) {
     if (exit_by_ && Clock::now() >= *exit_by_) return false;
     wait(signals.fd());
@@ -58,12 +75,14 @@ bool Daemon::run(const SignalQueue& signals) {
     if (items_[kErrands].revents != 0) {
       for (const Errand& errand : errands_.take_done()) node_.on_errand_done(errand, Clock::now());
     }
-    read_sockets();
+    read_links();
+    board_.serve(std::span(items_).subspan(kBoard), node_, deliver);
     if (items_[kSignals].revents != 0) {
       while (const auto signal = signals.take()) on_signal(*signal);
     }
     node_.on_tick(Clock::now());
     apply_effects();
+    if (items_[kStatus].revents != 0) answer_status_requests();
     if (node_.shard_count() < shards_before) malloc_trim(0);
   }
   return true;
@@ -73,13 +92,15 @@ void Daemon::wait(int signal_fd) {
   items_ = {{nullptr, signal_fd, ZMQ_POLLIN},
             {nullptr, tasks_.fd(), ZMQ_POLLIN},
             {nullptr, errands_.fd(), ZMQ_POLLIN},
-            {router_.handle(), 0, ZMQ_POLLIN},
-            closings_.poll_item()};
+            {nullptr, status_bell_.fd(), ZMQ_POLLIN}};
+  board_.add_poll_items(items_);
   for (auto& [peer, link] : dialled_) {
     items_.push_back(link.message_item());
     items_.push_back(link.news_item());
   }
-  poll(items_, gone_.empty() ? node_.next_tick() : Clock::now());
+  const Time next =
+      std::min(node_.next_tick().value_or(Time::max()), board_.next_tick().value_or(Time::max()));
+  poll(items_, !lost_links_.empty() ? Time() : next == Time::max() ? std::optional<Time>() : next);
 }
 
 void Daemon::on_signal(int signal) {
@@ -87,50 +108,83 @@ void Daemon::on_signal(int signal) {
     spdlog::info("saving every job, on SIGUSR1");
     node_.request_checkpoints(Clock::now());
   } else if (!exit_by_) {
+    notify_service_manager("STOPPING=1");
     if (!node_.idle()) spdlog::info("saving every job before stopping");
     exit_by_ = Clock::now() + kTimeToSave;
     node_.shut_down(Clock::now());
   }
 }
 
-void Daemon::read_sockets() {
+void Daemon::on_message(Peer from, Message message) {
+  const auto* request = message.as<msg::AskStatus>();
+  if (request == nullptr) return node_.on_message(from, std::move(message), Clock::now());
+  const ServerStatus now = status(request->timeline);
+  const std::string json = request->timeline ? timeline_json(now) : status_json(now);
+  board_.send(from, Message({}, msg::Status{}, Bytes::copy_of(json.data(), json.size())));
+}
+
+void Daemon::read_links() {
   size_t item = kFirstLink;
   for (auto& [peer, link] : dialled_) {
     const bool has_messages = items_[item++].revents != 0;
     const bool has_news = items_[item++].revents != 0;
-    if (!(has_messages || has_news) || !read_from(link.socket(), peer) || !has_news) continue;
-    while (const auto news = link.next_news()) {
-      if (news == Link::News::kBroken) gone_.push_back(peer);
+    for (int i = 0; i < kBatch && (has_messages || has_news); ++i) {
+      auto frames = receive(link.socket(), false);
+      if (!frames) {  // Only now, so that what it sent before it broke has been read.
+        while (const auto news = link.next_news()) {
+          if (news == Link::News::kBroken) lost_links_.push_back(peer);
+        }
+        break;
+      }
+      try {
+        node_.on_message(peer, std::move(*frames).decode(), Clock::now());
+      } catch (const ProtocolError& error) {
+        node_.on_bad_message(peer, error);
+      }
     }
   }
-  if (read_from(router_, std::nullopt)) {
-    for (const Peer peer : std::exchange(gone_, {})) node_.on_disconnect(peer);
-  }
-  while (items_[kClosings].revents != 0 && closings_.next()) node_.suspect_disconnect();
+  for (const Peer peer : std::exchange(lost_links_, {})) node_.on_disconnect(peer);
 }
 
-bool Daemon::read_from(zmq::socket_t& socket, std::optional<Peer> dialled) {
-  for (int i = 0; i < kBatch; ++i) {
-    auto frames = receive(socket, !dialled);
-    if (!frames) return true;
-    const auto peer = dialled ? dialled : peer_of(frames->route);
-    if (!peer) continue;  // Shardstep never names its own sockets.
-    try {
-      node_.on_message(*peer, std::move(*frames).decode(), Clock::now());
-    } catch (const ProtocolError& error) {
-      node_.on_bad_message(*peer, error);
-    }
+ServerStatus Daemon::status(bool with_timeline) const {
+  ServerStatus status = node_.status(with_timeline, Clock::now());
+  status.address = address().str();
+  status.access = options_.access.kind();
+  status.uptime_seconds = seconds(Clock::now() - started_);
+  board_.describe(status);
+  return status;
+}
+
+std::optional<ServerStatus> Daemon::ask_status(bool with_timeline) {
+  std::future<ServerStatus> answer;
+  {
+    const std::lock_guard lock(status_mutex_);
+    answer = status_requests_.emplace_back(with_timeline, std::promise<ServerStatus>())
+                 .second.get_future();
   }
-  return false;
+  status_bell_.ring();
+  if (answer.wait_for(kTimeForStatus) != std::future_status::ready) return std::nullopt;
+  return answer.get();
+}
+
+void Daemon::answer_status_requests() {
+  status_bell_.clear();
+  const std::lock_guard lock(status_mutex_);
+  for (auto& [with_timeline, promise] : std::exchange(status_requests_, {}))
+    promise.set_value(status(with_timeline));
 }
 
 void Daemon::apply_effects() {
   for (Effects effects = node_.take_effects(); !effects.empty(); effects = node_.take_effects()) {
     for (const auto& note : effects.notes) {
-      spdlog::log(note.is_warning ? spdlog::level::warn : spdlog::level::info, "{}", note.text);
+      if (note.is_refusal) {
+        refusals_.warn(note.text);
+      } else {
+        spdlog::log(note.is_warning ? spdlog::level::warn : spdlog::level::info, "{}", note.text);
+      }
     }
     for (const auto& request : effects.dials) connect(request);
-    for (const auto& request : effects.sends) transmit(request);
+    for (auto& request : effects.sends) transmit(std::move(request));
     for (const Peer peer : effects.hangups) dialled_.erase(peer);
     for (Errand& errand : effects.errands) errands_.submit(std::move(errand));
     for (ChunkTask& task : effects.tasks) {
@@ -147,21 +201,20 @@ void Daemon::apply_effects() {
 
 void Daemon::connect(const Effects::Dial& request) {
   try {
-    Link& link = dialled_.try_emplace(request.peer, context_, request.address).first->second;
+    Link& link = dialled_.try_emplace(request.peer, context_, request.address, options_.access)
+                     .first->second;
     link.socket().set(zmq::sockopt::linger, kLingerMs);
   } catch (const std::exception& error) {
     spdlog::warn("cannot dial the coordinator at {}: {}", request.address.str(), error.what());
-    gone_.push_back(request.peer);
+    lost_links_.push_back(request.peer);
   }
 }
 
-void Daemon::transmit(const Effects::Send& request) {
+void Daemon::transmit(Effects::Send request) {
   if (request.peer < kFirstDialledPeer) {
-    const Route route = route_of(request.peer);
-    if (!send(router_, request.message, {route.data(), route.size()}))
-      gone_.push_back(request.peer);
+    board_.send(request.peer, std::move(request.message));
   } else if (const auto link = dialled_.find(request.peer); link != dialled_.end()) {
-    if (!send(link->second.socket(), request.message)) gone_.push_back(request.peer);
+    if (!send(link->second.socket(), request.message)) lost_links_.push_back(request.peer);
   }
 }
 

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <future>
 #include <map>
+#include <mutex>
 #include <vector>
 
-#include "common/link.h"
 #include "common/posix.h"
 #include "server/errand_pool.h"
-#include "server/node.h"
+#include "server/switchboard.h"
 #include "server/task_pool.h"
 
 namespace shardstep {
@@ -15,39 +16,68 @@ namespace shardstep {
 /// the Node and every socket.
 class Daemon {
  public:
+  struct Options {
+    Address address;
+    Access access;
+    unsigned threads = 1;
+    size_t connection_limit = SIZE_MAX;
+    /// The most that all jobs may share with the workers of this host.
+    uint64_t shared_memory = 0;
+    Node::Options node;
+  };
+
   /// Starts listening. Throws UnavailableError.
-  Daemon(Address address, unsigned threads, const Node::Options& options, Host host);
+  Daemon(Options options, Host host);
 
   /// With the real port, if 0 was asked for.
-  const Address& address() const { return address_; }
+  const Address& address() const { return options_.address; }
 
   /// Serves. SIGUSR1 saves every job, and any other signal saves and ends them and then returns.
   /// The result is false if the time for that ran out.
   bool run(const SignalQueue& signals);
 
+  /// For any other thread. Nothing if run() does not get round to it within seconds.
+  std::optional<ServerStatus> ask_status(bool with_timeline);
+
  private:
+  Host with_outbound_pools(Host host);
   void wait(int signal_fd);
   void on_signal(int signal);
-  void read_sockets();
-  /// Returns true if the socket has nothing more to read.
-  bool read_from(zmq::socket_t& socket, std::optional<Peer> dialled);
+  void on_message(Peer from, Message message);
+  void read_links();
+  ServerStatus status(bool with_timeline) const;
+  void answer_status_requests();
   void apply_effects();
   void connect(const Effects::Dial& request);
-  void transmit(const Effects::Send& request);
+  void transmit(Effects::Send request);
 
-  enum Item { kSignals, kTasks, kErrands, kRouter, kClosings, kFirstLink };
+  enum Item {
+    kSignals,
+    kTasks,
+    kErrands,
+    kStatus,
+    kBoard,
+    kFirstLink = kBoard + Switchboard::kPollItems
+  };
 
-  Address address_;
+  const Time started_ = Clock::now();
+  Options options_;
+  /// Null without shared memory.
+  std::unique_ptr<Door> door_;
   Node node_;
   zmq::context_t context_;
-  zmq::socket_t router_;
-  Monitor closings_;
+  Switchboard board_;
   std::map<Peer, Link> dialled_;
   /// In the order of Item, and then two for each of `dialled_`.
   std::vector<zmq::pollitem_t> items_;
-  /// Peers that a send found gone. What they sent before is read first.
-  std::vector<Peer> gone_;
+  std::vector<Peer> lost_links_;
   std::optional<Time> exit_by_;
+  ThrottledLog refusals_;
+
+  Doorbell status_bell_;
+  std::mutex status_mutex_;
+  std::vector<std::pair<bool, std::promise<ServerStatus>>> status_requests_;
+
   TaskPool tasks_;
   ErrandPool errands_;
 };

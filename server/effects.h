@@ -24,6 +24,8 @@ struct Effects {
   struct Note {
     bool is_warning;
     std::string text;
+    /// Any peer can cause these without end.
+    bool is_refusal = false;
   };
   struct Dial {
     Peer peer;

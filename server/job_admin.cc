@@ -8,8 +8,12 @@ namespace {
 
 template <typename Answer, typename Work>
 void answer_with(Host& host, Peer from, std::string lane, Work work) {
+  constexpr int kMostUnanswered = 64;
+  if (host.admin_ticket.use_count() > kMostUnanswered) {
+    throw UnavailableError("the server has too many requests waiting for its disk. Try again.");
+  }
   const auto answer = std::make_shared<Answer>();
-  auto reply = [&host, from, answer](const Errand::Outcome& failure) {
+  auto reply = [&host, from, answer, ticket = host.admin_ticket](const Errand::Outcome& failure) {
     host.effects.sends.push_back(
         {from, failure ? Message({}, to_failure(*failure)) : Message({}, std::move(*answer))});
   };

@@ -3,25 +3,17 @@
 #include <malloc.h>
 #include <sys/resource.h>
 
-#include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
 #include <CLI/CLI.hpp>
 
 #include "common/program.h"
-#include "common/text.h"
 #include "server/daemon.h"
+#include "server/flags.h"
+#include "server/watch/http_server.h"
 #include "storage/data_dir.h"
 
 namespace shardstep {
 namespace {
-
-struct Flags {
-  std::string listen = "127.0.0.1:7100";
-  std::string data_dir;
-  unsigned threads = usable_cores();
-  uint64_t memory = usable_memory();
-  std::optional<uint64_t> table_memory;
-};
 
 void allow_many_connections() {
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
@@ -35,7 +27,30 @@ int64_t wall_clock() {
   return std::chrono::duration_cast<std::chrono::milliseconds>(now).count();
 }
 
-int serve(const Flags& flags) {
+void check_exposure(const Address& address, bool is_guarded, bool insecure) {
+  const auto numeric = resolve(address.host);
+  if (is_guarded || !numeric || is_loopback(*numeric)) return;
+  if (!insecure) {
+    throw UsageError(
+        fmt::format("{} is open to other hosts, and there is no access control. Give --token-file "
+                    "or --key-file, "
+                    "which `shardstep keygen` makes, or else --insecure.",
+                    address.str()));
+  }
+  spdlog::warn("there is no access control: {} serves whoever reaches it", address.str());
+}
+
+std::optional<HttpServer::Options> http_options(const ServerFlags& flags, const Access& access) {
+  if (!flags.http) return std::nullopt;
+  HttpServer::Options options{parse_listen_address(*flags.http),
+                              find_token(flags.http_token_file, "SHARDSTEP_HTTP_TOKEN")};
+  if (!options.token) options.token = access.token;
+  options.locked = access.key && !options.token;
+  check_exposure(options.address, options.token || options.locked, flags.insecure);
+  return options;
+}
+
+int serve(const ServerFlags& flags) {
   // Daemon trims when a job ends. Only malloc's main arena keeps a whole step's worth.
   keep_freed_memory(UINT64_MAX);
   mallopt(M_ARENA_MAX, 1);
@@ -43,24 +58,32 @@ int serve(const Flags& flags) {
   const SignalQueue signals({SIGINT, SIGTERM, SIGUSR1});
   // A file size limit is then an error of the write, as a full disk is.
   static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
-  spdlog::set_default_logger(spdlog::stderr_logger_st("server"));
-  spdlog::set_pattern("%Y-%m-%d %T %l: %v");
 
   const Address address = parse_listen_address(flags.listen);
+  const Access access = Access::find(flags.token_file, flags.key_file);
+  check_exposure(address, access.token || access.key, flags.insecure);
+  const auto for_http = http_options(flags, access);
   const DataDir data_dir(flags.data_dir);
-  Daemon daemon(
-      address, flags.threads,
-      {.server_id = data_dir.server_id(), .first_epoch = random_id(), .memory_limit = flags.memory},
-      {.data_dir = flags.data_dir,
-       .table_memory = flags.table_memory.value_or(flags.memory / 4),
-       .wall_clock = wall_clock});
-  const std::string numeric = resolve(address.host).value_or("");
-  if (!numeric.starts_with("127.") && numeric != "::1") {
-    spdlog::warn("there is no access control: whoever reaches {} can read and change its jobs",
-                 daemon.address().str());
+  Daemon daemon({.address = address,
+                 .access = access,
+                 .threads = flags.threads,
+                 .connection_limit = flags.max_connections,
+                 .shared_memory = flags.shared_memory.value_or(flags.memory),
+                 .node = {.server_id = data_dir.server_id(),
+                          .first_epoch = random_id(),
+                          .memory_limit = flags.memory,
+                          .job_limit = flags.max_jobs}},
+                {.data_dir = flags.data_dir,
+                 .table_memory = flags.table_memory.value_or(flags.memory / 4),
+                 .wall_clock = wall_clock});
+  // Launchers read these lines to learn the ports.
+  std::optional<HttpServer> http;
+  if (for_http) {
+    http.emplace(*for_http, [&](bool with_timeline) { return daemon.ask_status(with_timeline); });
+    fmt::print("http on {}\n", http->address().str());
   }
-  // Launchers read this line to learn the port.
   fmt::print("listening on {}\n", daemon.address().str());
+  notify_service_manager("READY=1");
   if (daemon.run(signals)) return 0;
   spdlog::error("stopping with a job's last steps unsaved. Its older checkpoints are intact.");
   // A thread may be stuck in a write, and what it leaves is never taken for a checkpoint.
@@ -71,22 +94,20 @@ int serve(const Flags& flags) {
 }  // namespace shardstep
 
 int main(int argc, char** argv) {
-  shardstep::Flags flags;
+  shardstep::ServerFlags flags;
   CLI::App app(
       "Holds and steps the master weights of Shardstep jobs, which it learns from workers.",
       "shardstep-server");
-  app.add_option("--listen", flags.listen, "HOST:PORT. Port 0 picks a free one; host * is all IPv4")
-      ->capture_default_str();
-  app.add_option("--data-dir", flags.data_dir, "This server's own folder, made if missing")
-      ->required();
-  app.add_option("--threads", flags.threads, "Threads that run the optimizer")
-      ->check(CLI::Range(1, 1024))
-      ->capture_default_str();
-  app.add_option("--memory", flags.memory, "What all jobs may reserve, as 16GiB (default: all)")
-      ->transform(CLI::AsSizeValue(false));
-  app.add_option(
-         "--table-memory", flags.table_memory,
-         "For each job's embedding rows; the rest go to disk (default: a quarter of --memory)")
-      ->transform(CLI::AsSizeValue(false));
-  return shardstep::run_program(app, argc, argv, [&] { return shardstep::serve(flags); });
+  flags.add_to(app);
+  return shardstep::run_program(app, argc, argv, [&] {
+    const bool as_json = flags.log_format == "json";
+    shardstep::start_log(as_json, flags.log_level);
+    try {
+      return shardstep::serve(flags);
+    } catch (const shardstep::Error& error) {
+      if (!as_json) throw;
+      spdlog::error("{}", error.what());
+      return error.exit_code();
+    }
+  });
 }

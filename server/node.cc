@@ -60,10 +60,15 @@ void Node::on_message(Peer from, Message message, Time now) {
 }
 
 void Node::dispatch(Peer from, Message& message) try {
-  if (message.as<msg::Heartbeat>() != nullptr) return;
+  if (const auto* heartbeat = message.as<msg::Heartbeat>()) {
+    Coordinator* coordinator = find_role(coordinators_, message.epoch());
+    if (coordinator != nullptr && heartbeat->activity)
+      coordinator->on_activity(from, *heartbeat->activity);
+    return;
+  }
   if (message.as<msg::Hello>() != nullptr) {
     host_.effects.sends.push_back(
-        {from, Message({}, msg::Welcome{.server_id = options_.server_id})});
+        {from, Message({}, msg::Welcome{.server_id = options_.server_id, .door = options_.door})});
     return;
   }
   if (const auto* attach = message.as<msg::Attach>()) return on_attach(from, *attach);
@@ -103,6 +108,7 @@ void Node::on_attach(Peer from, const msg::Attach& request) {
   for (const auto& [epoch, coordinator] : coordinators_) {
     if (coordinator->spec().name == spec.name) return coordinator->attach(from, request);
   }
+  check_job_limit(spec, 0);
   const Epoch epoch{next_epoch_++};
   auto coordinator = std::make_unique<Coordinator>(host_, epoch, request);
   coordinator->attach(from, request);
@@ -118,6 +124,7 @@ void Node::on_open(Peer from, Epoch epoch, const msg::Open& request) {
     if (shutting_down_) throw shutdown_error(spec, request.shard);
     refuse_other_server_list(spec);
     shards_.emplace(epoch, make_shard(epoch, request));
+    ++runs_;
     next_tick_ = {};
   }
   if (Shard* shard = find_role(shards_, epoch)) shard->open(from, request);
@@ -167,16 +174,9 @@ void Node::on_delete(Peer from, const std::string& name) {
 
 std::unique_ptr<Shard> Node::make_shard(Epoch epoch, const msg::Open& request) {
   const JobSpec& spec = *request.spec;
+  check_job_limit(spec, request.shard);
   auto placement = std::make_shared<const Placement>(spec);
-  uint64_t free = options_.memory_limit;
-  for (const auto& [epoch, shard] : shards_) free -= shard->reserved_bytes();
-  if (const uint64_t needed = SyncStore::bytes_needed(spec, *placement, request.shard);
-      needed > free) {
-    throw UnavailableError(fmt::format(
-        "{} needs {} on server {}, which has {} free. Use more servers, or raise its --memory.",
-        job_label(spec), format_bytes(needed), printable(spec.addresses[request.shard]),
-        format_bytes(free)));
-  }
+  check_memory(spec, request.shard, Shard::bytes_needed(host_, spec, *placement, request.shard));
   Peer coordinator = kLocalCoordinator;
   if (request.shard != 0) {
     coordinator = next_dialled_peer_++;
@@ -192,7 +192,8 @@ void Node::on_bad_message(Peer from, const Error& error) {
 }
 
 void Node::refuse(Peer from, Epoch epoch, const Error& error) {
-  host_.effects.notes.push_back({true, fmt::format("refused a request: {}", error.what())});
+  host_.effects.notes.push_back({true, fmt::format("refused a request: {}", error.what()), true});
+  ++refusals_;
   // Answering a server that we dialled could start an exchange of refusals without end.
   if (from < kLocalCoordinator)
     host_.effects.sends.push_back({from, Message({}, to_failure(error))});

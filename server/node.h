@@ -23,10 +23,14 @@ class Node {
     uint64_t first_epoch = 1;
     /// For all jobs together.
     uint64_t memory_limit = UINT64_MAX;
+    /// Of those that are in memory at once.
+    size_t job_limit = SIZE_MAX;
+    /// For Welcome.
+    std::string door;
   };
 
-  Node(const Options& options, Host host)
-      : options_(options), host_(std::move(host)), next_epoch_(options.first_epoch) {}
+  Node(Options options, Host host)
+      : options_(std::move(options)), host_(std::move(host)), next_epoch_(options_.first_epoch) {}
 
   void on_message(Peer from, Message message, Time now);
   /// `from` sent something that does not decode.
@@ -47,6 +51,9 @@ class Node {
   /// Shows each shard's newest version, unless a round is changing it.
   void inspect(const std::function<void(Epoch, const Share&, const Contents&)>& visit) const;
 
+  /// Leaves out what only the shell knows.
+  ServerStatus status(bool with_timeline, Time now) const;
+
   /// When on_tick() next has work. Never, on a server without jobs.
   std::optional<Time> next_tick() const;
   size_t shard_count() const { return shards_.size(); }
@@ -59,6 +66,10 @@ class Node {
   void on_open(Peer from, Epoch epoch, const msg::Open& request);
   void on_delete(Peer from, const std::string& name);
   void refuse_other_server_list(const JobSpec& spec);
+  /// These throw UnavailableError unless there is room.
+  void check_job_limit(const JobSpec& spec, size_t shard) const;
+  void check_memory(const JobSpec& spec, size_t shard, uint64_t needed) const;
+  uint64_t reserved_bytes() const;
   void drop_older_runs(const Shard& newest);
   std::unique_ptr<Shard> make_shard(Epoch epoch, const msg::Open& request);
   void refuse(Peer from, Epoch epoch, const Error& error);
@@ -72,6 +83,8 @@ class Node {
   uint64_t next_epoch_;
   Peer next_dialled_peer_ = kFirstDialledPeer;
   bool shutting_down_ = false;
+  uint64_t refusals_ = 0;
+  uint64_t runs_ = 0;
   std::map<Epoch, std::unique_ptr<Coordinator>> coordinators_;
   std::map<Epoch, std::unique_ptr<Shard>> shards_;
   /// Only for the peers of jobs.

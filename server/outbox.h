@@ -23,6 +23,10 @@ struct Host {
   uint64_t table_memory = UINT32_MAX;
   /// Milliseconds since 1970, to date checkpoints.
   std::function<int64_t()> wall_clock;
+  /// Gives each run the pool for the blocks that go to its workers.
+  std::function<BytePool()> outbound_pool = [] { return BytePool(); };
+  /// Each unanswered request of the `shardstep` command holds a copy.
+  std::shared_ptr<const void> admin_ticket = std::make_shared<char>();
   Time now;
   Effects effects;
 };

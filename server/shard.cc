@@ -12,16 +12,39 @@ Shard::Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placeme
     : JobRole(host, epoch, std::move(job)),
       parts_{out(),
              spec(),
-             {out().shared_spec(), std::move(placement), index},
+             {out().shared_spec(), std::move(placement), index, BytePool(), host.outbound_pool()},
              coordinator,
              Roster::for_workers(spec()),
              [this](const std::function<void()>& work) { guarded(work); }},
-      reserved_bytes_(SyncStore::bytes_needed(spec(), *parts_.share.placement, index)),
+      reserved_bytes_(bytes_needed(host, spec(), *parts_.share.placement, index)),
       rows_(parts_),
       sync_(parts_, rows_, [this] { save_when_ready(); }),
       archivist_(out(), parts_.share, coordinator) {
   out().note(fmt::format("holding shard {} of {}, with {} reserved", index, spec().addresses.size(),
                          format_bytes(reserved_bytes_)));
+}
+
+uint64_t Shard::bytes_needed(const Host& host, const JobSpec& spec, const Placement& placement,
+                             uint32_t index) {
+  // A row, its state and their copies for the restore point. Only a table has no end.
+  constexpr uint64_t kBytesPerSparseValue = 6 * sizeof(float);
+  uint64_t rows = 0;
+  for (const TensorSpec& tensor : spec.tensors) {
+    if (tensor.kind == TensorKind::Table) rows = host.table_memory;
+    if (tensor.kind != TensorKind::Sparse) continue;
+    rows += std::min(host.table_memory - rows,
+                     element_count(tensor) * kBytesPerSparseValue / spec.addresses.size());
+  }
+  return SyncStore::bytes_needed(spec, placement, index) + Placement::size_for(spec) +
+         std::min(rows, UINT64_MAX / 2);
+}
+
+ShardStatus Shard::status() const {
+  return {.index = index(),
+          .reserved_bytes = reserved_bytes_,
+          .received_bytes = received_bytes_,
+          .sent_bytes = parts_.sent_bytes,
+          .waiting_for = halted_ ? "" : sync_.waiting_for()};
 }
 
 void Shard::open(Peer worker, const msg::Open& request) {
@@ -30,7 +53,7 @@ void Shard::open(Peer worker, const msg::Open& request) {
              !first_difference(spec(), 0, *request.spec, 0),
          "a worker opened a shard of another job");
   parts_.workers.seat(request.seat, worker);
-  guests_[request.seat] = {.identity = request.identity};
+  identities_[request.seat] = request.identity;
   if (started_) return;
   tell_coordinator(
       msg::Register{.shard = index(), .workers = static_cast<uint32_t>(parts_.workers.seated())});
@@ -54,21 +77,23 @@ void Shard::on_worker_message(uint32_t seat, Message& message) {
   if (spec().mode == Mode::Async && !async_ && sync_.created()) {
     async_.emplace(parts_, rows_, sync_.take_contents());
   }
-  if (const auto* lookup = message.as<msg::Lookup>())
-    return rows_.look_up(seat, *lookup, message.payload());
+  received_bytes_ += message.payload().size();
+  const auto* lookup = message.as<msg::Lookup>();
   const auto* fetch = message.as<msg::Fetch>();
+  if (fetch != nullptr || (lookup != nullptr && !lookup->deferred)) {
+    constexpr uint32_t kMostUnanswered = 8;
+    expect(++parts_.unanswered[seat] <= kMostUnanswered,
+           "a worker reads without waiting for answers");
+  }
+  if (lookup != nullptr) return rows_.look_up(seat, *lookup, message.payload());
   expect(fetch == nullptr || fetch->array < static_cast<int>(kStateArrays),
          "a fetch names an unknown state array");
-  Guest& guest = guests_.at(seat);
-  if (message.as<msg::Push>() != nullptr) {
-    // Credit comes back on arrival. If a chunk held it until it was stepped, a worker could run
-    // out before its last chunk, and the step would never come.
-    guest.credit_owed += message.payload().size();
-    if (guest.credit_owed >= credit_window(spec()) / 4) {
-      parts_.tell(seat, msg::Credit{.bytes = std::exchange(guest.credit_owed, 0)});
-    }
+  // Credit comes back on arrival. If a chunk held it until it was stepped, a worker could run out
+  // before its last chunk, and the step would never come.
+  if (const auto* push = message.as<msg::Push>(); push != nullptr && push->wants_credit) {
+    parts_.tell(seat, msg::Credit{});
   }
-  store().on_worker_message(seat, guest.identity, message);
+  store().on_worker_message(seat, identities_.at(seat), message);
 }
 
 void Shard::on_coordinator_message(Message& message) {
@@ -147,7 +172,8 @@ void Shard::on_task_done(ChunkTask task) {
 void Shard::guarded(const std::function<void()>& work) {
   const auto give_up = [&](const Error& error) {
     halted_ = true;
-    abort({error.code(), out().labelled(fmt::format("server {} gave up: {}", address(), error.what()))});
+    abort({error.code(),
+           out().labelled(fmt::format("server {} gave up: {}", address(), error.what()))});
   };
   try {
     if (!halted_) work();
@@ -165,7 +191,8 @@ void Shard::on_peer_lost(Peer peer, const std::string& what) {
                                    printable(spec().addresses[0]), what))));
   } else if (const auto seat = parts_.workers.seat_of(peer)) {
     parts_.workers.vacate(*seat);
-    guests_.erase(*seat);
+    identities_.erase(*seat);
+    parts_.unanswered.erase(*seat);
     store().on_worker_gone(*seat);
     rows_.forget(*seat);
     tell_coordinator(msg::WorkerLost{.rank = *seat, .text = what});

@@ -8,6 +8,7 @@
 #include "server/archivist.h"
 #include "server/async_store.h"
 #include "server/job_role.h"
+#include "server/status.h"
 #include "server/sync_store.h"
 
 namespace shardstep {
@@ -19,6 +20,10 @@ class Shard final : public JobRole {
  public:
   Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
         uint32_t index, Peer coordinator);
+
+  /// What shard `index` of a job sets aside.
+  static uint64_t bytes_needed(const Host& host, const JobSpec& spec, const Placement& placement,
+                               uint32_t index);
 
   /// Adds a worker. Throws if it does not belong here.
   void open(Peer worker, const msg::Open& request);
@@ -38,18 +43,13 @@ class Shard final : public JobRole {
   /// Null while a round is changing it.
   const Contents* newest() { return store().contents(store().version()); }
   uint64_t reserved_bytes() const { return reserved_bytes_; }
+  ShardStatus status() const;
 
   std::vector<Peer> peers() const override;
   void on_message(Peer from, Message& message) override;
   void on_peer_lost(Peer peer, const std::string& what) override;
 
  private:
-  struct Guest {
-    uint64_t identity = 0;
-    /// Bytes that have arrived and whose credit has not gone back yet.
-    uint64_t credit_owed = 0;
-  };
-
   void on_coordinator_message(Message& message);
   /// Returns false if the message is about something else.
   bool on_checkpoint_message(Message& message);
@@ -69,8 +69,9 @@ class Shard final : public JobRole {
 
   ShardParts parts_;
   uint64_t reserved_bytes_;
+  uint64_t received_bytes_ = 0;
   /// By seat.
-  std::map<uint32_t, Guest> guests_;
+  std::map<uint32_t, uint64_t> identities_;
   bool started_ = false;
   bool halted_ = false;
   RowStore rows_;

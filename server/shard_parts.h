@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <type_traits>
 
 #include "server/outbox.h"
 #include "server/roster.h"
@@ -12,11 +14,20 @@ namespace shardstep {
 struct ShardParts {
   template <typename Body>
   void tell(uint32_t seat, Body body, Bytes payload = {}) const {
-    if (const auto peer = workers.at(seat)) out.send(*peer, std::move(body), std::move(payload));
+    const auto peer = workers.at(seat);
+    if (!peer) return;
+    if constexpr (std::is_same_v<Body, msg::Done>) {
+      if (uint32_t& count = unanswered[seat]; count > 0) --count;
+    }
+    sent_bytes += payload.size();
+    out.send(*peer, std::move(body), std::move(payload));
   }
 
   void run(ChunkTask task) const {
     task.epoch = out.epoch();
+    task.narrows = share.narrows(task.layout()) && task.kind != ChunkTask::Kind::kAverage &&
+                   task.kind != ChunkTask::Kind::kMeasure &&
+                   task.plan->decision.operation != Operation::SetState;
     out.host().effects.tasks.push_back(std::move(task));
   }
 
@@ -27,6 +38,9 @@ struct ShardParts {
   Roster workers;
   /// Runs a step of the shard's own work, unless it has halted. What that throws ends the run.
   const std::function<void(const std::function<void()>&)> guarded;
+  /// By seat: reads that Done has yet to end.
+  mutable std::map<uint32_t, uint32_t> unanswered;
+  mutable uint64_t sent_bytes = 0;
 };
 
 }  // namespace shardstep

@@ -14,10 +14,17 @@ struct Share {
   std::shared_ptr<const Placement> placement;
   uint32_t shard = 0;
   BytePool pool;
+  /// For weights and averages, which go to workers.
+  BytePool outbound;
 
   const std::vector<uint32_t>& chunk_ids() const { return placement->of_shard(shard); }
   /// By Chunk::index_in_shard.
   const Chunk& chunk(size_t index) const { return placement->chunks()[chunk_ids()[index]]; }
+  /// Whether its weights go to workers as bfloat16.
+  bool narrows(const Chunk& chunk) const {
+    return spec->bf16_weights &&
+           spec->tensors[chunk.segments[0].tensor].kind == TensorKind::Parameter;
+  }
 };
 
 /// The piece of `tensor` in a chunk that has one.

@@ -47,6 +47,13 @@ std::vector<Bytes> Staging::take(uint32_t chunk, const msg::Decision& decision) 
   return payloads;
 }
 
+std::optional<uint32_t> Staging::late_slot() const {
+  const auto late = std::find_if(entries_.begin(), entries_.end(),
+                                 [](const Entry& staged) { return staged.wanted > staged.held; });
+  if (late == entries_.end()) return std::nullopt;
+  return static_cast<uint32_t>((late - entries_.begin()) % slots_);
+}
+
 void Staging::clear() {
   std::fill(entries_.begin(), entries_.end(), Entry());
   std::fill(missing_.begin(), missing_.end(), 0);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "common/message.h"
@@ -27,6 +28,9 @@ class Staging {
 
   /// A complete chunk's payloads, one for each contribution.
   std::vector<Bytes> take(uint32_t chunk, const msg::Decision& decision);
+
+  /// A slot whose push the decision names, and that has not arrived.
+  std::optional<uint32_t> late_slot() const;
 
   void clear();
 

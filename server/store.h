@@ -25,6 +25,9 @@ class Store {
 /// The chunk that a push is for. Throws ProtocolError unless it fits this shard.
 const Chunk& checked_chunk(const Share& share, const msg::Push& push, const Bytes& payload);
 
+/// The payload of Data for a chunk, by Chunk::index_in_shard.
+Bytes weights_to_send(const Share& share, size_t index, const ChunkValues& values);
+
 /// Answers a Fetch of a state array.
 void send_state(const ShardParts& parts, RowStore& rows, const Contents& contents, uint32_t seat,
                 const msg::Fetch& request);

@@ -2,9 +2,22 @@
 
 #include <algorithm>
 
+#include <fmt/format.h>
+
 #include "server/decision.h"
 
 namespace shardstep {
+namespace {
+
+uint64_t copies_held(const JobSpec& spec, const TensorSpec& tensor) {
+  if (tensor.kind != TensorKind::Parameter) return 2;
+  const bool is_adam =
+      spec.optimizer == OptimizerKind::Adam || spec.optimizer == OptimizerKind::AdamW;
+  const uint64_t usual_state_arrays = is_adam ? 2 : 1;
+  return 2 * (1 + usual_state_arrays) + spec.world_size + (spec.bf16_weights ? 1 : 0);
+}
+
+}  // namespace
 
 SyncStore::SyncStore(const ShardParts& parts, RowStore& rows, std::function<void()> on_version)
     : parts_(parts),
@@ -17,16 +30,21 @@ SyncStore::SyncStore(const ShardParts& parts, RowStore& rows, std::function<void
       averages_(contents_.values.size()) {}
 
 uint64_t SyncStore::bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t shard) {
-  const bool is_adam =
-      spec.optimizer == OptimizerKind::Adam || spec.optimizer == OptimizerKind::AdamW;
-  const uint64_t usual_state_arrays = is_adam ? 2 : 1;
   uint64_t bytes = Staging::bookkeeping_bytes(placement.of_shard(shard).size(), spec.world_size);
   for (const uint32_t id : placement.of_shard(shard)) {
     const Chunk& chunk = placement.chunks()[id];
-    const bool trained = spec.tensors[chunk.segments[0].tensor].kind == TensorKind::Parameter;
-    bytes += chunk.bytes * (2 + (trained ? 2 * usual_state_arrays + spec.world_size : 0));
+    bytes += chunk.bytes * copies_held(spec, spec.tensors[chunk.segments[0].tensor]);
   }
   return bytes;
+}
+
+uint64_t SyncStore::mean_bytes_needed(const JobSpec& spec) {
+  uint64_t bytes = 0;
+  for (const TensorSpec& tensor : spec.tensors) {
+    if (tensor.kind == TensorKind::Local || has_rows(tensor)) continue;
+    bytes += element_count(tensor) * dtype_size(wire_dtype(tensor)) * copies_held(spec, tensor);
+  }
+  return bytes / spec.addresses.size();
 }
 
 void SyncStore::install(Contents contents, bool created) {
@@ -44,6 +62,15 @@ const Contents* SyncStore::contents(uint64_t version) const {
   if (restore_point_ && restore_point_->first == version) return &restore_point_->second;
   const bool changing = plan_ && makes_version(plan_->decision.operation);
   return version == version_ && !changing ? &contents_ : nullptr;
+}
+
+std::string SyncStore::waiting_for() const {
+  if (!plan_) return {};
+  if (const auto slot = staging_.late_slot()) {
+    return fmt::format("the gradient of {} {} is still on its way",
+                       is_open(spec_) ? "slot" : "rank", *slot);
+  }
+  return phase_ == Phase::kAwaitingNorm ? "" : "the step is being applied";
 }
 
 // ---- From workers ----
@@ -110,8 +137,8 @@ void SyncStore::on_decision(msg::Decision decision) {
     restore_point_.emplace(version_, contents_);
     rows_.keep_version();
   }
-  plan_ = std::make_shared<RoundPlan>(
-      RoundPlan{parts_.share.placement, parts_.share.pool, std::move(decision)});
+  plan_ = std::make_shared<RoundPlan>(RoundPlan{parts_.share.placement, parts_.share.pool,
+                                                std::move(decision), parts_.share.outbound});
   awaits_rows_ = rows_.any() && makes_version(outcome_.operation) && outcome_.skipped.empty();
   if (awaits_rows_)
     row_update_ = std::make_shared<RowUpdate>(RowUpdate{.plan = plan_, .index = contents_.index});
@@ -230,9 +257,9 @@ void SyncStore::publish(const ChunkTask& task) {
     }
   } else if (decision.operation != Operation::SetState) {
     for (uint32_t slot = 0; slot < spec_.world_size; ++slot) {
-      const bool has_it =
-          task.kind == ChunkTask::Kind::kAdopt && slot == decision.contributions.front().slot;
-      if (!has_it) parts_.tell(slot, data, task.values.weights);
+      const bool has_it = task.kind == ChunkTask::Kind::kAdopt && !task.narrows &&
+                          slot == decision.contributions.front().slot;
+      if (!has_it) parts_.tell(slot, data, task.narrows ? task.values.narrow : task.values.weights);
     }
   }
 }

@@ -27,6 +27,8 @@ class SyncStore final : public Store {
   /// The memory to set aside: two versions of the weights and the optimizer state, and every slot's
   /// pushes.
   static uint64_t bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t shard);
+  /// Nearly the same, for the average shard.
+  static uint64_t mean_bytes_needed(const JobSpec& spec);
 
   /// Before the first round. Unless `created`, the contents are only imported weights.
   void install(Contents contents, bool created);
@@ -37,6 +39,9 @@ class SyncStore final : public Store {
   bool is_restore_point(uint64_t version) const {
     return restore_point_ && restore_point_->first == version;
   }
+
+  /// As ShardStatus::waiting_for.
+  std::string waiting_for() const;
 
   // These throw ProtocolError for input that the protocol does not allow.
   void on_decision(msg::Decision decision);

@@ -33,7 +33,8 @@ void VersionFeed::send_weights(uint32_t seat, uint64_t round, const Contents& co
     const Bytes& weights = contents.values[index].weights;
     if (weights.empty() || (sent != sent_round_.end() && changed_at_[index] <= sent->second))
       continue;
-    parts_.tell(seat, msg::Data{.round = round, .chunk = parts_.share.chunk_ids()[index]}, weights);
+    parts_.tell(seat, msg::Data{.round = round, .chunk = parts_.share.chunk_ids()[index]},
+                weights_to_send(parts_.share, index, contents.values[index]));
   }
   if (is_open(parts_.spec)) sent_round_[seat] = round;
 }

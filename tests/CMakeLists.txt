@@ -2,10 +2,10 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 add_executable(unit-tests
-  common/address_test.cc common/message_test.cc common/placement_test.cc
+  common/address_test.cc common/channel_test.cc common/message_test.cc common/placement_test.cc
   server/arithmetic_test.cc server/staging_test.cc
   storage/files_test.cc
-  worker/settings_test.cc)
+  worker/settings_test.cc worker/wire_test.cc)
 target_link_libraries(unit-tests PRIVATE
   shardstep_core shardstep_server shardstep_storage GTest::gmock GTest::gtest_main)
 gtest_discover_tests(unit-tests)

@@ -14,15 +14,16 @@ constexpr std::chrono::seconds kPatience(10);
 
 }  // namespace
 
-Message ask(const Address& server, const Message& request) {
+Message ask(const Address& server, const Access& access, const Message& request) {
   const auto absent = [&](std::string_view what) {
     return UnavailableError(
         fmt::format("no server at {}, which {}.", printable(server.str()), what));
   };
   zmq::context_t context;
-  Link link(context, server);
+  Link link(context, server, access);
   send(link.socket(), Message({}, msg::Hello{}));
   bool welcomed = false;
+  bool is_retrying = false;
   for (Time deadline = Clock::now() + kPatience;;) {
     std::array items = {link.message_item(), link.news_item()};
     poll(items, deadline);
@@ -35,7 +36,13 @@ Message ask(const Address& server, const Message& request) {
       send(link.socket(), request);
     }
     while (const auto news = link.next_news()) {
-      if (news != Link::News::kConnected) throw absent(describe(*news));
+      if (const auto refusal = link.refusal(*news)) throw_typed(*refusal);
+      // It takes a second handshake to tell a wrong key from a server that has just died.
+      if (news == Link::News::kNoHandshake) {
+        is_retrying = !is_retrying;
+      } else if (news != Link::News::kConnected && (news != Link::News::kBroken || !is_retrying)) {
+        throw absent(describe(*news));
+      }
     }
     if (Clock::now() < deadline) continue;
     if (!welcomed) throw absent("does not answer as a Shardstep server");

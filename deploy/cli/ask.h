@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/access.h"
 #include "common/address.h"
 #include "common/message.h"
 
@@ -7,12 +8,12 @@ namespace shardstep {
 
 /// Sends one request to a server, and returns its answer. Throws the server's refusal, or
 /// UnavailableError if there is no server there.
-Message ask(const Address& server, const Message& request);
+Message ask(const Address& server, const Access& access, const Message& request);
 
 /// The same, for an answer of a known type.
 template <typename Answer, typename Request>
-Answer ask(const Address& server, Request request) {
-  Message reply = ask(server, Message({}, std::move(request)));
+Answer ask(const Address& server, const Access& access, Request request) {
+  Message reply = ask(server, access, Message({}, std::move(request)));
   Answer* answer = reply.as<Answer>();
   expect(answer != nullptr, "a server answered another question");
   return std::move(*answer);

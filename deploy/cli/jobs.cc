@@ -44,7 +44,7 @@ std::map<std::string, msg::JobInfo> find_jobs(const JobSource& source) {
     return jobs;
   }
   for (const Address& server : servers_of(source))
-    add(ask<msg::Jobs>(server, msg::ListJobs{}).jobs);
+    add(ask<msg::Jobs>(server, source.access, msg::ListJobs{}).jobs);
   return jobs;
 }
 
@@ -97,7 +97,8 @@ void delete_jobs(const JobSource& source, const std::vector<std::string>& names)
     for (const auto& folder : folders) found = JobFolder(folder, name).remove() || found;
     if (folders.empty()) {
       for (const Address& server : servers_of(source)) {
-        found = ask<msg::Deleted>(server, msg::DeleteJob{.name = name}).found || found;
+        found =
+            ask<msg::Deleted>(server, source.access, msg::DeleteJob{.name = name}).found || found;
       }
     }
     if (!found && !jobs.contains(name)) {

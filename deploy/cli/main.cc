@@ -4,8 +4,11 @@
 
 #include "common/manifest.h"
 #include "common/program.h"
+#include "deploy/cli/ask.h"
 #include "deploy/cli/jobs.h"
+#include "deploy/cli/keygen.h"
 #include "deploy/cli/run.h"
+#include "deploy/cli/status.h"
 
 namespace shardstep {
 namespace {
@@ -33,6 +36,7 @@ CLI::App& add_run(CLI::App& app, RunPlan& plan) {
       ->capture_default_str();
   run.add_option("--table-memory", plan.table_memory,
                  "Each server's memory for embedding rows, as 4GiB");
+  run.add_option("--http", plan.http, "HOST:PORT for the first server's status page and metrics");
   run.add_option("program", plan.command, "The worker program and its arguments, after --")
       ->required();
   run.positionals_at_end();
@@ -51,6 +55,66 @@ CLI::App& add_jobs_command(CLI::App& jobs, const char* name, const char* help, J
   return command;
 }
 
+struct SecretFiles {
+  std::optional<std::string> token;
+  std::optional<std::string> key;
+
+  void add_to(CLI::App& command) {
+    command.add_option("--token-file", token, "The cluster's token [SHARDSTEP_TOKEN_FILE]");
+    command.add_option("--key-file", key, "A client's key [SHARDSTEP_KEY_FILE]");
+  }
+};
+
+CLI::App& add_status(CLI::App& app, StatusRequest& request) {
+  CLI::App& status =
+      *app.add_subcommand("status", "Show what running jobs do, and what they wait for");
+  status.add_option("--servers", request.servers, "host:port,host:port [SHARDSTEP_SERVERS]");
+  status.add_flag("--json", request.json, "Print JSON");
+  auto* watch = status.add_flag("--watch", request.watch, "Show it again and again");
+  status.add_option("--interval", request.interval, "Seconds between those")
+      ->check(CLI::Range(0.05, 86'400.0))
+      ->capture_default_str();
+  status
+      .add_option("--timeline", request.timeline, "Write the last steps to this file, for Perfetto")
+      ->excludes(watch);
+  return status;
+}
+
+int run_status(const StatusRequest& request, const Access& access) {
+  return show_status(request, [&](const Address& server, bool timeline) {
+    const Message reply = ask(server, access, Message({}, msg::AskStatus{.timeline = timeline}));
+    expect(reply.type() == wire::Body::Status, "a server answered another question");
+    return std::string(reply.payload().at<char>(), reply.payload().size());
+  });
+}
+
+struct KeyRequest {
+  std::string folder;
+  std::optional<std::string> client;
+  std::optional<std::string> token;
+};
+
+CLI::App& add_keygen(CLI::App& app, KeyRequest& request) {
+  CLI::App& keygen = *app.add_subcommand("keygen", "Make a cluster's keys, or a token");
+  auto* folder = keygen.add_option("folder", request.folder, "Gets server.key and client.key");
+  keygen.add_option("--client", request.client, "Adds NAME.key to the keys in the folder")
+      ->needs(folder);
+  keygen.add_option("--token", request.token, "Writes a token to this file")->excludes(folder);
+  keygen.require_option(1, 2);
+  return keygen;
+}
+
+int run_keygen(const KeyRequest& request) {
+  if (request.token) {
+    make_token(*request.token);
+  } else if (request.client) {
+    add_client_key(request.folder, *request.client);
+  } else {
+    make_keys(request.folder);
+  }
+  return 0;
+}
+
 }  // namespace
 }  // namespace shardstep
 
@@ -59,6 +123,8 @@ int main(int argc, char** argv) {
   app.require_subcommand(1);
   shardstep::RunPlan plan;
   const CLI::App& run = shardstep::add_run(app, plan);
+  shardstep::StatusRequest status_request;
+  CLI::App& status = shardstep::add_status(app, status_request);
 
   shardstep::JobSource source;
   bool as_json = false;
@@ -67,12 +133,21 @@ int main(int argc, char** argv) {
   CLI::App& list =
       shardstep::add_jobs_command(jobs, "list", "Show each job and its newest checkpoint", source);
   list.add_flag("--json", as_json, "Print JSON");
-  shardstep::add_jobs_command(jobs, "delete", "Remove jobs and all their checkpoints", source)
-      .add_option("--job,job", names, "Their names")
-      ->required();
+  CLI::App& erase =
+      shardstep::add_jobs_command(jobs, "delete", "Remove jobs and all their checkpoints", source);
+  erase.add_option("--job,job", names, "Their names")->required();
+
+  shardstep::KeyRequest key_request;
+  const CLI::App& keygen = shardstep::add_keygen(app, key_request);
+  shardstep::SecretFiles secrets;
+  for (CLI::App* command : {&status, &list, &erase}) secrets.add_to(*command);
 
   return shardstep::run_program(app, argc, argv, [&] {
     if (run.parsed()) return shardstep::run_locally(plan);
+    if (keygen.parsed()) return shardstep::run_keygen(key_request);
+    if (source.data_dirs.empty())
+      source.access = shardstep::Access::find(secrets.token, secrets.key);
+    if (status.parsed()) return shardstep::run_status(status_request, source.access);
     list.parsed() ? list_jobs(source, as_json) : delete_jobs(source, names);
     return 0;
   });

@@ -57,11 +57,14 @@ std::string cores_for_each(unsigned processes) {
   return std::to_string(std::max(1U, usable_cores() / processes));
 }
 
+/// A key is for some other cluster. A token serves these servers as well as any.
+Environment without_keys() { return {{"SHARDSTEP_KEY", ""}, {"SHARDSTEP_KEY_FILE", ""}}; }
+
 /// These would only happen again.
 bool is_permanent(int exit_code) {
   const auto code = static_cast<ExitCode>(exit_code);
   return code == ExitCode::kUsage || code == ExitCode::kBadData || code == ExitCode::kProtocol ||
-         code == ExitCode::kMismatch;
+         code == ExitCode::kAccess || code == ExitCode::kMismatch;
 }
 
 }  // namespace
@@ -99,7 +102,8 @@ void Supervisor::start_server(Post& post) {
       "--data-dir=" + server_dir(plan_.data_dir, post.number).string(),
       "--threads=" + cores_for_each(plan_.servers)};
   if (plan_.table_memory) command.push_back("--table-memory=" + *plan_.table_memory);
-  post.child = std::make_unique<Child>(label, command, Environment(),
+  if (plan_.http && post.number == 0) command.push_back("--http=" + *plan_.http);
+  post.child = std::make_unique<Child>(label, command, without_keys(),
                                        [label, &address](int, std::string_view line) {
                                          constexpr std::string_view kReady = "listening on ";
                                          if (line.starts_with(kReady))
@@ -118,6 +122,7 @@ void Supervisor::start_worker(Post& post) {
                            {"MASTER_ADDR", "127.0.0.1"},
                            {"MASTER_PORT", std::to_string(master_port_)},
                            {"PYTHONUNBUFFERED", "1"}};
+  variables.merge(without_keys());
   if (!environment("OMP_NUM_THREADS")) variables["OMP_NUM_THREADS"] = cores_for_each(plan_.workers);
   const auto pass = [&](const char* name, const auto& value) {
     if (value) variables[name] = fmt::to_string(*value);

@@ -20,6 +20,7 @@ struct RunPlan {
   std::optional<unsigned> slots;
   std::optional<std::string> mode;
   std::optional<std::string> table_memory;
+  std::optional<std::string> http;
   /// For each process.
   unsigned max_restarts = 0;
   std::vector<std::string> command;

@@ -73,7 +73,9 @@ void AsyncRounds::count(const msg::Commit& commit, uint32_t staleness) {
   check_report(crew().spec, commit.report.get());
   keeper().advance(decide(crew().spec, crew().placement, {&commit, 1}),
                    progress_from(*commit.report), true);
-  ++staleness_[staleness];
+  // It is the worker's word, and the table must stay small whatever that is.
+  constexpr uint32_t kMostCounted = 1U << 16U;
+  ++staleness_[std::min(staleness, kMostCounted)];
 }
 
 void AsyncRounds::on_checkpoint(const msg::Report& report) {

@@ -21,6 +21,7 @@ class AsyncRounds final : public OpenRounds {
 
   void on_shard_message(uint32_t shard, Message& message) override;
   std::string waiting_for() const override;
+  Staleness staleness() const override { return staleness_; }
 
  private:
   /// One worker, over all its connections.

@@ -62,6 +62,7 @@ void Coordinator::attach(Peer worker, const msg::Attach& request) {
   }
   const uint32_t seat = is_open(spec()) ? 0 : request.rank;
   crew_.workers.seat(seat, worker);
+  crew_.chronicle.on_worker(seat, request.rank, out().now());
   out().send(worker, msg::Admitted{.seat = seat});
 }
 
@@ -259,16 +260,50 @@ void Coordinator::abandon(const Error& why) {
 // ---- Saying what it waits for ----
 
 msg::Heartbeat Coordinator::heartbeat() const {
-  switch (phase_) {
-    case Phase::kGathering:
-      return {.waiting_for = waiting_for_start()};
-    case Phase::kRestoring:
-      return {.waiting_for = restorer_.waiting_for(), .restoring = true};
-    case Phase::kRunning:
-      return {.waiting_for = rounds().waiting_for()};
-    default:
-      return {.waiting_for = keeper_->waiting_for()};
+  msg::Heartbeat heartbeat;
+  heartbeat.restoring = phase_ == Phase::kRestoring;
+  heartbeat.waiting_for = phase_ == Phase::kGathering ? waiting_for_start()
+                          : heartbeat.restoring       ? restorer_.waiting_for()
+                          : phase_ == Phase::kRunning ? rounds().waiting_for()
+                                                      : keeper_->waiting_for();
+  return heartbeat;
+}
+
+void Coordinator::on_activity(Peer from, const msg::Activity& activity) {
+  if (const auto seat = crew_.workers.seat_of(from))
+    crew_.chronicle.on_activity(*seat, activity, out().now());
+}
+
+CoordinatorStatus Coordinator::status(bool with_timeline, Time now) const {
+  CoordinatorStatus status = crew_.chronicle.status(crew_.workers, with_timeline, now);
+  status.waiting_for = heartbeat().waiting_for;
+  const auto describe_as = [&](const char* state, const char* otherwise) {
+    status.state = state;
+    if (status.waiting_for.empty()) status.waiting_for = otherwise;
+  };
+  if (phase_ == Phase::kGathering) {
+    describe_as("starting", "the workers are arriving");
+  } else if (phase_ == Phase::kRestoring) {
+    describe_as("restoring", "the servers are reading their folders");
+  } else if (phase_ == Phase::kRunning) {
+    describe_as("running", deserted() ? "no worker is left" : "every worker is computing");
+    status.staleness = rounds().staleness();
+  } else {
+    describe_as("saving", "the servers are ending the run");
   }
+  if (keeper_) {
+    status.step = keeper_->steps();
+    status.checkpoint_error = keeper_->error();
+  }
+  // Until the timeout, a worker that is stopped or cut off passes for one that is slow.
+  for (const WorkerStatus& worker : status.workers) {
+    if (worker.silent_seconds < 6 * seconds(heartbeat_interval(spec()))) continue;
+    status.waiting_for =
+        fmt::format("rank {} has been silent for {:.0f} s, and may be stopped or cut off",
+                    worker.rank, worker.silent_seconds);
+    break;
+  }
+  return status;
 }
 
 std::string Coordinator::waiting_for_start() const {

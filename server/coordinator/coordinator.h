@@ -35,6 +35,9 @@ class Coordinator final : public JobRole {
   /// Ends the run without saving.
   void abandon(const Error& why);
 
+  void on_activity(Peer from, const msg::Activity& activity);
+  CoordinatorStatus status(bool with_timeline, Time now) const;
+
   std::vector<Peer> peers() const override;
   void on_message(Peer from, Message& message) override;
   void on_peer_lost(Peer peer, const std::string& what) override;

@@ -5,6 +5,7 @@
 
 #include "common/placement.h"
 #include "common/text.h"
+#include "server/coordinator/chronicle.h"
 #include "server/outbox.h"
 #include "server/roster.h"
 
@@ -17,7 +18,8 @@ struct Crew {
         spec(outbox.spec()),
         placement(spec),
         workers(Roster::for_workers(spec)),
-        shards(shard_count()) {}
+        shards(shard_count()),
+        chronicle(outbox.now()) {}
 
   uint32_t shard_count() const { return static_cast<uint32_t>(spec.addresses.size()); }
   /// How many workers the start needs. One alone creates or restores an open job.
@@ -54,6 +56,7 @@ struct Crew {
   const Placement placement;
   Roster workers;
   Roster shards;
+  Chronicle chronicle;
   std::optional<Error> failure;
 };
 

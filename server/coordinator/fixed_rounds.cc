@@ -64,6 +64,7 @@ void FixedRounds::on_abort(uint32_t rank, const msg::Abort& abort) {
 }
 
 void FixedRounds::on_worker_lost(uint32_t worker, const std::string& what) {
+  crew_.chronicle.on_worker_gone(worker, true);
   crew_.fail_with<PeerLostError>(
       fmt::format("at step {}, rank {} {}", keeper_.steps(), worker, what));
 }

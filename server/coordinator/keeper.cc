@@ -23,6 +23,7 @@ Keeper::Keeper(Crew& crew, const Heritage& heritage)
   current_ = {.progress = heritage.progress, .whole = true, .described = true};
   saved_ = current_;
   created_ = true;
+  crew_.chronicle.on_checkpoint({.step = steps()}, crew_.out.now());
 }
 
 void Keeper::describe(Progress progress) {
@@ -44,6 +45,7 @@ bool Keeper::advance(const msg::Decision& decision, Progress progress, bool desc
     count_updates(crew_.spec, decision, index_);
   }
   if (!created_ && (ends_state || is_step)) created_ = due_ = true;
+  if (is_step) crew_.chronicle.on_step(steps(), !decision.skip.empty(), crew_.out.now());
   progress.steps = steps() + (is_step ? 1 : 0);
   current_ = {current_.number + 1, std::move(progress), sets_state ? ends_state : created_,
               described};
@@ -127,6 +129,7 @@ void Keeper::on_saved(uint32_t shard, const msg::Saved& answer) {
     error_.clear();  // Its round was never finished.
   } else {
     due_ = due_ || finishing_;
+    crew_.chronicle.on_checkpoint_failure();
     // At the 1st, 2nd, 4th and 8th time and so on.
     if (std::has_single_bit(++failures_)) {
       crew_.alert(fmt::format("{} {} Failures in a row: {}.", error_,

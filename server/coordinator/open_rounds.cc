@@ -26,6 +26,7 @@ void OpenRounds::admit(Peer peer, const msg::Attach& request) {
   const uint32_t seat = next_seat_++;
   crew_.workers.seat(seat, peer);
   members_[seat] = {request.identity, request.rank};
+  crew_.chronicle.on_worker(seat, request.rank, crew_.out.now());
   crew_.out.note(fmt::format("at step {}, {} joined", keeper_.steps(), name(seat)));
 
   msg::Started started;
@@ -69,6 +70,7 @@ void OpenRounds::remove(uint32_t worker, bool is_lost) {
   on_departure(worker, is_lost);
   crew_.workers.vacate(worker);
   members_.erase(worker);
+  crew_.chronicle.on_worker_gone(worker, is_lost);
 }
 
 void OpenRounds::advance() {

@@ -22,6 +22,7 @@ class Rounds {
   /// Whether the workers are done with the job, and wait to hear that it is durable.
   virtual bool closed() const = 0;
   virtual std::string waiting_for() const = 0;
+  virtual Staleness staleness() const { return {}; }
 };
 
 }  // namespace shardstep

@@ -82,6 +82,9 @@ std::optional<std::string> Saver::on_saved(uint32_t shard, const msg::Saved& ans
   } else {
     stage_ = Stage::kIdle;
     if (error_.empty()) {
+      crew_.chronicle.on_checkpoint(
+          {name_.step, crew_.out.host().wall_clock(), seconds(crew_.out.now() - began_)},
+          crew_.out.now());
       crew_.out.note(fmt::format("checkpoint of step {} is durable, after {:.3f} s", name_.step,
                                  seconds(crew_.out.now() - began_)));
     }

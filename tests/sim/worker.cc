@@ -149,8 +149,7 @@ void WorkerProcess::run() {
   on_exit_(code);
 }
 
-std::unique_ptr<Connection> WorkerProcess::connect(const std::vector<Address>& /*servers*/,
-                                                   Client client) {
+std::unique_ptr<Connection> WorkerProcess::connect(const Settings& /*settings*/, Client client) {
   ++connections_;
   return std::make_unique<Line>(*this, std::move(client));
 }

@@ -4,7 +4,6 @@
 #include <map>
 
 #include "tests/support.h"
-#include "worker/core/push_queue.h"
 
 namespace shardstep {
 namespace {
@@ -40,16 +39,9 @@ TEST(Settings, NameTheVariableAtFault) {
   EXPECT_ERROR(with({{"SHARDSTEP_MODE", "hogwild"}}), UsageError, "SHARDSTEP_MODE");
 }
 
-TEST(PushQueue, StopsAtItsWindowAndSendsOnlyTheNewestRevision) {
-  const Bytes payload = BytePool().take(60);
-  PushQueue queue(100);
-  for (uint32_t chunk = 0; chunk < 3; ++chunk) queue.add({chunk, 1, payload});
-  EXPECT_TRUE(queue.take() && queue.take());
-  EXPECT_FALSE(queue.take());
-  queue.add({2, 7, payload});
-  queue.credit(120);
-  EXPECT_EQ(queue.take().value_or(OutgoingChunk()).revision, 7);
-  EXPECT_FALSE(queue.take());
+TEST(Settings, ChooseSmallerChunksBeyondLoopback) {
+  EXPECT_EQ(with({{"SHARDSTEP_SERVERS", "127.0.0.1:1,localhost:2"}}).chunk_bytes, 1 << 20);
+  EXPECT_EQ(with({{"SHARDSTEP_SERVERS", "127.0.0.1:1,127.example:2"}}).chunk_bytes, 256 << 10);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "common/bf16_payload.h"
 #include "common/text.h"
 
 namespace shardstep {
@@ -26,7 +27,10 @@ Client::Client(msg::Attach request, std::shared_ptr<const Placement> placement, 
       request_(std::move(request)),
       links_(spec_.addresses.size() + 1),
       greeting_(links_.size()),
-      queues_(spec_.addresses.size(), PushQueue(credit_window(spec_))),
+      queues_(spec_.addresses.size(), PushQueue(spec_.chunk_bytes)),
+      narrower_(spec_.mode == Mode::Sync),
+      stopwatch_(now),
+      now_(now),
       next_tick_(now),
       start_deadline_(now + timeout_of(spec_)) {
   begin_waiting(Phase::kGreeting, now);
@@ -59,9 +63,10 @@ void Client::on_server_lost(size_t link, const std::string& what, Time now) {
 
 void Client::on_message(size_t link, Message message, Time now) {
   if (stopped()) return;
-  links_[link].last_heard = now;
+  links_[link].last_heard = now_ = now;
   try {
     handle(link, message, now);
+    stopwatch_.set(phase_ != Phase::kIdle, steps_, now);
   } catch (const ProtocolError& error) {
     on_bad_message(link, error, now);
   } catch (const Error& error) {
@@ -168,17 +173,11 @@ void Client::on_answer(ClientEvent answer) {
 }
 
 void Client::on_shard_message(size_t shard, Message& message) {
-  if (const auto* credit = message.as<msg::Credit>()) {
-    queues_[shard].credit(credit->bytes);
+  if (message.as<msg::Credit>() != nullptr) {
+    queues_[shard].credit(now_);
     drain(shard);
   } else if (auto* data = message.as<msg::Data>()) {
-    if (data->round < round_) return;
-    const auto& chunks = placement_->chunks();
-    expect(links_[shard].owes_done && data->round == round_ && data->chunk < chunks.size() &&
-               chunks[data->chunk].shard == shard &&
-               chunks[data->chunk].bytes == message.payload().size(),
-           "a chunk is out of turn, or does not fit the job");
-    effects_.events.emplace_back(IncomingChunk{std::move(*data), message.payload()});
+    on_data(shard, std::move(*data), message.payload());
   } else if (const auto* rows = message.as<msg::Rows>()) {
     expect(links_[shard].owes_done && rows->round == round_, "rows are out of turn");
     effects_.events.emplace_back(IncomingRows{
@@ -189,6 +188,20 @@ void Client::on_shard_message(size_t shard, Message& message) {
   } else {
     expect(message.as<msg::Heartbeat>() != nullptr, "a shard's message is not for a worker");
   }
+}
+
+void Client::on_data(size_t shard, msg::Data data, const Bytes& payload) {
+  if (data.round < round_) return;
+  const auto& chunks = placement_->chunks();
+  expect(links_[shard].owes_done && data.round == round_ && data.chunk < chunks.size() &&
+             chunks[data.chunk].shard == shard,
+         "a chunk is out of turn");
+  const Chunk& chunk = chunks[data.chunk];
+  const bool is_narrow =
+      spec_.bf16_weights && !chunk.is_buffer && payload.size() == chunk.bytes / 2;
+  expect(is_narrow || payload.size() == chunk.bytes, "a chunk does not fit the job");
+  effects_.events.emplace_back(
+      IncomingChunk{std::move(data), is_narrow ? from_bf16(payload, widened_) : payload});
 }
 
 void Client::on_done(size_t shard, msg::Done done) {
@@ -211,6 +224,8 @@ void Client::on_done(size_t shard, msg::Done done) {
   if (phase_ == Phase::kInRound) {
     ++round_;
     if (outcome_.operation == Operation::Step) ++steps_;
+    if (!outcome_.skipped.empty()) committed_.clear();
+    narrower_.end_round(std::exchange(committed_, {}));
     buffers_.clear();
     for (PushQueue& queue : queues_) queue.clear();  // A skipped step leaves chunks unsent.
   }
@@ -221,6 +236,7 @@ void Client::on_done(size_t shard, msg::Done done) {
 }
 
 void Client::on_tick(Time now) {
+  now_ = now;
   if (stopped() || now < next_tick_) return;
   next_tick_ = now + heartbeat_interval(spec_);
   const Duration timeout = timeout_of(spec_);
@@ -245,7 +261,12 @@ void Client::on_tick(Time now) {
                                         format_duration(timeout)),
                             now);
     }
-    send(link, msg::Heartbeat{});
+    msg::Heartbeat heartbeat;
+    if (link == control_link()) {
+      heartbeat.activity = std::make_unique<msg::Activity>(stopwatch_.tell(now));
+      heartbeat.activity->process = process_;
+    }
+    send(link, std::move(heartbeat));
   }
 }
 
@@ -270,6 +291,7 @@ void Client::stop(ClientEvent last_event) {
 void Client::begin_waiting(Phase phase, Time now) {
   phase_ = phase;
   waiting_since_ = now;
+  stopwatch_.set(true, steps_, now);
   const bool starting = phase == Phase::kGreeting;
   next_report_ =
       now + std::min(starting ? kFirstStartReport : kFirstRoundReport, timeout_of(spec_) / 2);

@@ -9,8 +9,10 @@
 #include "common/hyperparameters.h"
 #include "common/message.h"
 #include "common/placement.h"
+#include "worker/core/gradient_narrower.h"
 #include "worker/core/greeting.h"
 #include "worker/core/push_queue.h"
+#include "worker/core/stopwatch.h"
 
 namespace shardstep {
 
@@ -31,6 +33,8 @@ class Client {
   Client(msg::Attach request, std::shared_ptr<const Placement> placement, Time now);
 
   size_t control_link() const { return spec_.addresses.size(); }
+  /// How the job's status is to name this process.
+  void set_process(std::string name) { process_ = std::move(name); }
 
   // From the network.
   void on_connected(size_t link);
@@ -38,6 +42,8 @@ class Client {
   void on_disconnected(size_t link, const std::string& why, Time now);
   void on_message(size_t link, Message message, Time now);
   void on_bad_message(size_t link, const Error& error, Time now);
+
+  /// Also tells it the time of the calls that follow.
   void on_tick(Time now);
 
   // From the training thread. These have no answer.
@@ -108,6 +114,7 @@ class Client {
   void on_answer(ClientEvent answer);
   void on_control_message(Message& message, Time now);
   void on_shard_message(size_t shard, Message& message);
+  void on_data(size_t shard, msg::Data data, const Bytes& payload);
   void on_done(size_t shard, msg::Done done);
   void on_server_lost(size_t link, const std::string& what, Time now);
   void drain(size_t shard);
@@ -131,6 +138,13 @@ class Client {
   std::vector<Link> links_;
   Greeting greeting_;
   std::vector<PushQueue> queues_;
+  GradientNarrower narrower_;
+  /// The revisions of this round's commit, if they may be applied.
+  std::vector<uint32_t> committed_;
+  /// For weights that come as bfloat16.
+  BytePool widened_;
+  Stopwatch stopwatch_;
+  std::string process_;
   Effects effects_;
 
   uint64_t round_ = 0;
@@ -144,6 +158,7 @@ class Client {
   /// What they have answered so far.
   msg::Done outcome_;
 
+  Time now_;
   Time next_tick_;
   Time waiting_since_;
   /// When to give up on the start. It moves on while the servers are at work on the job.

@@ -6,19 +6,22 @@ namespace shardstep {
 
 void Client::push(OutgoingChunk chunk) {
   if (phase_ >= Phase::kLeaving) return;
-  const uint32_t shard = placement_->chunks()[chunk.chunk].shard;
-  queues_[shard].add(std::move(chunk));
-  drain(shard);
+  const Chunk& layout = placement_->chunks()[chunk.chunk];
+  queues_[layout.shard].add(std::move(chunk), layout.is_buffer);
+  drain(layout.shard);
 }
 
 void Client::drain(size_t shard) {
-  while (auto next = queues_[shard].take()) {
+  while (const auto next = queues_[shard].take(now_)) {
+    const OutgoingChunk& chunk = next->chunk;
     const msg::Push push{.round = round_,
                          .attempt = attempt_,
-                         .revision = next->revision,
-                         .chunk = next->chunk,
-                         .slot = slot_};
-    send(shard, push, std::move(next->payload));
+                         .revision = chunk.revision,
+                         .chunk = chunk.chunk,
+                         .slot = slot_,
+                         .wants_credit = next->wants_credit};
+    send(shard, push,
+         spec_.bf16_gradients && chunk.is_gradient ? narrower_.narrow(chunk) : chunk.payload);
   }
   if (queues_[shard].empty() && std::exchange(links_[shard].flushing, false)) {
     send(shard, msg::Flush{.round = round_});
@@ -49,6 +52,7 @@ void Client::commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time
   commit.attempt = attempt_;
   if (commit.report) commit.report->round = round_;
   buffers_ = std::move(buffers);
+  if (spec_.bf16_gradients && commit.non_finite < 0) committed_ = commit.revisions;
   send(control_link(), std::move(commit));
   begin_waiting(Phase::kInRound, now);
 }

@@ -13,6 +13,7 @@ struct OutgoingChunk {
   uint32_t chunk = 0;
   uint32_t revision = 0;
   Bytes payload;
+  bool is_gradient = false;
 };
 
 /// One list for each shard, in the order of tensors and ids. No lists in a job without rows.

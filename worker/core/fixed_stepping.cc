@@ -11,10 +11,7 @@ void FixedStepping::begin(bool created) {
 }
 
 float FixedStepping::step(Gradient gradient) {
-  std::vector<OutgoingChunk> buffers;
-  const auto keep = [&](OutgoingChunk chunk) { buffers.push_back(std::move(chunk)); };
-  worker_.pack_buffers(gradient.values, gradient.commit,
-                       worker_.settings.rank == 0 ? worker_.to_session : keep);
+  auto buffers = worker_.offer_buffers(gradient.values, gradient.commit);
   if (!gradient.rows.empty()) {
     worker_.session().post([lookups = worker_.rows.take_prefetch(),
                             rows = std::move(gradient.rows)](Client& client, Time now) {

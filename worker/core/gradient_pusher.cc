@@ -11,7 +11,10 @@ namespace shardstep {
 GradientPusher::GradientPusher(const JobSpec& spec, Packer& packer, Packer::Send send)
     : spec_(spec),
       packer_(packer),
-      send_(std::move(send)),
+      send_([send = std::move(send)](OutgoingChunk chunk) {
+        chunk.is_gradient = true;
+        send(std::move(chunk));
+      }),
       chunks_(packer.placement().chunks().size()),
       gradients_(spec.tensors.size()),
       stamps_(spec.tensors.size()),

@@ -59,6 +59,9 @@ class Model {
   /// Drops the gradients, and seeds the program's random generators.
   virtual void begin_slot(uint64_t seed) = 0;
 
+  /// Every parameter is about to have its new values, and needs no more guarding: see OpenStep.
+  virtual void stop_guarding() {}
+
   /// Called now and then during a wait. It may throw, which gives up the job.
   virtual void check_interrupt() {}
 };

@@ -9,42 +9,15 @@
 
 #include <fmt/format.h>
 
-#include "common/link.h"
 #include "common/posix.h"
+#include "worker/core/line.h"
 
 namespace shardstep {
 namespace {
 
-/// Messages read from one link before the rest of the loop has a turn.
-constexpr int kBatch = 64;
-
-/// Returns true if there is nothing more to read.
-bool read_messages(Link& link, size_t index, Client& client) {
-  for (int i = 0; i < kBatch; ++i) {
-    auto frames = receive(link.socket(), false);
-    if (!frames) return true;
-    try {
-      client.on_message(index, std::move(*frames).decode(), Clock::now());
-    } catch (const ProtocolError& error) {
-      client.on_bad_message(index, error, Clock::now());
-    }
-  }
-  return false;
-}
-
-void read_news(Link& link, size_t index, Client& client) {
-  while (const auto news = link.next_news()) {
-    if (news == Link::News::kConnected) {
-      client.on_connected(index);
-    } else {
-      client.on_disconnected(index, describe(*news), Clock::now());
-    }
-  }
-}
-
 class ZmqConnection final : public Connection {
  public:
-  ZmqConnection(std::vector<Address> servers, Client client);
+  ZmqConnection(Settings settings, Client client);
   ~ZmqConnection() override { ZmqConnection::join(); }
 
   void post(Command command) override;
@@ -53,59 +26,96 @@ class ZmqConnection final : public Connection {
     if (thread_.joinable()) thread_.join();
   }
 
+  Bytes shared_block(uint32_t shard, size_t size) override;
+
  private:
-  void run(const std::vector<Address>& servers, Client& client);
+  void run(Client& client);
+  void turn(std::deque<Line>& lines, Client& client);
+  void set_shared_pool(size_t shard, std::optional<BytePool> pool);
   std::vector<Command> take_commands();
   void deliver(std::vector<ClientEvent> events);
 
+  const Settings settings_;
+  std::vector<zmq::pollitem_t> items_;
   Doorbell doorbell_;
   std::mutex mutex_;
+  /// By shard. Only the connection's thread changes them.
+  std::vector<std::optional<BytePool>> shared_pools_;
   std::condition_variable arrived_;
   std::vector<Command> commands_;
   std::deque<ClientEvent> events_;
   std::thread thread_;
 };
 
-ZmqConnection::ZmqConnection(std::vector<Address> servers, Client client)
-    : thread_([this, servers = std::move(servers), client = std::move(client)]() mutable {
+ZmqConnection::ZmqConnection(Settings settings, Client client)
+    : settings_(std::move(settings)),
+      shared_pools_(settings_.servers.size()),
+      thread_([this, client = std::move(client)]() mutable {
         pthread_setname_np(pthread_self(), "shardstep-link");
         try {
-          run(servers, client);
+          run(client);
         } catch (const std::exception& error) {
           deliver({UnavailableError(fmt::format("the network failed: {}", error.what()))});
         }
       }) {}
 
-void ZmqConnection::run(const std::vector<Address>& servers, Client& client) {
-  zmq::context_t context(1, static_cast<int>(3 * (limits::kServers + 1)));
-  std::deque<Link> links;
-  std::vector<zmq::pollitem_t> items;
-  for (size_t i = 0; i <= client.control_link(); ++i) {
-    Link& link = links.emplace_back(context, servers[i % servers.size()]);
-    items.push_back(link.message_item());
-    items.push_back(link.news_item());
-  }
-  items.push_back({nullptr, doorbell_.fd(), ZMQ_POLLIN});
+void ZmqConnection::run(Client& client) {
+  const size_t connections = settings_.servers.size() * settings_.connections + 1;
+  // Each connection has three sockets, counting its monitor's.
+  zmq::context_t context(static_cast<int>(std::min(settings_.connections, usable_cores())),
+                         static_cast<int>(1024 + 3 * connections));
+  const auto budget = std::make_shared<SharedBudget>();
+  budget->limit = settings_.shared_memory;
+  budget->on_shortage = say;
+  std::deque<Line> lines;
+  for (size_t i = 0; i <= client.control_link(); ++i)
+    lines.emplace_back(context, settings_, i, budget);
+  client.set_process(process_name());
 
-  while (!client.stopped()) {
-    poll(items, client.next_tick());
-    // The control link comes first, and a link's messages before news of its end, so that the
-    // first cause of a failure is the one reported.
-    for (size_t i = links.size(); i-- > 0;) {
-      const bool has_news = items[2 * i + 1].revents != 0;
-      if (!has_news && items[2 * i].revents == 0) continue;
-      if (read_messages(links[i], i, client) && has_news) read_news(links[i], i, client);
-    }
-    if (items.back().revents != 0) {
-      for (const Command& command : take_commands()) command(client, Clock::now());
-    }
-    client.on_tick(Clock::now());
-
-    Client::Effects effects = client.take_effects();
-    for (const auto& [link, message] : effects.sends) send(links[link].socket(), message);
-    for (const std::string& note : effects.notes) say(note);
-    deliver(std::move(effects.events));
+  // Before the lines go, and so free blocks that a server may still be reading.
+  const auto stop_sharing = [this] {
+    for (size_t shard = 0; shard < shared_pools_.size(); ++shard)
+      set_shared_pool(shard, std::nullopt);
+  };
+  try {
+    while (!client.stopped()) turn(lines, client);
+  } catch (...) {
+    stop_sharing();
+    throw;
   }
+  stop_sharing();
+}
+
+void ZmqConnection::turn(std::deque<Line>& lines, Client& client) {
+  items_ = {{nullptr, doorbell_.fd(), ZMQ_POLLIN}};
+  for (Line& line : lines) line.add_poll_items(items_);
+  poll(items_, client.next_tick());
+  // The control link comes first, so that the first cause of a failure is the one reported.
+  for (size_t i = lines.size(); i-- > 0;) lines[i].read(items_, client);
+  client.on_tick(Clock::now());
+  if (items_.front().revents != 0) {
+    for (const Command& command : take_commands()) command(client, Clock::now());
+  }
+
+  Client::Effects effects = client.take_effects();
+  for (auto& [link, message] : effects.sends) lines[link].send(std::move(message));
+  for (const std::string& note : effects.notes) say(note);
+  for (size_t shard = 0; shard < shared_pools_.size(); ++shard) {
+    if (shared_pools_[shard]) continue;
+    if (auto pool = lines[shard].shared_pool()) set_shared_pool(shard, std::move(pool));
+  }
+  deliver(std::move(effects.events));
+}
+
+void ZmqConnection::set_shared_pool(size_t shard, std::optional<BytePool> pool) {
+  const std::lock_guard lock(mutex_);
+  shared_pools_[shard] = std::move(pool);
+}
+
+Bytes ZmqConnection::shared_block(uint32_t shard, size_t size) {
+  const std::lock_guard lock(mutex_);
+  const std::optional<BytePool>& pool = shared_pools_[shard];
+  return pool && size >= kSmallestLoan ? pool->take(size) : Bytes();
 }
 
 void ZmqConnection::post(Command command) {
@@ -142,8 +152,8 @@ std::optional<ClientEvent> ZmqConnection::next(Duration patience) {
 
 class ZmqNetwork final : public Network {
  public:
-  std::unique_ptr<Connection> connect(const std::vector<Address>& servers, Client client) override {
-    return std::make_unique<ZmqConnection>(servers, std::move(client));
+  std::unique_ptr<Connection> connect(const Settings& settings, Client client) override {
+    return std::make_unique<ZmqConnection>(settings, std::move(client));
   }
   Time now() override { return Clock::now(); }
   void sleep(Duration duration) override { std::this_thread::sleep_for(duration); }

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "common/address.h"
 #include "worker/core/client.h"
+#include "worker/core/settings.h"
 
 namespace shardstep {
 
@@ -22,6 +22,8 @@ class Connection {
   virtual std::optional<ClientEvent> next(Duration patience) = 0;
   /// Waits for the Client to stop, so it must have been told to. Later commands are never run.
   virtual void join() = 0;
+  /// A block that this shard would read in place, or an empty one if it shares no memory.
+  virtual Bytes shared_block(uint32_t /*shard*/, size_t /*size*/) { return {}; }
 };
 
 /// All of the outside world that a worker depends on, so that tests/sim can stand in for it.
@@ -29,8 +31,7 @@ class Network {
  public:
   virtual ~Network() = default;
 
-  virtual std::unique_ptr<Connection> connect(const std::vector<Address>& servers,
-                                              Client client) = 0;
+  virtual std::unique_ptr<Connection> connect(const Settings& settings, Client client) = 0;
   virtual Time now() = 0;
   virtual void sleep(Duration duration) = 0;
   virtual uint64_t random() = 0;

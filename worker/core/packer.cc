@@ -1,6 +1,9 @@
 #include "worker/core/packer.h"
 
+#include <algorithm>
 #include <cstring>
+
+#include "worker/core/bulk_copy.h"
 
 namespace shardstep {
 
@@ -34,34 +37,40 @@ bool Packer::matches(const IncomingChunk& incoming, const Segment& segment,
 HostPacker::HostPacker(std::shared_ptr<const Placement> chunks)
     : Packer(std::move(chunks)), non_finite_(placement().chunks().size(), -1) {}
 
-Bytes HostPacker::gather(uint32_t chunk, std::span<const TensorView> tensors) const {
-  const auto& segments = layout(chunk).segments;
-  const size_t size = layout(chunk).bytes;
-  const TensorView& only = tensors[segments[0].tensor];
-  const bool is_one_run = segments.size() == 1 && only;
-  if (is_one_run && only.contiguous() && only.dtype == flat_dtype(chunk, only)) {
-    const size_t offset = segments[0].first * dtype_size(only.dtype);
-    return {only.owner, static_cast<std::byte*>(only.data) + offset, size};
-  }
-  Bytes payload = is_one_run ? pool_.take(size) : pool_.take_zeroed(size);
-  for (const Segment& segment : segments) {
-    if (const TensorView& tensor = tensors[segment.tensor]) {
-      read_elements(tensor, segment.first, segment.count, flat_dtype(chunk, tensor),
-                    payload.data() + segment.offset);
-    }
-  }
-  return payload;
-}
-
 void HostPacker::pack(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
                       const Send& send) {
-  Bytes payload = gather(chunk, tensors);
+  const Chunk& whole = layout(chunk);
+  const TensorView& first = tensors[whole.segments[0].tensor];
+  const bool is_one_run = whole.segments.size() == 1 && first;
+  const auto is_flat = [&](const TensorView& t) {
+    return t.contiguous() && t.dtype == flat_dtype(chunk, t);
+  };
+  Bytes payload = room_ ? room_(whole) : Bytes();
+  const bool stays = payload.empty() && is_one_run && is_flat(first);
+  if (stays) {
+    const size_t offset = whole.segments[0].first * dtype_size(first.dtype);
+    payload = {first.owner, static_cast<std::byte*>(first.data) + offset, whole.bytes};
+  } else if (payload.empty()) {
+    payload = pool_.take(whole.bytes);
+  }
+  if (!is_one_run) std::fill_n(payload.data(), payload.size(), std::byte{0});
+
   non_finite_[chunk] = -1;
-  for (const Segment& segment : layout(chunk).segments) {
-    if (layout(chunk).is_buffer || non_finite_[chunk] >= 0) break;
-    if (!all_finite({payload.at<float>(segment.offset), segment.count})) {
-      non_finite_[chunk] = static_cast<int32_t>(segment.tensor);
+  for (const Segment& segment : whole.segments) {
+    const TensorView& tensor = tensors[segment.tensor];
+    if (!tensor) continue;
+    const std::span values(payload.at<float>(segment.offset), segment.count);
+    bool is_finite = true;
+    if (!stays && !whole.is_buffer && is_flat(tensor)) {
+      is_finite = copy_checking(static_cast<const float*>(tensor.data) + segment.first, values);
+    } else {
+      if (!stays)
+        read_elements(tensor, segment.first, segment.count, flat_dtype(chunk, tensor),
+                      values.data());
+      is_finite = whole.is_buffer || all_finite(values);
     }
+    if (!is_finite && non_finite_[chunk] < 0)
+      non_finite_[chunk] = static_cast<int32_t>(segment.tensor);
   }
   send({chunk, revision, std::move(payload)});
 }

@@ -27,6 +27,10 @@ class Packer {
   /// tensors change.
   virtual void pack(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
                     const Send& send) = 0;
+  /// Gives a block to pack a chunk into, or an empty one if it has no wish.
+  using Room = std::function<Bytes(const Chunk&)>;
+  /// Only a packer on the host heeds it.
+  virtual void set_room(const Room& /*room*/) {}
   /// Returns once every pack() has sent, and has let go of its tensors.
   virtual void flush() {}
   /// After flush(): a parameter whose part of the chunk's last pack() was not finite, or -1.
@@ -62,22 +66,23 @@ class Packer {
 };
 
 /// For tensors in host memory. It does everything at once, on the calling thread. A chunk that is
-/// one contiguous run of a tensor in the wire's dtype is not copied: its payload is that memory.
+/// one contiguous run of a tensor in the wire's dtype is not copied unless it is given Room: its
+/// payload is that memory.
 class HostPacker final : public Packer {
  public:
   explicit HostPacker(std::shared_ptr<const Placement> chunks);
 
   void pack(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
             const Send& send) override;
+  void set_room(const Room& room) override { room_ = room; }
   int32_t non_finite(uint32_t chunk) const override { return non_finite_[chunk]; }
   void unpack(const IncomingChunk& incoming, std::span<const TensorView> tensors) override;
   bool is_host() const override { return true; }
   TensorView copy_to_host(const TensorView& tensor, uint64_t first, uint64_t count) override;
 
  private:
-  Bytes gather(uint32_t chunk, std::span<const TensorView> tensors) const;
-
   BytePool pool_;
+  Room room_;
   std::vector<int32_t> non_finite_;
 };
 

@@ -2,46 +2,58 @@
 
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <optional>
-#include <unordered_map>
 
+#include "common/clock.h"
 #include "worker/core/client_events.h"
 
 namespace shardstep {
 
-/// The chunks that wait for credit on the way to one shard, first come first served. A newer
-/// revision takes the place of one that has not left.
+/// The chunks that wait for credit on the way to one shard. The first layers leave first, so that
+/// they are also the first to come back. A newer revision takes the place of one that has not left.
+///
+/// The window follows the link: twice what it carries in a round trip, as the credits measure
+/// that. More would only wait in a socket, where nothing can overtake or replace it.
 class PushQueue {
  public:
-  explicit PushQueue(uint64_t window) : window_(window) {}
+  struct Departure {
+    OutgoingChunk chunk;
+    bool wants_credit = false;
+  };
 
-  void add(OutgoingChunk chunk) {
-    const uint32_t id = chunk.chunk;
-    if (waiting_.insert_or_assign(id, std::move(chunk)).second) order_.push_back(id);
-  }
+  explicit PushQueue(uint64_t chunk_bytes);
 
+  /// An `urgent` chunk goes before all that are not.
+  void add(OutgoingChunk chunk, bool urgent);
   /// The next chunk, if there is credit for it.
-  std::optional<OutgoingChunk> take() {
-    if (order_.empty() || in_transit_ >= window_) return std::nullopt;
-    OutgoingChunk chunk = std::move(waiting_.extract(order_.front()).mapped());
-    order_.pop_front();
-    in_transit_ += chunk.payload.size();
-    return chunk;
-  }
+  std::optional<Departure> take(Time now);
+  /// The oldest departure that wanted credit has arrived.
+  void credit(Time now);
 
-  bool empty() const { return order_.empty(); }
-  void credit(uint64_t bytes) { in_transit_ -= std::min(bytes, in_transit_); }
-
-  void clear() {
-    order_.clear();
-    waiting_.clear();
-  }
+  bool empty() const { return waiting_.empty(); }
+  void clear() { waiting_.clear(); }
+  uint64_t window() const { return window_; }
 
  private:
+  /// A departure that wants credit, with the two counts as they were just after it.
+  struct Marker {
+    Time time;
+    uint64_t sent = 0;
+    uint64_t arrived = 0;
+  };
+
+  uint64_t smallest_window_;
   uint64_t window_;
-  uint64_t in_transit_ = 0;
-  std::deque<uint32_t> order_;
-  std::unordered_map<uint32_t, OutgoingChunk> waiting_;
+  uint64_t sent_ = 0;
+  uint64_t marked_ = 0;
+  uint64_t arrived_ = 0;
+  std::deque<Marker> markers_;
+  Duration fastest_trip_ = Duration::max();
+  /// In bytes a second: the best of late.
+  double rate_ = 0;
+  /// By whether it can wait, and then by chunk.
+  std::map<std::pair<bool, uint32_t>, OutgoingChunk> waiting_;
 };
 
 }  // namespace shardstep

@@ -70,6 +70,7 @@ Replica::~Replica() {
   if (!is_forked()) return;
   static_cast<void>(worker_.membership.release());
   static_cast<void>(worker_.packer.release());
+  static_cast<void>(stepping_.release());
 }
 
 // ---- The way in ----
@@ -88,15 +89,42 @@ std::unique_lock<CallMutex> Replica::lock_in_parent() {
 std::unique_lock<CallMutex> Replica::enter() {
   auto lock = lock_in_parent();
   worker_.session().check_open();
+  finish_open_step();
   return lock;
 }
 
 std::unique_lock<CallMutex> Replica::enter_quietly() {
   if (is_forked()) return {};
   std::unique_lock lock(mutex_);
-  if (worker_.session().is_over()) lock.unlock();
+  if (worker_.session().is_over()) return {};
+  finish_open_step();
   return lock;
 }
+
+void Replica::finish_open_step() {
+  const std::unique_ptr<OpenStep> step = std::move(open_step_);
+  if (!step) return;
+  worker_.model.stop_guarding();
+  step->finish();
+}
+
+void Replica::allow_overlap() {
+  const auto lock = enter();
+  require_fixed("overlap");
+  if (!worker_.rows.nothing().empty()) {
+    throw UsageError("overlap is for dense parameters, and this model has sparse ones or tables.");
+  }
+  worker_.overlaps = true;
+}
+
+void Replica::need(uint32_t tensor) {
+  const auto lock = lock_in_parent();
+  if (!open_step_) return;
+  worker_.session().check_open();
+  open_step_->need(tensor);
+}
+
+void Replica::finish_step() { enter_quietly(); }
 
 void Replica::require_fixed(const char* call) const {
   if (!is_open(worker_.spec)) return;
@@ -113,6 +141,7 @@ std::optional<double> Replica::grad_norm() const {
 
 std::string Replica::digest() {
   const auto lock = lock_in_parent();
+  finish_open_step();
   std::vector<uint64_t> hashes;
   for (const TensorView& value : worker_.values()) {
     if (value) hashes.push_back(hash_all(worker_.packer->whole_on_host(value)));
@@ -217,7 +246,7 @@ void Replica::prefetch_rows(WantedRows wanted) {
 
 // ---- Steps ----
 
-void Replica::take_step(std::optional<int64_t> samples) {
+bool Replica::take_step(std::optional<int64_t> samples) {
   const auto lock = enter();
   stepping_->prepare_step();
   Groups groups = worker_.groups();
@@ -235,12 +264,21 @@ void Replica::take_step(std::optional<int64_t> samples) {
   // A scaler must back off even if clipping by value has hidden the overflow.
   if (requests_.loss_scale && commit.non_finite < 0) commit.non_finite = requests_.overflowed;
 
+  // Clipping and a scaler need the outcome at once, and state that is withheld may be asked for.
+  const bool stays_open =
+      worker_.overlaps && !requests_.max_norm && !requests_.loss_scale && !commit.report->withheld;
   requests_ = {};
-  const float clip_factor = stepping_->step(std::move(gradient));
+  float clip_factor = 1;
+  if (stays_open) {
+    open_step_ = std::make_unique<OpenStep>(worker_, std::move(gradient));
+  } else {
+    clip_factor = stepping_->step(std::move(gradient));
+  }
   worker_.pusher.forget();
   worker_.rows.forget_gradients();
   // Stock clipping shrinks .grad itself, which shows in a loop that does not zero it.
   if (clip_factor < 1) worker_.model.scale_gradients(clip_factor);
+  return stays_open;
 }
 
 void Replica::average_gradients(std::optional<int64_t> samples) {

@@ -12,6 +12,7 @@
 #include "shardstep/job.h"
 #include "worker/core/call_mutex.h"
 #include "worker/core/data_order.h"
+#include "worker/core/open_step.h"
 #include "worker/core/optimizer_state.h"
 #include "worker/core/stepping.h"
 
@@ -60,7 +61,8 @@ class Replica final : public Job {
   std::vector<int64_t> batch_indices(int64_t examples, int64_t batch_size, bool shuffle,
                                      Slot slot) override;
 
-  // From autograd's hooks, before and after it adds to a gradient. They never wait for the network.
+  // From autograd's hooks, before and after it adds to a gradient. They wait for the network only
+  // to finish an open step.
   void before_gradient(uint32_t tensor, const TensorView& gradient);
   void on_gradient(uint32_t tensor, TensorView gradient);
   void on_row_gradient(uint32_t table, RowGradient gradient);
@@ -81,7 +83,13 @@ class Replica final : public Job {
   void unscale(double loss_scale);
 
   /// `samples` is the number of items that the loss is a sum over, if it is one.
-  void take_step(std::optional<int64_t> samples);
+  /// Returns true if it has left the step open.
+  bool take_step(std::optional<int64_t> samples);
+  /// Lets take_step() return before the weights are in. Throws UsageError if the job cannot.
+  void allow_overlap();
+  /// As those of OpenStep, if there is one. Every call that could tell finishes it too.
+  void need(uint32_t tensor);
+  void finish_step();
   void average_gradients(std::optional<int64_t> samples);
 
   /// As fetch_state(). One rank alone may call it.
@@ -114,6 +122,7 @@ class Replica final : public Job {
   /// For a hook: the lock, unless there is no job left to tell.
   std::unique_lock<CallMutex> enter_quietly();
   bool is_forked() const;
+  void finish_open_step();
   /// Whether the job starts from this worker's weights and state.
   bool is_source() const { return rank() == 0 || is_open(worker_.spec); }
   ElasticStepping& elastic();
@@ -132,6 +141,7 @@ class Replica final : public Job {
   bool resumed_ = false;
   Requests requests_;
   std::optional<DataOrder> data_order_;
+  std::unique_ptr<OpenStep> open_step_;
 
   std::atomic<bool> holding_ = false;
   std::atomic<bool> closed_ = false;

@@ -15,7 +15,7 @@ Session::Session(Network& network, const Settings& settings, msg::Attach request
                  std::shared_ptr<const Placement> placement, Hooks hooks)
     : who_(fmt::format("{}: rank {}", job_label(*request.spec), settings.rank)),
       hooks_(std::move(hooks)),
-      connection_(network.connect(settings.servers,
+      connection_(network.connect(settings,
                                   Client(std::move(request), std::move(placement), network.now()))),
       start_(expect_answer<msg::Started>(await({}))) {}
 
@@ -37,7 +37,16 @@ void Session::checkpoint() {
   if (!answer.error.empty()) throw DataError(fmt::format("{}: {}", who_, printable(answer.error)));
 }
 
-ClientEvent Session::await(const OnChunk& on_chunk) try {
+std::optional<msg::Done> Session::follow(const OnChunk& on_chunk,
+                                         const std::function<bool()>& enough) {
+  check_open();
+  if (enough()) return std::nullopt;
+  ClientEvent event = await(on_chunk, enough);
+  if (std::holds_alternative<IncomingChunk>(event)) return std::nullopt;
+  return expect_answer<msg::Done>(std::move(event));
+}
+
+ClientEvent Session::await(const OnChunk& on_chunk, const std::function<bool()>& enough) try {
   for (Time next_check = Clock::now() + kInterruptInterval;;) {
     auto event = connection_->next(kInterruptInterval);
     if (const Time now = Clock::now(); now >= next_check) {
@@ -48,6 +57,7 @@ ClientEvent Session::await(const OnChunk& on_chunk) try {
     if (const auto* chunk = std::get_if<IncomingChunk>(&*event)) {
       expect(on_chunk != nullptr, "a chunk is out of turn");
       on_chunk(*chunk);
+      if (enough && enough()) return std::move(*event);
     } else if (const auto* rows = std::get_if<IncomingRows>(&*event)) {
       hooks_.on_rows(*rows);
     } else if (std::holds_alternative<msg::AskReport>(*event)) {

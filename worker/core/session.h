@@ -36,6 +36,7 @@ class Session {
 
   /// For a call of the Client that has no answer. Any thread may use this one.
   void post(Connection::Command command) { connection_->post(std::move(command)); }
+  Bytes shared_block(uint32_t shard, size_t size) { return connection_->shared_block(shard, size); }
   /// For one that has. A round that closes the job ends in a Done of Operation::Close.
   template <typename Answer = msg::Done>
   Answer call(Connection::Command command, const OnChunk& on_chunk = {}) {
@@ -50,6 +51,9 @@ class Session {
     });
   }
 
+  /// Goes on with a round that was post()ed, until it ends or there is `enough`.
+  std::optional<msg::Done> follow(const OnChunk& on_chunk, const std::function<bool()>& enough);
+
   /// `array` is a state array's number, or -1 for the weights.
   msg::Done fetch(int array, const OnChunk& on_chunk);
   /// Returns once the step is durable. If that fails it throws DataError, and the job goes on.
@@ -63,8 +67,9 @@ class Session {
   void check_open() const;
 
  private:
-  /// Handles what comes in on the way, and returns the event that ends the wait.
-  ClientEvent await(const OnChunk& on_chunk);
+  /// Handles what comes in on the way, and returns the event that ends the wait. That is a chunk
+  /// if there is `enough` after it.
+  ClientEvent await(const OnChunk& on_chunk, const std::function<bool()>& enough = {});
   void end(const Error& error);
 
   template <typename Answer>

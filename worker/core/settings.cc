@@ -17,17 +17,16 @@ namespace shardstep {
 namespace {
 
 constexpr double kDefaultTimeout = 60;
-constexpr int64_t kDefaultChunkBytes = int64_t{1} << 20U;
+constexpr int64_t kLoopbackChunkBytes = int64_t{1} << 20U;
+/// A link idles while the first chunk goes up and the last comes down.
+constexpr int64_t kNetworkChunkBytes = int64_t{256} << 10U;
 constexpr double kDefaultCheckpointSeconds = 600;
 constexpr int kDefaultCheckpointsKept = 3;
 
 /// The variable's value without the white space that a Windows file or a template leaves.
 std::optional<std::string> trimmed_environment(const char* name) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  const std::string value = environment(name).value_or("");
-  const size_t first = value.find_first_not_of(kSpace);
-  if (first == std::string::npos) return std::nullopt;
-  return value.substr(first, value.find_last_not_of(kSpace) + 1 - first);
+  const std::string value(trim(environment(name).value_or("")));
+  return value.empty() ? std::nullopt : std::optional(value);
 }
 
 /// `argument` if it is given, else the first of `variables` that is set.
@@ -111,6 +110,27 @@ void choose_mode(const Options& options, Settings& settings) {
   settings.seed = slots ? options.seed : 0;
 }
 
+void choose_transport(const Options& options, Settings& settings) {
+  const bool is_local = std::all_of(settings.servers.begin(), settings.servers.end(),
+                                    [](const Address& server) { return is_loopback(server.host); });
+  settings.chunk_bytes = static_cast<uint32_t>(
+      setting<int64_t>(options.chunk_bytes, "chunk_bytes", {"SHARDSTEP_CHUNK_BYTES"},
+                       limits::kMinChunkBytes, limits::kMaxChunkBytes)
+          .value_or(is_local ? kLoopbackChunkBytes : kNetworkChunkBytes));
+  settings.access = Access::find(options.token_file, options.key_file);
+  static const uint64_t host_memory = usable_memory();
+  settings.shared_memory = setting<int64_t>(options.shared_memory, "shared_memory",
+                                            {"SHARDSTEP_SHARED_MEMORY"}, 0, INT64_MAX)
+                               .value_or(host_memory / 2);
+  settings.connections = setting<int>(options.connections, "connections", {"SHARDSTEP_CONNECTIONS"},
+                                      1, limits::kConnections)
+                             .value_or(1);
+  const size_t wire = choice(options.wire, "wire", "SHARDSTEP_WIRE",
+                             {"fp32", "bf16-gradients", "bf16-weights", "bf16"});
+  settings.bf16_gradients = (wire & 1U) != 0;
+  settings.bf16_weights = (wire & 2U) != 0;
+}
+
 }  // namespace
 
 int rank() { return find_place({}).rank; }
@@ -136,10 +156,7 @@ Settings::Settings(const Options& options) {
                                          limits::kMinTimeoutMs / 1000.0, UINT32_MAX / 1000)
                              .value_or(kDefaultTimeout);
   timeout_ms = static_cast<uint32_t>(std::llround(timeout * 1000));
-  chunk_bytes = static_cast<uint32_t>(
-      setting<int64_t>(options.chunk_bytes, "chunk_bytes", {"SHARDSTEP_CHUNK_BYTES"},
-                       limits::kMinChunkBytes, limits::kMaxChunkBytes)
-          .value_or(kDefaultChunkBytes));
+  choose_transport(options, *this);
   resume = static_cast<Resume>(
       choice(options.resume, "resume", "SHARDSTEP_RESUME", {"allow", "never", "must"}));
   checkpoint_every = setting<int64_t>(options.checkpoint_every, "checkpoint_every",

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/access.h"
 #include "common/address.h"
 #include "common/manifest.h"
 #include "shardstep/options.h"
@@ -34,6 +35,11 @@ struct Settings {
   int max_staleness = -1;
   bool scale_by_staleness = false;
   uint64_t seed = 0;
+  Access access;
+  uint64_t shared_memory = 0;
+  uint32_t connections = 1;
+  bool bf16_gradients = false;
+  bool bf16_weights = false;
   /// This worker's place among those of its host.
   int local_rank = 0;
   /// If set, a model on the host trains through a TestDevice.

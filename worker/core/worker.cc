@@ -77,6 +77,13 @@ Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, Optimize
                      .full_report = [this] { return script.report(groups(), true); },
                      .on_rows = [this](const IncomingRows& incoming) { on_rows(incoming); },
                      .settle = [this] { packer->flush(); }});
+  packer->set_room([this](const Chunk& chunk) { return room_for(chunk); });
+}
+
+Bytes Worker::room_for(const Chunk& chunk) {
+  // A gradient that is to be rounded is written once more anyway.
+  Bytes block = spec.bf16_gradients ? Bytes() : session().shared_block(chunk.shard, chunk.bytes);
+  return block.empty() && overlaps ? copies_.take(chunk.bytes) : block;
 }
 
 // ---- Looking at the model ----
@@ -140,6 +147,14 @@ void Worker::pack_buffers(std::span<const TensorView> all, msg::Commit& commit,
   pack_all(*packer, buffers, commit, to);
 }
 
+std::vector<OutgoingChunk> Worker::offer_buffers(std::span<const TensorView> all,
+                                                 msg::Commit& commit) {
+  std::vector<OutgoingChunk> kept;
+  const Packer::Send keep = [&](OutgoingChunk chunk) { kept.push_back(std::move(chunk)); };
+  pack_buffers(all, commit, settings.rank == 0 ? to_session : keep);
+  return kept;
+}
+
 void Worker::push_whole(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit) {
   pack_all(with, tensors, commit, to_session);
   OutgoingRows all = rows.nothing();
@@ -152,19 +167,22 @@ void Worker::push_whole(Packer& with, std::span<const TensorView> tensors, msg::
 
 // ---- Rounds ----
 
-msg::Done Worker::run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers,
-                            const Session::OnChunk& on_chunk) {
+Connection::Command Worker::commit_command(msg::Commit commit, std::vector<OutgoingChunk> buffers) {
   if (!commit.report) commit.report = std::make_unique<msg::Report>(script.report(groups(), false));
   packer->flush();  // A push that came after the commit would count towards the next round.
   rows.expire();
+  return
+      [commit = std::move(commit), buffers = std::move(buffers)](Client& client, Time now) mutable {
+        client.commit(std::move(commit), std::move(buffers), now);
+      };
+}
+
+msg::Done Worker::run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers,
+                            const Session::OnChunk& on_chunk) {
+  Connection::Command command = commit_command(std::move(commit), std::move(buffers));
   msg::Done done;
   try {
-    done = session().call(
-        [commit = std::move(commit), buffers = std::move(buffers)](Client& client,
-                                                                   Time now) mutable {
-          client.commit(std::move(commit), std::move(buffers), now);
-        },
-        on_chunk);
+    done = session().call(std::move(command), on_chunk);
   } catch (...) {
     packer->finish_unpacking();  // The program may free the tensors now.
     neighbours.leave();

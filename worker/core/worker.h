@@ -33,9 +33,13 @@ struct Worker {
   void pack_all(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit,
                 const Packer::Send& to);
   void pack_buffers(std::span<const TensorView> all, msg::Commit& commit, const Packer::Send& to);
+  /// For a step of a fixed job. Rank 0 pushes its buffers, and another gets them to keep ready.
+  std::vector<OutgoingChunk> offer_buffers(std::span<const TensorView> all, msg::Commit& commit);
   /// Pushes the chunks and the Sparse rows of `tensors`.
   void push_whole(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit);
 
+  /// What begins a fixed round.
+  Connection::Command commit_command(msg::Commit commit, std::vector<OutgoingChunk> buffers);
   /// Takes part in a fixed round.
   msg::Done run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers,
                       const Session::OnChunk& on_chunk);
@@ -67,6 +71,8 @@ struct Worker {
   WeightGuard guard;
   ScriptState script;
   RowClient rows;
+  /// Whether the script may go on while chunks are leaving, so that they must be copies.
+  bool overlaps = false;
   /// Set while a state array is being fetched.
   std::function<void(const RowBlock&)> on_state_rows;
 
@@ -76,12 +82,14 @@ struct Worker {
   std::atomic<double> grad_norm = -1;
 
  private:
+  Bytes room_for(const Chunk& chunk);
   void on_rows(const IncomingRows& incoming);
   void accept_written();
 
   /// The parameters that install() has written so far.
   std::vector<uint32_t> written_;
   uint64_t unexpected_skips_ = 0;
+  BytePool copies_;
 };
 
 }  // namespace shardstep

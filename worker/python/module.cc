@@ -211,6 +211,11 @@ void define(nb::module_& module) {
   field("scale_by_staleness", &Options::scale_by_staleness);
   field("slots", &Options::slots);
   field("seed", &Options::seed);
+  field("token_file", &Options::token_file);
+  field("key_file", &Options::key_file);
+  field("shared_memory", &Options::shared_memory);
+  field("connections", &Options::connections);
+  field("wire", &Options::wire);
 
   nb::class_<PythonReplica>(module, "Replica")
       .def(nb::init<const Options&, std::string_view, nb::object>())
@@ -256,6 +261,9 @@ void define(nb::module_& module) {
       .def("clip", forward(&Replica::clip))
       .def("unscale", forward(&Replica::unscale))
       .def("take_step", forward(&Replica::take_step), nb::arg("samples").none())
+      .def("allow_overlap", forward(&Replica::allow_overlap))
+      .def("need", forward(&Replica::need))
+      .def("finish_step", forward(&Replica::finish_step))
       .def("average_gradients", forward(&Replica::average_gradients), nb::arg("samples").none())
       .def("read_state", &PythonReplica::read_state)
       .def("write_state", &PythonReplica::write_state)

@@ -180,6 +180,11 @@ void PythonModel::mark_written(std::span<const uint32_t> tensors) {
   model_.attr("mark_written")(std::vector(tensors.begin(), tensors.end()));
 }
 
+void PythonModel::stop_guarding() {
+  const nb::gil_scoped_acquire gil;
+  model_.attr("overlap").attr("stop_guarding")();
+}
+
 RowGradient PythonModel::sparse_gradient(uint32_t tensor) {
   const nb::gil_scoped_acquire gil;
   const nb::object gradient = model_.attr("parameters")[tensor].attr("grad");

@@ -33,6 +33,7 @@ class PythonModel final : public Model {
   TensorView create_gradient(uint32_t tensor) override;
   void scale_gradients(double factor) override;
   void mark_written(std::span<const uint32_t> tensors) override;
+  void stop_guarding() override;
   RowGradient sparse_gradient(uint32_t tensor) override;
   void write_rows(const RowBlock& rows) override;
   void begin_slot(uint64_t seed) override;

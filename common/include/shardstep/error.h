@@ -13,6 +13,7 @@ enum class ExitCode {
   kInternal = 70,
   kRunAgain = 75,
   kProtocol = 76,
+  kAccess = 77,
   kMismatch = 78,
 };
 
@@ -45,6 +46,8 @@ using UnavailableError = CodedError<ExitCode::kUnavailable>;
 using PeerLostError = CodedError<ExitCode::kRunAgain>;
 /// A peer sent something that the protocol does not allow.
 using ProtocolError = CodedError<ExitCode::kProtocol>;
+/// A server does not accept this process's token or key, or lack of one.
+using AccessError = CodedError<ExitCode::kAccess>;
 /// Workers disagree: on the model, the cluster, a hyperparameter or the next call.
 using MismatchError = CodedError<ExitCode::kMismatch>;
 

@@ -2,6 +2,7 @@
 
 from . import _core
 from ._errors import (
+    AccessError,
     DataError,
     Error,
     MismatchError,
@@ -18,6 +19,7 @@ from ._tables import Embedding, EmbeddingBag
 __version__ = _core.version
 
 __all__ = [
+    "AccessError",
     "DataError",
     "DistributedOptimizer",
     "Embedding",

@@ -44,6 +44,12 @@ class ProtocolError(Error):
     exit_code = 76
 
 
+class AccessError(Error):
+    """A server does not accept this process's token or key, or lack of one."""
+
+    exit_code = 77
+
+
 class MismatchError(Error):
     """Workers disagree: on the model, the cluster, a hyperparameter or the next call."""
 

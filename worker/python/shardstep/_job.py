@@ -62,11 +62,13 @@ class Job:
     @property
     def skipped(self) -> bool:
         """Whether the last step changed no parameter, because a gradient was not finite."""
+        self._replica.finish_step()
         return self._replica.skipped
 
     @property
     def grad_norm(self) -> float | None:
         """The norm of the last step's averaged gradient before clipping, if that step clipped."""
+        self._replica.finish_step()
         return self._replica.grad_norm
 
     def digest(self) -> str:

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from . import _core
 from ._errors import UsageError
+from ._overlap import Overlap
 from ._tables import Table, reach_tables
 
 _OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop, optim.SparseAdam)
@@ -140,6 +141,7 @@ class Model:
         ]
         self._replica: _core.Replica | None = None
         self._hooks: dict[int, list[RemovableHandle]] = {}
+        self.overlap = Overlap()
 
     def _add(self, name: str, tensor: Tensor, is_buffer: bool, transient: bool = False) -> bool:
         """Returns False for a further name of a tensor that is already there."""
@@ -188,6 +190,7 @@ class Model:
         ]
 
     def unhook(self) -> None:
+        self.overlap.stop_guarding()
         self._replica = None
         for table in self.tables:
             table._binding.replica = None

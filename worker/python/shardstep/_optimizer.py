@@ -1,6 +1,7 @@
 """The optimizer that a training script switches to."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace, TracebackType
@@ -10,14 +11,18 @@ import torch
 from torch import Tensor, nn, optim
 
 from . import _core
-from ._errors import UsageError, exit_with_error_codes
+from ._errors import Error, UsageError, exit_with_error_codes
 from ._job import Job
 from ._model import Model, optimizer_name
+from ._overlap import check_for_overlap
 from ._state import StateBridge, StateDict
 from ._tables import Table
 
 
 def _leave(replica: _core.Replica, model: Model, state: StateBridge) -> None:
+    if model.overlap.is_guarding():  # The script may go on to use the model.
+        with contextlib.suppress(Error):
+            replica.finish_step()
     replica.abandon("exited without calling close()")
     model.unhook()
     state.unhook()
@@ -27,7 +32,7 @@ def _options(**values: object) -> _core.Options:
     options = _core.Options()
     for name, value in values.items():
         try:
-            setattr(options, name, value)
+            setattr(options, name, os.fspath(value) if isinstance(value, os.PathLike) else value)
         except TypeError:
             raise UsageError(f"{name} is {value!r}, which is not of its type or range.") from None
     return options
@@ -55,7 +60,7 @@ class DistributedOptimizer(optim.Optimizer):
         timeout: Seconds to wait for the job to start, and for a silent peer. Waiting for a peer
             that is alive has no limit. Default: SHARDSTEP_TIMEOUT, or 60.
         chunk_bytes: The most bytes in one message. Results do not depend on it.
-            Default: SHARDSTEP_CHUNK_BYTES, or 1 MiB.
+            Default: SHARDSTEP_CHUNK_BYTES, or 1 MiB on loopback and 256 KiB beyond.
         broadcast_buffers: Whether every worker gets rank 0's buffers, at the start and each step.
         local_frozen: Keeps the parameters that are frozen now off the servers. Workers then only
             compare hashes of them, and they can never be trained.
@@ -75,6 +80,15 @@ class DistributedOptimizer(optim.Optimizer):
         slots: Makes the job elastic: a step is this many gradients, whichever workers compute
             them. See ``Job.slots()``. Default: SHARDSTEP_SLOTS.
         seed: What an elastic job's slots and data order are seeded from.
+        token_file: Holds the cluster's token. Default: SHARDSTEP_TOKEN or SHARDSTEP_TOKEN_FILE.
+        key_file: Holds a client's key. Default: SHARDSTEP_KEY or SHARDSTEP_KEY_FILE.
+        shared_memory: The most bytes of gradients in memory shared with servers of this host; 0
+            is TCP only. Default: SHARDSTEP_SHARED_MEMORY, or half the host's memory.
+        connections: TCP connections to each server. Default: SHARDSTEP_CONNECTIONS, or 1.
+        wire: "fp32", or "bf16" to halve the traffic and round what travels; also
+            "bf16-gradients" and "bf16-weights". Default: SHARDSTEP_WIRE, or "fp32".
+        overlap: ``step()`` returns before the new weights are in, and the first use of each
+            parameter waits for it. Results do not change. For fixed jobs and eager models.
     """
 
     # Makes a stock GradScaler call step() even after an overflow, so that step() can refuse it.
@@ -103,6 +117,12 @@ class DistributedOptimizer(optim.Optimizer):
         scale_by_staleness: bool = False,
         slots: int | None = None,
         seed: int = 0,
+        token_file: str | os.PathLike[str] | None = None,
+        key_file: str | os.PathLike[str] | None = None,
+        shared_memory: int | None = None,
+        connections: int | None = None,
+        wire: str | None = None,
+        overlap: bool = False,
     ) -> None:
         exit_with_error_codes()
         if optimizer is None:
@@ -111,6 +131,8 @@ class DistributedOptimizer(optim.Optimizer):
             optimizer = optim.SGD([{"params": []}])
         adapter = Model(model, optimizer, with_buffers=broadcast_buffers)
         kind = optimizer_name(optimizer)
+        if overlap:
+            check_for_overlap(model)
         # The base class insists on making groups of its own, which are then dropped.
         self._stock: Any = SimpleNamespace()
         super().__init__([{"params": []}], optimizer.defaults)
@@ -139,6 +161,11 @@ class DistributedOptimizer(optim.Optimizer):
             scale_by_staleness=scale_by_staleness,
             slots=slots,
             seed=seed,
+            token_file=token_file,
+            key_file=key_file,
+            shared_memory=shared_memory,
+            connections=connections,
+            wire=wire,
         )
         self._replica = _core.Replica(options, kind, adapter)
         self.job = Job(self._replica)
@@ -146,6 +173,9 @@ class DistributedOptimizer(optim.Optimizer):
         state = StateBridge(optimizer, adapter, self._replica)
         adapter.hook(self._replica)
         self._leave = weakref.finalize(self, _leave, self._replica, adapter, state)
+        self._adapter = adapter
+        if overlap:
+            self._replica.allow_overlap()
 
     # A property, because load_state_dict() rebinds the wrapped optimizer's list.
     @property
@@ -173,7 +203,9 @@ class DistributedOptimizer(optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._replica.take_step(None if samples is None else int(samples))
+        if self._replica.take_step(None if samples is None else int(samples)):
+            model = self._adapter
+            model.overlap.guard(self._replica, ((model.index_of(p), p) for p in model.optimized()))
         self._stock._opt_called = True  # Or a scheduler built on it warns that it never stepped.
         return loss
 

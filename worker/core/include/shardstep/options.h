@@ -22,7 +22,8 @@ struct Options {
   /// alive has no limit. SHARDSTEP_TIMEOUT, else 60.
   std::optional<double> timeout;
   /// The most bytes in one message. Smaller chunks overlap better and cost more each. Results do
-  /// not depend on it. SHARDSTEP_CHUNK_BYTES, else 1 MiB.
+  /// not depend on it. SHARDSTEP_CHUNK_BYTES, else 1 MiB if every server is on loopback and
+  /// 256 KiB if not.
   std::optional<int64_t> chunk_bytes;
   /// Whether every worker gets rank 0's buffers at the start and with each step.
   bool broadcast_buffers = true;
@@ -54,6 +55,20 @@ struct Options {
   std::optional<int> slots;
   /// What an elastic job's slots and data order are seeded from.
   uint64_t seed = 0;
+
+  /// A file with the cluster's token, or with a client's key. Else SHARDSTEP_TOKEN,
+  /// SHARDSTEP_TOKEN_FILE, SHARDSTEP_KEY or SHARDSTEP_KEY_FILE.
+  std::optional<std::string> token_file;
+  std::optional<std::string> key_file;
+
+  /// The most bytes of gradients to put in memory shared with servers of this host. With 0
+  /// everything goes over TCP. SHARDSTEP_SHARED_MEMORY, else half the host's memory.
+  std::optional<int64_t> shared_memory;
+  /// How many TCP connections share the traffic with each server. SHARDSTEP_CONNECTIONS, else 1.
+  std::optional<int> connections;
+  /// "fp32", or "bf16" to halve the traffic and round what travels: also "bf16-gradients" and
+  /// "bf16-weights". Master weights stay float32. SHARDSTEP_WIRE, else "fp32".
+  std::optional<std::string> wire;
 };
 
 /// This worker's place, from RANK and WORLD_SIZE, else from the variables of Slurm or of an

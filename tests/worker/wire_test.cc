@@ -1,0 +1,86 @@
+#include <cfloat>
+#include <cmath>
+
+#include "common/bf16_payload.h"
+#include "tests/support.h"
+#include "worker/core/gradient_narrower.h"
+#include "worker/core/push_queue.h"
+
+namespace shardstep {
+namespace {
+
+using namespace std::chrono_literals;
+
+TEST(PushQueue, StopsAtItsWindowAndThenSendsTheNewestOfTheFirstLayers) {
+  const Bytes payload = BytePool().take(100);
+  PushQueue queue(100);
+  for (uint32_t chunk = 20; chunk > 0; --chunk) {
+    queue.add({chunk, 1, payload}, false);
+    EXPECT_EQ(queue.take(Time()).has_value(), chunk > 12);
+  }
+  queue.add({1, 7, payload}, false);
+  queue.add({30, 2, payload}, true);
+  queue.credit(Time() + 1ms);
+  const auto next = [&] { return queue.take(Time()).value_or(PushQueue::Departure()).chunk; };
+  EXPECT_EQ(next().chunk, 30);
+  EXPECT_EQ(next().revision, 7);
+}
+
+/// The share of a link's rate that a queue comes to use, and its window then.
+std::pair<double, uint64_t> use_of_link(double bytes_a_second, Duration round_trip) {
+  constexpr uint32_t kChunk = 256U << 10U;
+  constexpr uint32_t kChunks = 20'000;
+  const auto for_each = std::chrono::duration_cast<Duration>(1s * (kChunk / bytes_a_second));
+  const Bytes payload = BytePool().take(kChunk);
+  PushQueue queue(kChunk);
+  for (uint32_t chunk = 0; chunk < kChunks; ++chunk) queue.add({chunk, 1, payload}, false);
+  Time now;
+  Time link_free;
+  for (std::deque<Time> credits; !queue.empty(); credits.pop_front()) {
+    while (const auto departure = queue.take(now)) {
+      link_free = std::max(link_free, now) + for_each;
+      if (departure->wants_credit) credits.push_back(link_free + round_trip);
+    }
+    now = credits.at(0);
+    queue.credit(now);
+  }
+  return {seconds(kChunks * for_each) / seconds(link_free - Time()), queue.window()};
+}
+
+TEST(PushQueue, FillsALongFatLinkAndKeepsLittleOnASlowOne) {
+  EXPECT_GT(use_of_link(1.25e9, 50ms).first, 0.85);
+  const auto [use, window] = use_of_link(6e6, 1ms);
+  EXPECT_GT(use, 0.99);
+  EXPECT_LE(window, 1 << 20);
+}
+
+float as_sent(GradientNarrower& narrower, float value, uint32_t revision) {
+  return *from_bf16(narrower.narrow({0, revision, Bytes::copy_of(&value, sizeof value)}),
+                    BytePool())
+              .at<float>();
+}
+
+TEST(GradientNarrower, FeedsBackOnlyWhatWasApplied) {
+  constexpr float kValue = 1.001F;  // It rounds to 1.
+  GradientNarrower narrower(true);
+  double sum = 0;
+  for (int step = 0; step < 1000; ++step) {
+    as_sent(narrower, NAN, 1);
+    narrower.end_round({});         // Skipped.
+    as_sent(narrower, 1000.7F, 1);  // Replaced.
+    sum += as_sent(narrower, kValue, 2);
+    narrower.end_round(std::vector<uint32_t>{2});
+  }
+  EXPECT_NEAR(sum, 1000.0 * kValue, 0x1p-8 + 1000 * 0x1p-24);
+}
+
+TEST(GradientNarrower, KeepsFiniteValuesFiniteAndOthersNot) {
+  GradientNarrower narrower(false);
+  EXPECT_EQ(as_sent(narrower, 1.001F, 1), 1);
+  EXPECT_EQ(as_sent(narrower, -FLT_MAX, 1), -0x1.fep127F);
+  EXPECT_EQ(as_sent(narrower, INFINITY, 1), INFINITY);
+  EXPECT_TRUE(std::isnan(as_sent(narrower, NAN, 1)));
+}
+
+}  // namespace
+}  // namespace shardstep

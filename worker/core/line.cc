@@ -1,0 +1,90 @@
+#include "worker/core/line.h"
+
+namespace shardstep {
+
+Line::Line(zmq::context_t& context, const Settings& settings, size_t index,
+           std::shared_ptr<SharedBudget> budget)
+    : context_(context), settings_(settings), index_(index), pool_(std::move(budget)) {
+  links_.emplace_back(context, settings.servers[index % settings.servers.size()], settings.access);
+}
+
+void Line::add_poll_items(std::vector<zmq::pollitem_t>& items) {
+  first_item_ = items.size();
+  for (Link& link : links_) items.insert(items.end(), {link.message_item(), link.news_item()});
+}
+
+void Line::read(std::span<const zmq::pollitem_t> items, Client& client) {
+  size_t item = first_item_;
+  for (Link& link : links_) {
+    const bool has_messages = items[item++].revents != 0;
+    const bool has_news = items[item++].revents != 0;
+    // Messages come before news of the connection's end, so that the first cause is reported.
+    if ((has_messages || has_news) && read_messages(link, client) && has_news)
+      read_news(link, client);
+  }
+}
+
+bool Line::read_messages(Link& link, Client& client) {
+  constexpr int kBeforeOthersHaveATurn = 64;
+  for (int i = 0; i < kBeforeOthersHaveATurn; ++i) {
+    auto frames = receive(link.socket(), false);
+    if (!frames) return true;
+    try {
+      Message message = std::move(*frames).decode();
+      if (const auto* welcome = message.as<msg::Welcome>()) door_ = welcome->door;
+      if (!message.carriage() || !channel_) {
+        client.on_message(index_, std::move(message), Clock::now());
+        continue;
+      }
+      channel_->arrive(std::move(message));
+      while (auto next = channel_->next())
+        client.on_message(index_, std::move(*next), Clock::now());
+    } catch (const ProtocolError& error) {
+      client.on_bad_message(index_, error, Clock::now());
+    } catch (const UnavailableError& error) {
+      client.abort(error, Clock::now());
+    }
+  }
+  return false;
+}
+
+void Line::read_news(Link& link, Client& client) const {
+  while (const auto news = link.next_news()) {
+    if (news == Link::News::kConnected) {
+      client.on_connected(index_);
+    } else if (const auto refusal = link.refusal(*news)) {
+      client.abort(*refusal, Clock::now());
+    } else {
+      client.on_disconnected(index_, describe(*news), Clock::now());
+    }
+  }
+}
+
+void Line::open_channel() {
+  const uint64_t id = random_id();
+  auto hatch = settings_.shared_memory > 0 ? Hatch::knock(door_, id) : nullptr;
+  const size_t connections = hatch ? 1 : settings_.connections;
+  if (!hatch && connections == 1) return;
+  const Channel& channel = channel_.emplace(id, std::move(hatch));
+  while (links_.size() < connections) {
+    Link& link = links_.emplace_back(context_, settings_.servers[index_], settings_.access);
+    shardstep::send(link.socket(), channel.probe());
+  }
+}
+
+void Line::send(Message message) {
+  if (message.type() == wire::Body::Open && !channel_) open_channel();
+  size_t connection = 0;
+  if (channel_) {
+    const Bytes& payload = message.payload();
+    // One copy here, for what was not packed there in the first place, saves the two of TCP.
+    if (channel_->shares() && message.type() == wire::Body::Push &&
+        payload.size() >= kSmallestLoan && !pool_.has(payload)) {
+      message.exchange_payload(pool_.take_copy(payload));
+    }
+    connection = channel_->dispatch(message, links_.size());
+  }
+  shardstep::send(links_[connection].socket(), message);
+}
+
+}  // namespace shardstep
