@@ -1,83 +1,136 @@
-"""make bench: Shardstep beside its peers, on the same cores and in the same run."""
+"""make bench: Shardstep beside its peers, on the same cores and in the same run.
+
+Each benchmark's latest result is kept in build/bench/. SHARDSTEP_* variables that tune Shardstep
+are passed on to it, except where a contender sets its own.
+"""
 
 import argparse
-import tempfile
+import json
+import re
+import signal
+import sys
+import time
+from functools import partial
+from pathlib import Path
 
-from tests.bench import elastic, hogwild, sparse
+import torch
+
+from tests.bench import accuracy, elastic, hogwild, page, report, server, sparse, speed
+from tests.bench.chart import chart
 from tests.bench.checkpoint_tool import checkpoint_tool
 from tests.bench.checkpoints import checkpoints
-from tests.bench.race import LABELS, MIB, PATIENCE, WORKERS, Result, numbers, race, verdict
-from tests.bench.workloads import WORKLOADS
-from tests.processes import BIN, Host
+from tests.bench.network import Unavailable
+from tests.bench.race import CORES, TUNING
+from tests.bench.turns import Plan
+from tests.processes import ROOT
 
+RESULTS = ROOT / "build" / "bench"
+PAGE = ROOT / "docs" / "performance.md"
 
-def dense(rounds):
-    results = race("dense", [kind for kind in LABELS if kind != "alone"], rounds, steps=12)
-    ours = results["shardstep-c++"]
-    for kind, peer in (("rpc", "the RPC server"), ("tuned-rpc", "it with tuned malloc")):
-        verdict(f"C++ speed over {peer}", results[kind].median / ours.median, "x", 1.15)
-    verdict("C++ speed over default DDP", results["ddp"].median / ours.median, "x", 1.5)
-    print(f"  C++ speed over tuned DDP: {results['tuned-ddp'].median / ours.median:.2f}x")
-    verdict("Python time over C++", results["shardstep"].median / ours.median, "x", at_most=1.05)
-    copies = 2 + 2 + WORKERS  # Weight versions, Adam's moments, staging.
-    budget = 1.25 * copies * WORKLOADS["dense"].parameter_bytes() / MIB + 64
-    verdict("server peak memory", ours.server_peak / MIB, " MiB", at_most=budget)
-
-
-def many_tensors(rounds):
-    results = race("many-tensors", ["ddp", "tuned-ddp", "shardstep"], rounds, steps=40)
-    ours = results["shardstep"].median
-    verdict("speed over default DDP", results["ddp"].median / ours, "x", 1.0)
-    print(f"  speed over tuned DDP: {results['tuned-ddp'].median / ours:.2f}x")
-
-
-def kernel(rounds):
-    elements = WORKLOADS["dense"].parameter_bytes() // 4
-    print(f"\nkernel: the sum of two gradients and Adam, {elements} values, one thread")
-    with tempfile.TemporaryDirectory() as folder, Host(folder) as host:
-        output = host.start(BIN / "bench-kernel", elements, 10 * rounds).succeeds(PATIENCE)
-    ours, theirs = (Result(numbers(f"{who}_seconds", output)) for who in ("shardstep", "torch"))
-    print(f"  {'torch add, div, fused Adam':28} {theirs.timing()}")
-    print(f"  {'Shardstep':28} {ours.timing()}")
-    verdict("speed over torch", theirs.median / ours.median, "x", 1.4)
-
-
-def memory(_rounds):
-    print("\nmemory: a server over 10,000 small steps")
-    with tempfile.TemporaryDirectory() as folder, Host(folder) as host:
-        server = host.server()
-        peaks = []
-        for steps in (1000, 10000):
-            command = [BIN / "bench-dense", 2, 256, steps, 0]
-            job = {"SHARDSTEP_SERVERS": server.address, "SHARDSTEP_JOB": steps}
-            for worker in host.workers(WORKERS, *command, **job):
-                worker.succeeds(PATIENCE)
-            peaks.append(server.memory("VmHWM") / MIB)
-    print(f"  peak after a job of 1,000 steps: {peaks[0]:.1f} MiB; of 10,000: {peaks[1]:.1f} MiB")
-    verdict("growth", peaks[1] - peaks[0], " MiB", at_most=2)
-
-
-BENCHMARKS = {
-    "dense": dense,
-    "many-tensors": many_tensors,
-    "kernel": kernel,
-    "memory": memory,
-    "checkpoints": checkpoints,
-    "checkpoint-tool": checkpoint_tool,
-    "hogwild-accuracy": hogwild.hogwild_accuracy,
-    "hogwild-straggler": hogwild.straggler,
-    "sparse": sparse.sparse,
-    "spill": sparse.spill,
-    "elastic-failures": elastic.failures,
-    "elastic-straggler": elastic.straggler,
+TAKING_TURNS = {
+    "dense": speed.dense,
+    "links": speed.links,
+    "resnet-18": partial(speed.compute_bound, "resnet-18", "ResNet-18"),
+    "gpt": partial(speed.compute_bound, "gpt", "4-layer GPT"),
+    "latency": speed.latency,
+    "many-tensors": speed.many_tensors,
+    "scale": speed.scale,
+    "connections": speed.connections,
+}
+BENCHMARKS = TAKING_TURNS | {
+    "idle": server.idle,
+    "bf16-accuracy": accuracy.bf16,
+    "dense-c++": speed.dense_from_cpp,
+    "kernel": server.kernel,
+    "memory": server.memory,
+    "checkpoints": lambda plan: checkpoints(plan.rounds),
+    "checkpoint-tool": lambda plan: checkpoint_tool(plan.rounds),
+    "hogwild-accuracy": accuracy.hogwild,
+    "hogwild-straggler": lambda plan: hogwild.straggler(plan.rounds),
+    "sparse": lambda plan: sparse.sparse(plan.rounds),
+    "spill": lambda plan: sparse.spill(plan.rounds),
+    "elastic-failures": lambda plan: elastic.failures(plan.rounds),
+    "elastic-straggler": lambda plan: elastic.straggler(plan.rounds),
 }
 
-if __name__ == "__main__":
+
+def machine():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{CORES} cores{f' of {model[1]}' if model else ''}, torch {torch.__version__}"
+
+
+def run(name, plan):
+    began = time.monotonic()
+    try:
+        with report.recording() as record:
+            BENCHMARKS[name](plan)
+            if TUNING:
+                report.note(f"run with {' '.join(map('='.join, TUNING.items()))}")
+    except Unavailable as why:
+        print(f"\n{name}: SKIPPED, since {why}")
+        return
+    print(f"  took {time.monotonic() - began:.0f} s", flush=True)
+    if not plan.only:  # Ratios are within one run, so part of a run cannot replace a whole one.
+        record |= {"machine": machine(), "date": time.strftime("%Y-%m-%d %H:%M")}
+        RESULTS.mkdir(parents=True, exist_ok=True)
+        (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+
+
+def write():
+    paths = {name: RESULTS / f"{name}.json" for name in BENCHMARKS}
+    records = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+    sections = {name: page.section(record) for name, record in records.items()}
+    if speeds := [speed for record in records.values() for speed in record["speeds"]]:
+        missing = [name for name in BENCHMARKS if name not in records]
+        sections["summary"] = page.summary(records.values(), missing)
+        PAGE.with_suffix(".svg").write_text(chart(speeds))
+    text, unmarked = page.rewrite(PAGE.read_text(), sections)
+    PAGE.write_text(text)
+    print(f"\n{PAGE}: rewrote {len(sections) - len(unmarked)} sections")
+    if unmarked:
+        print(f"  it has no <!-- bench NAME --> for: {' '.join(unmarked)}")
+
+
+def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of: {' '.join(BENCHMARKS)}")
     parser.add_argument("--rounds", type=int, default=3)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="SUBSTRING",
+        help="runs the contenders with this in their label, and keeps no result; may be repeated",
+    )
+    choice.add_argument(
+        "--write",
+        action="store_true",
+        help="then rewrites docs/performance.md's tables and chart from all the results kept",
+    )
+    choice.add_argument("--write-only", action="store_true", help="the same, but runs nothing")
     arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
     if unknown := set(arguments.names) - BENCHMARKS.keys():
         parser.error(f"no benchmark is named {unknown.pop()}")
-    for name in arguments.names or BENCHMARKS:
-        BENCHMARKS[name](arguments.rounds)
+    if arguments.only and not set(arguments.names or BENCHMARKS) <= TAKING_TURNS.keys():
+        parser.error(f"--only needs benchmarks from among: {' '.join(TAKING_TURNS)}")
+    return arguments
+
+
+def main():
+    arguments = parse_arguments()
+    # Unwinding ends the processes and removes the network namespaces.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    for name, value in TUNING.items():
+        print(f"passing on {name}={value}")
+    for name in [] if arguments.write_only else arguments.names or BENCHMARKS:
+        run(name, Plan(arguments.rounds, arguments.only))
+    if arguments.write or arguments.write_only:
+        write()
+
+
+if __name__ == "__main__":
+    main()

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 
-from tests.bench.race import MIB, PATIENCE, verdict
+from tests.bench import report
+from tests.bench.race import MIB, PATIENCE
 from tests.processes import Host
 from tests.storage.checkpoints import TOOL, Job, parts
 
@@ -63,12 +64,14 @@ def save_rate(host, folder, rounds):
         os.sync()
         plain.append(plain_write_seconds(folder / "plain", size))
     ours, plain = (size / 1e6 / statistics.median(seconds) for seconds in (ours, plain))
-    print(f"  one part of {size / 1e6:.0f} MB: {ours:.0f} MB/s; write and fsync: {plain:.0f} MB/s")
-    verdict("rate over the plain write", ours / plain, "x", 0.5)
+    report.note(
+        f"a part of {size / 1e6:.0f} MB: {ours:.0f} MB/s; write and fsync: {plain:.0f} MB/s"
+    )
+    report.verdict("rate over the plain write", ours / plain, "x", 0.5)
 
 
 def checkpoint_tool(rounds, gigabytes=3.0):
-    print(f"\ncheckpoint-tool: {gigabytes:g} GB on {SHARDS} shards")
+    report.title("checkpoint-tool", f"{gigabytes:g} GB on {SHARDS} shards")
     with tempfile.TemporaryDirectory() as name, Host(name) as host:
         folder = Path(name)
         run, file = folder / "run", folder / "model.safetensors"
@@ -84,12 +87,13 @@ def checkpoint_tool(rounds, gigabytes=3.0):
             "reshard": ["reshard", run, "--shards", 5],
             "import": ["import", run, "--job", "new", "--from", file],
         }
-        peaks = []
+        peaks, rows = [], []
         for label, arguments in commands.items():
             peak, seconds = peak_and_seconds(host, *arguments)
             peaks.append(peak / MIB)
-            print(f"  {label:16} {peaks[-1]:6.1f} MiB {seconds:7.1f} s")
-    verdict("highest peak memory", max(peaks), " MiB", at_most=256)
+            rows.append([f"`{label}`", f"{peaks[-1]:.1f}", f"{seconds:.1f}"])
+    report.table(["", "Peak MiB", "Seconds"], rows)
+    report.verdict("highest peak memory", max(peaks), " MiB", at_most=256)
 
 
 if __name__ == "__main__":

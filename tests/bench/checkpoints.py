@@ -15,8 +15,9 @@ from pathlib import Path
 import torch
 
 import shardstep
+from tests.bench import report
 from tests.bench.contender import stepper
-from tests.bench.race import MIB, PATIENCE, THREADS, WORKERS, numbers, verdict
+from tests.bench.race import MIB, PATIENCE, THREADS, WORKERS, numbers
 from tests.bench.workloads import WORKLOADS
 from tests.processes import Host
 
@@ -95,8 +96,8 @@ def run_round():
         period = steps[saved - 1 : saved - 1 + PERIOD]  # From the step that makes that version.
         usual = statistics.median(period[PERIOD // 2 :])
         if float(saves[str(saved)]) > sum(period[: PERIOD // 2]):
-            print(
-                f"  saving step {saved} outlasted {PERIOD // 2} steps, so its cost is understated"
+            report.note(
+                f"saving step {saved} outlasted {PERIOD // 2} steps: its cost is understated"
             )
         for name, value in {
             "usual": usual,
@@ -120,27 +121,25 @@ LABELS = {
 
 
 def checkpoints(rounds):
-    print(
-        f"\ncheckpoints: dense, {WORKERS} workers, Adam, {rounds} rounds of {PERIODS}", flush=True
-    )
+    report.title("checkpoints", f"The dense model, {WORKERS} workers, {rounds} rounds of {PERIODS}")
     results, sizes, peaks = zip(*(run_round() for _ in range(rounds)), strict=True)
-    print(f"  {'':42} median ms     least to most")
-    median = {}
+    median, rows = {}, []
     for name, label in LABELS.items():
         seconds = [each for result in results for each in result[name]]
         median[name] = statistics.median(seconds)
         low, high = min(seconds) * 1e3, max(seconds) * 1e3
-        print(f"  {label:42} {median[name] * 1e3:9.1f}  {low:7.1f} to {high:7.1f}")
+        rows.append([label, f"{median[name] * 1e3:.1f}", f"{low:.1f} to {high:.1f}"])
+    report.table(["", "Median ms", "Least to most"], rows)
     size = sizes[0] / MIB
-    print(
-        f"  a checkpoint is {size:.0f} MiB; the server's peak memory is {max(peaks) / MIB:.0f} MiB"
-    )
+    report.note(f"a checkpoint is {size:.0f} MiB; the server peaks at {max(peaks) / MIB:.0f} MiB")
     rates = (f"{size / median[name]:.0f} {name}" for name in ("plain", "at rest", "training"))
-    print(f"  MiB/s: {', '.join(rates)}")
-    verdict("pause over torch.save's", median["pause"] / median["torch"], "x", at_most=0.2)
-    print(f"  all lost time over torch.save's: {median['lost'] / median['torch']:.2f}x")
-    verdict("saving rate over the disk's, at rest", median["plain"] / median["at rest"], "x", 0.5)
-    verdict("the same while training", median["plain"] / median["training"], "x", 0.5)
+    report.note(f"MiB/s: {', '.join(rates)}")
+    report.verdict("pause over torch.save's", median["pause"] / median["torch"], "x", at_most=0.2)
+    report.note(f"all lost time over torch.save's: {median['lost'] / median['torch']:.2f}x")
+    report.verdict(
+        "saving rate over the disk's, at rest", median["plain"] / median["at rest"], "x", 0.5
+    )
+    report.verdict("the same while training", median["plain"] / median["training"], "x", 0.5)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import shardstep
@@ -43,26 +44,42 @@ def one_process(workload, measure):
     measure(stepper(workload, model, torch.optim.Adam(model.parameters(), fused=True)))
 
 
-def ddp(workload, measure, fused=None, **settings):
+def ddp(workload, measure, fused=None, hook=None, **settings):
     dist.init_process_group("gloo")
     model = DistributedDataParallel(workload.model().to(DEVICE), **settings)
+    if hook:
+        model.register_comm_hook(None, hook)
     measure(stepper(workload, model, torch.optim.Adam(model.parameters(), fused=fused)))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def tuned_ddp(workload, measure):
-    ddp(workload, measure, fused=True, gradient_as_bucket_view=True, static_graph=True)
+def tuned_ddp(workload, measure, **settings):
+    ddp(workload, measure, fused=True, gradient_as_bucket_view=True, static_graph=True, **settings)
 
 
-def with_shardstep(workload, measure):
+fp16_hook = default_hooks.fp16_compress_hook
+
+
+def bf16_hook(group, bucket):
+    """Gloo sums bf16, but DDP refuses a hook of the stock one's name where there is no NCCL."""
+    return default_hooks.bf16_compress_hook(group, bucket)
+
+
+def with_shardstep(workload, measure, kind="Adam", **settings):
     model = workload.model().to(DEVICE)
-    with shardstep.DistributedOptimizer(model, torch.optim.Adam(model.parameters())) as optimizer:
-        measure(stepper(workload, model, optimizer))
+    local = getattr(torch.optim, kind)(model.parameters())
+    with shardstep.DistributedOptimizer(model, local, **settings) as optimizer:
+        optimizer.job.checkpoint()  # The one at the start would be written during the timing.
+        step = stepper(workload, model, optimizer)
+        if settings.get("overlap"):
+            # A forward waits for the last weights, which would else cross in a rival's turn.
+            measure(step, settle=lambda: workload.loss(model, DEVICE))
+        else:
+            measure(step)
 
 
 KINDS = {
-    "compute": compute_alone,
     "alone": one_process,
     "ddp": ddp,
     "tuned-ddp": tuned_ddp,

@@ -22,7 +22,8 @@ from torch import nn
 from torch.distributed import run as torchrun
 
 import shardstep
-from tests.bench.race import PATIENCE, verdict
+from tests.bench import report
+from tests.bench.race import PATIENCE
 from tests.elastic.forks import Forked
 from tests.processes import Host, wait_until
 
@@ -160,40 +161,41 @@ def compare(rounds, slots, steps, slowness, kills):
     results = {label: [] for label in contenders}
     for _, (label, run) in itertools.product(range(rounds), contenders.items()):
         results[label].append(measure(run, slots, steps, slowness, kills))
-    print(f"  {'':28} steps/s   slowest to fastest   slots repeated")
     medians = [sorted(runs)[(rounds - 1) // 2] for runs in results.values()]
+    rows = []
     for (label, runs), (seconds, repeated, _) in zip(results.items(), medians, strict=True):
-        spread = f"{steps / max(runs)[0]:8.2f} to {steps / min(runs)[0]:6.2f}"
-        print(f"  {label:28} {steps / seconds:7.2f}   {spread}   {repeated:14}")
+        spread = f"{steps / max(runs)[0]:.2f} to {steps / min(runs)[0]:.2f}"
+        rows.append([label, f"{steps / seconds:.2f}", spread, str(repeated)])
+    report.table(["", "Steps a second", "Slowest to fastest", "Slots repeated"], rows)
     return medians
 
 
 def failures(rounds):
     workers = 4
-    print(
-        f"\nfailures: {workers} workers, one killed about every {KILL_EVERY} of {STEPS} steps and "
+    report.title(
+        "elastic-failures",
+        f"{workers} workers, one killed about every {KILL_EVERY} of {STEPS} steps and "
         f"restarted, a checkpoint every {CHECKPOINT_EVERY}. Sleeping stands for {SLOT} s of "
         f"compute in a slot and {START_UP} s of start-up.",
-        flush=True,
     )
     (seconds, repeated, absent), (theirs, *_) = compare(rounds, workers, STEPS, [1] * workers, True)
-    verdict("slots repeated for each kill", repeated / KILLS, "", at_most=1)
+    report.verdict("slots repeated for each kill", repeated / KILLS, "", at_most=1)
     # Slots are whole: while a worker is away, three need two turns for a step's four slots.
     possible = absent / (2 * SLOT) + (seconds - absent) / SLOT
-    verdict("share of what the live workers could give", 100 * STEPS / possible, "%", 90)
+    report.verdict("share of what the live workers could give", 100 * STEPS / possible, "%", 90)
     busy = 100 * STEPS * workers * SLOT / (workers * seconds - absent)
-    print(f"  the same if a slot could be split between workers: {busy:.2f}%")
-    print(f"  speed over DDP: {theirs / seconds:.2f}x")
+    report.note(f"the same if a slot could be split between workers: {busy:.2f}%")
+    report.speed("elastic, workers killed", "DDP under torchrun", theirs / seconds)
 
 
 def straggler(rounds):
-    print(
-        f"\nstraggler: 3 workers, one 3 times slower, 12 slots. Sleeping stands for {SLOT} s of "
+    report.title(
+        "elastic-straggler",
+        f"3 workers, one 3 times slower, 12 slots. Sleeping stands for {SLOT} s of "
         "compute in a slot.",
-        flush=True,
     )
     (ours, *_), (theirs, *_) = compare(rounds, 12, 10, [1, 1, 3], False)
-    verdict("speed over DDP", theirs / ours, "x", 1.7)
+    report.speed("elastic, one slow worker", "DDP", theirs / ours, 1.7)
 
 
 if __name__ == "__main__":

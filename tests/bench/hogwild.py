@@ -1,10 +1,9 @@
-"""Hogwild: its accuracy against synchronous training, and its speed beside a slow worker.
+"""Hogwild's speed beside a slow worker.
 
-One process of the second is: python -m tests.bench.hogwild KIND PAUSE.
+One process is: python -m tests.bench.hogwild KIND PAUSE.
 """
 
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -15,13 +14,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import shardstep
-from tests.bench.race import PATIENCE, TUNED_MALLOC, WARM_UP, numbers, verdict
+from tests.bench import report
+from tests.bench.race import PATIENCE, TUNED_MALLOC, WARM_UP, numbers
 from tests.bench.workloads import Workload
-from tests.processes import BIN, Host, reserved_port
-
-DEMO = "--model cnn --data /usr/share/datasets/fashion-mnist --epochs 3 --schedule cosine"
-# An asynchronous step is one worker's batch, so an epoch has twice the steps of half the size.
-DEMO_RATES = {"sync": "--lr 3e-3 --warmup 50", "async": "--lr 2e-3 --warmup 100"}
+from tests.processes import Host, reserved_port
 
 WORKLOAD = Workload(layers=3, width=512, batch=512)
 WORKERS = 3
@@ -30,35 +26,19 @@ SLOWDOWN = 5
 STEPS = 30
 
 
-def hogwild_accuracy(_rounds):
-    print("\nhogwild-accuracy: the Fashion-MNIST demo, 2 servers, 2 workers, one run", flush=True)
-    accuracy = {}
-    for mode, rates in DEMO_RATES.items():
-        launcher = (BIN / "shardstep", "run", "--servers", 2, "--workers", 2, "--mode", mode, "--")
-        flags = f"{DEMO} {rates} --eval-every 1000000".split()
-        with tempfile.TemporaryDirectory() as folder, Host(folder) as host:
-            output = host.start(*launcher, BIN / "shardstep-worker", *flags).succeeds(PATIENCE)
-        accuracy[mode] = 100 * float(re.findall(r"test accuracy: ([\d.]+)", output)[-1])
-        print(f"  {mode:6} {rates:24} {accuracy[mode]:.2f}%", flush=True)
-        for line in re.findall(r"rank \d+ staleness: .*", output):
-            print(f"    {line}")
-    verdict("accuracy lost", accuracy["sync"] - accuracy["async"], " points", at_most=1.5)
-
-
 def straggler(rounds):
-    print(f"\nstraggler: {WORKERS} workers, one slowed {SLOWDOWN}x, {rounds} rounds", flush=True)
+    report.title("hogwild-straggler", f"{WORKERS} workers, one slowed {SLOWDOWN}x, {rounds} rounds")
     compute = statistics.median(numbers("seconds", _run("compute", 0)))
     pause = (SLOWDOWN - 1) * compute
-    print(
-        f"  a batch takes {compute * 1e3:.1f} ms, and the slow worker sleeps {pause * 1e3:.1f} ms"
-    )
     rates = {"ddp": [], "hogwild": []}
     for _ in range(rounds):
         for kind, of_kind in rates.items():
             of_kind += numbers("samples_per_second", _run(kind, pause))
     theirs, ours = map(statistics.median, rates.values())
-    print(f"  samples a second: tuned DDP {theirs:.0f}, Hogwild {ours:.0f}")
-    verdict("speed over tuned DDP", ours / theirs, "x", 2)
+    rows = [["DDP, tuned", f"{theirs:.0f}"], ["Shardstep, Hogwild", f"{ours:.0f}"]]
+    report.table(["", "Samples a second"], rows)
+    report.note(f"a batch takes {compute * 1e3:.1f} ms, and the slow one {pause * 1e3:.1f} ms more")
+    report.speed("Hogwild, one slow worker", "tuned DDP", ours / theirs, 2)
 
 
 def _run(kind, pause):

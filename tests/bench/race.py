@@ -7,13 +7,15 @@ import sys
 import tempfile
 from dataclasses import dataclass, field
 
+from tests.bench import report
 from tests.bench.workloads import WORKLOADS
 from tests.processes import BIN, Host, reserved_port
 
 WORKERS = 2
 WARM_UP = 5
 MIB = 2**20
-THREADS = max(1, len(os.sched_getaffinity(0)) // WORKERS)
+CORES = len(os.sched_getaffinity(0))
+THREADS = max(1, CORES // WORKERS)
 PATIENCE = 900
 
 # Shardstep raises these itself, so the tuned peers get them too.
@@ -23,9 +25,15 @@ TUNED_MALLOC = {
     "MALLOC_ARENA_MAX": 1,
 }
 
+# The caller's variables, but for those that would point the benchmark at something else.
+TUNING = {
+    name: value
+    for name, value in os.environ.items()
+    if re.fullmatch(r"SHARDSTEP_(?!SERVERS|JOB|MODE|SLOTS|RESUME|TOKEN|KEY|HTTP|TEST).+", name)
+}
+
 LABELS = {
     "alone": "one process, fused Adam",
-    "compute": "forward and backward alone",
     "ddp": "DDP, default",
     "tuned-ddp": "DDP, tuned",
     "rpc": "RPC parameter server",
@@ -46,8 +54,11 @@ class Result:
         return statistics.median(self.seconds)
 
     def timing(self):
-        low, _, high = statistics.quantiles(self.seconds, n=4)
-        return f"{self.median * 1e3:7.1f}  {low * 1e3:7.1f} to {high * 1e3:7.1f}"
+        """Two cells: the median in milliseconds, and the middle half."""
+        low, _, high = statistics.quantiles(self.seconds, n=4, method="inclusive")
+        places = 2 if self.median < 0.01 else 1 if self.median < 0.1 else 0
+        median, low, high = (f"{each * 1e3:.{places}f}" for each in (self.median, low, high))
+        return median, f"{low} to {high}"
 
 
 def numbers(label, output):
@@ -73,7 +84,8 @@ def run_once(kind, name, steps, result, device):
             TP_SOCKET_IFNAME="lo",
             OMP_NUM_THREADS=THREADS,
             BENCH_DEVICE=device,
-            **(TUNED_MALLOC if kind.startswith(("tuned", "compute")) else {}),
+            **(TUNED_MALLOC if kind.startswith("tuned") else {}),
+            **(TUNING if server else {}),
         )
         output = "".join(process.succeeds(PATIENCE) for process in processes)
         server_peak = server.memory("VmHWM") if server else 0
@@ -82,20 +94,14 @@ def run_once(kind, name, steps, result, device):
     result.server_peak = max(result.server_peak, server_peak)
 
 
-def race(name, kinds, rounds, steps, device="cpu"):
-    print(f"\n{name}: {WORKERS} workers, Adam, {rounds} rounds of {steps} steps", flush=True)
+def race(name, kinds, rounds, steps, device="cpu", title=None):
+    report.title(title or name, f"{WORKERS} workers, Adam, {rounds} rounds of {steps} steps")
     results = {kind: Result() for kind in kinds}
     for _ in range(rounds):
         for kind, result in results.items():
             run_once(kind, name, steps, result, device)
-    print(f"  {'':28} ms/step      middle half    peak MiB, all processes")
-    for kind, result in results.items():
-        print(f"  {LABELS[kind]:28} {result.timing()}  {result.peak / MIB:8.0f}")
+    report.table(
+        ["", "Median ms a step", "Middle half", "Sum of the processes' peak MiB"],
+        [[LABELS[k], *each.timing(), f"{each.peak / MIB:.0f}"] for k, each in results.items()],
+    )
     return results
-
-
-def verdict(what, value, unit, at_least=None, at_most=None):
-    met = value >= at_least if at_most is None else value <= at_most
-    target = f"at least {at_least:.4g}" if at_most is None else f"at most {at_most:.4g}"
-    print(f"  {what}: {value:.2f}{unit} (target {target}{unit}: {'met' if met else 'MISSED'})")
-    return met

@@ -14,6 +14,7 @@ from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
 import shardstep
+from tests.bench import report
 from tests.bench.race import (
     MIB,
     PATIENCE,
@@ -23,7 +24,6 @@ from tests.bench.race import (
     WORKERS,
     Result,
     numbers,
-    verdict,
 )
 from tests.processes import Host, reserved_port
 
@@ -37,38 +37,42 @@ LABELS = {
 
 
 def sparse(rounds):
-    print(f"\nsparse: {ROWS} x {DIM}, {WORKERS} workers, Adagrad, {rounds} rounds of {STEPS} steps")
+    setting = f"{ROWS:,} x {DIM}, {WORKERS} workers, Adagrad, {rounds} rounds of {STEPS} steps"
+    report.title("sparse", setting)
     results = {kind: Result() for kind in LABELS}
     for _ in range(rounds):
         for kind, result in results.items():
             _run(kind, ROWS, STEPS, result)
-    print(f"  {'':28} ms/step      middle half    peak MiB, one worker")
-    for kind, result in results.items():
-        print(f"  {LABELS[kind]:28} {result.timing()}  {result.peak / MIB:8.0f}")
+    report.table(
+        ["", "Median ms a step", "Middle half", "One worker's peak MiB"],
+        [[LABELS[k], *each.timing(), f"{each.peak / MIB:.0f}"] for k, each in results.items()],
+    )
     for kind in ("sparse", "table"):
-        ratio = results["ddp"].median / results[kind].median
-        verdict(f"{LABELS[kind]}, speed over tuned DDP", ratio, "x", 1.3)
+        report.speed(LABELS[kind], "tuned DDP", results["ddp"].median / results[kind].median, 1.3)
     larger = Result()
     _run("table", 100 * ROWS, STEPS, larger)
-    print(f"  a worker's peak with ids from 100 times the rows: {larger.peak / MIB:.0f} MiB")
-    verdict("its memory over the first", larger.peak / results["table"].peak, "x", at_most=1.1)
+    report.note(f"a worker's peak with ids from 100 times the rows: {larger.peak / MIB:.0f} MiB")
+    report.verdict(
+        "its memory over the first", larger.peak / results["table"].peak, "x", at_most=1.1
+    )
 
 
 def spill(rounds):
     size = ROWS * DIM * 4 * 2  # Weights and Adagrad's sums.
     budget, steps = size // 10, 2 * STEPS * rounds
-    print(f"\nspill: a full table of {size / MIB:.0f} MiB, {steps} steps", flush=True)
-    print(f"  {'':28} ms/step      middle half    server MiB  hit rate  MiB read from the device")
+    report.title("spill", f"A full table of {size / MIB:.0f} MiB, {steps} steps")
+    rows = []
     in_memory, spilled = Result(), Result()
     for memory, result in ((2 * size, in_memory), (budget, spilled)):
         hit_rate, read = _run("full-table", ROWS, steps, result, "--table-memory", memory)
-        label = f"a budget of {memory / MIB:.0f} MiB"
-        figures = f"{result.server_peak / MIB:10.0f}  {hit_rate:7.1f}%  {read / MIB:8.0f}"
-        print(f"  {label:28} {result.timing()}  {figures}", flush=True)
-    print(f"  the page cache was {'warm' if read < budget else 'not warm'}")
-    verdict("speed over in memory", in_memory.median / spilled.median, "x", 0.5)
+        figures = (f"{result.server_peak / MIB:.0f}", f"{hit_rate:.1f}%", f"{read / MIB:.0f}")
+        rows.append([f"{memory / MIB:.0f} MiB", *result.timing(), *figures])
+    figures = ("Server's peak MiB", "Hit rate", "MiB read from the device")
+    report.table(["Budget", "Median ms a step", "Middle half", *figures], rows)
+    report.note(f"the page cache was {'warm' if read < budget else 'not warm'}")
+    report.verdict("speed over in memory", in_memory.median / spilled.median, "x", 0.5)
     limit = 1.25 * budget / MIB + 128
-    verdict("server peak memory", spilled.server_peak / MIB, " MiB", at_most=limit)
+    report.verdict("server peak memory", spilled.server_peak / MIB, " MiB", at_most=limit)
 
 
 def _run(kind, rows, steps, result, *server_flags):

@@ -15,7 +15,8 @@ from pathlib import Path
 import torch
 
 import shardstep
-from tests.bench.race import numbers, race, verdict
+from tests.bench.race import numbers, race
+from tests.bench.report import verdict
 from tests.parity.backends import Ddp, Shardstep, assert_all_match, run_case
 from tests.parity.cases import CASES, TOLERANCES
 from tests.processes import BIN, ROOT, Host
