@@ -19,7 +19,6 @@ from tests.bench import accuracy, elastic, hogwild, page, report, server, sparse
 from tests.bench.chart import chart
 from tests.bench.checkpoint_tool import checkpoint_tool
 from tests.bench.checkpoints import checkpoints
-from tests.bench.network import Unavailable
 from tests.bench.race import CORES, TUNING
 from tests.bench.turns import Plan
 from tests.processes import ROOT
@@ -66,7 +65,7 @@ def run(name, plan):
             BENCHMARKS[name](plan)
             if TUNING:
                 report.note(f"run with {' '.join(map('='.join, TUNING.items()))}")
-    except Unavailable as why:
+    except report.Skipped as why:
         print(f"\n{name}: SKIPPED, since {why}")
         return
     print(f"  took {time.monotonic() - began:.0f} s", flush=True)

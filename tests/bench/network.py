@@ -8,14 +8,12 @@ import shutil
 import subprocess
 from typing import NamedTuple
 
+from tests.bench.report import Skipped
+
 INTERFACE = "eth0"
 MEGABITS = 200
 _TBF = f"tbf rate {MEGABITS}mbit burst 128kb latency 50ms"
 _CLONE_NEWNET = 0x40000000
-
-
-class Unavailable(Exception):
-    """This machine or user cannot make such a network."""
 
 
 class Place(NamedTuple):
@@ -42,7 +40,7 @@ class Network(contextlib.ExitStack):
 
     def __enter__(self):
         if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("tc")):
-            raise Unavailable("network namespaces need root, and ip and tc from iproute2")
+            raise Skipped("network namespaces need root, and ip and tc from iproute2")
         self._name = f"shardstep-bench-{secrets.token_hex(4)}"
         self._hosts = 0
         self._switch = None
@@ -115,4 +113,4 @@ def _run(*command, lines=()):
     text = "".join(f"{line}\n" for line in lines)
     result = subprocess.run(command, input=text, capture_output=True, text=True)
     if result.returncode != 0:
-        raise Unavailable(f"`{' '.join(command)}` failed: {' '.join(result.stderr.split())}")
+        raise Skipped(f"`{' '.join(command)}` failed: {' '.join(result.stderr.split())}")

@@ -5,6 +5,10 @@ import contextlib
 _records = []
 
 
+class Skipped(Exception):
+    """This machine or user cannot run the benchmark."""
+
+
 @contextlib.contextmanager
 def recording():
     """Yields plain data: "blocks" for the benchmark's section, and "speeds" for the summary."""

@@ -129,8 +129,11 @@ def scale(plan):
     growth = large.parameter_bytes() / small.parameter_bytes()
     free = 1024 * int(re.search(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[1])
     # Each worker has weights, gradients and shared copies. The server has versions and moments.
-    needed = (4 * WORKERS + 6) * (small.parameter_bytes() + large.parameter_bytes())
-    optimizer = "Adam" if free > needed else "SGD"
+    size = small.parameter_bytes() + large.parameter_bytes()
+    with_sgd, with_adam = ((5 * WORKERS + copies) * size for copies in (3, 7))
+    if free < with_sgd:
+        raise report.Skipped(f"it needs {with_sgd / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free")
+    optimizer = "Adam" if free > with_adam else "SGD"
     one, ten = labels = ("Shardstep, dense", "Shardstep, ten times dense")
     contenders = [
         _shardstep(label, workload, kind=optimizer)

@@ -192,8 +192,8 @@ _DENSE = Workload(layers=6, width=2048)
 WORKLOADS = {
     "resnet-50": ResNet50(batch=64),
     "gpt-2": Gpt2(batch=8, context=512),
-    "resnet-18": ResNet18(batch=32, side=64),
-    "gpt": SmallGpt(batch=8),
+    "resnet-18": ResNet18(batch=16, side=64),
+    "gpt": SmallGpt(batch=6),
     "dense": _DENSE,
     "ten-dense": Chains(_DENSE, count=10),
     "links": Workload(layers=6, width=1024),
