@@ -19,7 +19,7 @@ define compile
 	@cmake --build build --parallel $(JOBS)
 endef
 
-.PHONY: build demo chaos test bench gpu-check bundle lint format clean build-tests
+.PHONY: build demo chaos test test-deploy fuzz wheel bench gpu-check bundle lint format clean build-tests
 .NOTPARALLEL:
 
 build:
@@ -41,6 +41,18 @@ build-tests:
 test: build-tests
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS) | tail -n 40
 	.venv/bin/python -m pytest -q
+
+test-deploy: build-tests
+	@deploy/setup-deploy-tests.sh
+	.venv/bin/python -m pytest -q -m slow
+
+fuzz:
+	@deploy/setup.sh fuzz
+	tests/fuzz/run.sh
+
+wheel:
+	@deploy/setup.sh wheel
+	deploy/wheel.sh
 
 bench: build-tests
 	.venv/bin/python -m tests.bench $(BENCH)

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian or Ubuntu, and does nothing the second time.
 #
-#     deploy/setup.sh build|demo|test|lint|cuda
+#     deploy/setup.sh build|demo|test|lint|cuda|wheel|fuzz
 #
 # System packages come from apt, through sudo unless run as root. Python packages go into .venv.
 # PYTHON names the interpreter to base that on; if it already imports torch, that torch is used.
@@ -20,18 +20,19 @@ packages=(
 )
 requirements=(deploy/requirements.txt)
 case $purpose in
-  build) ;;
+  build | wheel) ;;
+  fuzz) packages+=(clang libclang-rt-dev) ;;
   cuda)
     if ! command -v nvcc >/dev/null; then requirements+=(deploy/requirements-cuda.txt); fi
     ;;
   demo) packages+=(dataset-fashion-mnist) ;;
   test | lint)
-    packages+=(dataset-fashion-mnist libgmock-dev libgtest-dev patchelf)
+    packages+=(dataset-fashion-mnist git iproute2 libgmock-dev libgtest-dev patchelf)
     requirements+=(deploy/requirements-test.txt)
-    if [[ $purpose == lint ]]; then packages+=(clang-format clang-tidy git shellcheck); fi
+    if [[ $purpose == lint ]]; then packages+=(clang-format clang-tidy shellcheck); fi
     ;;
   *)
-    echo "usage: $0 build|demo|test|lint|cuda" >&2
+    echo "usage: $0 build|demo|test|lint|cuda|wheel|fuzz" >&2
     exit 64
     ;;
 esac
@@ -86,4 +87,4 @@ install_python_packages() {
 }
 
 install_system_packages
-install_python_packages
+if [[ $purpose != wheel && $purpose != fuzz ]]; then install_python_packages; fi

@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Optimising the tests would take longer than it saves. What they measure is in the libraries.
+add_compile_options(-O1)
+
 add_executable(unit-tests
   common/address_test.cc common/channel_test.cc common/message_test.cc common/placement_test.cc
   server/arithmetic_test.cc server/staging_test.cc
@@ -38,4 +41,7 @@ if(LibTorch_FOUND)
   target_link_libraries(bench-dense PRIVATE shardstep::torch)
   add_executable(bench-kernel bench/kernel.cc)
   target_link_libraries(bench-kernel PRIVATE shardstep_server LibTorch::LibTorch)
+  foreach(program tensor-view-tests parity-worker modes-worker)
+    target_compile_options(${program} PRIVATE -O0)
+  endforeach()
 endif()

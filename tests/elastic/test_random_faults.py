@@ -109,9 +109,19 @@ class Storm:
         return any(int(step) <= reached for step in self._cluster.logged(RESUMED)[before:])
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_kills_of_workers_and_servers(cluster, alone, variant):
-    storm = Storm(cluster, variant=variant)
+TRANSPORTS = {
+    "shared": {},
+    "tcp": {"shared_memory": 0},
+    "striped": {"shared_memory": 0, "connections": 3},
+}
+
+
+@pytest.mark.parametrize(
+    ("variant", "transport"),
+    [*((v, "shared") for v in VARIANTS), ("table", "tcp"), ("plain", "striped")],
+)
+def test_kills_of_workers_and_servers(cluster, alone, variant, transport):
+    storm = Storm(cluster, variant=variant, **TRANSPORTS[transport])
     storm.rage({storm.kill_worker: WORKER_KILLS, storm.kill_server: SERVER_KILLS})
     steps, outcome = cluster.finish(storm.workers)
     assert len(cluster.logged(REPEATED)) >= WORKER_KILLS

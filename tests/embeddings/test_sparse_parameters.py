@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 import shardstep
-from tests.hogwild.proxy import CuttingProxy
+from tests.proxy import Proxy
 
 
 def train(model, optimizer, steps):
@@ -56,7 +56,7 @@ def test_a_loop_that_never_zeroes(settings):
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_a_step_moves_only_the_rows_that_it_touches(settings, mode):
     model = nn.Embedding(20_000, 16, sparse=True)
-    with CuttingProxy(settings["servers"].split(",")[0], mean_bytes=1e18, seed=0) as proxy:
+    with Proxy(settings["servers"].split(",")[0], mean_bytes=1e18, seed=0) as proxy:
         settings |= {"servers": proxy.address, "mode": mode}
         stock = optim.Adagrad(model.parameters())
         with shardstep.DistributedOptimizer(model, stock, **settings) as optimizer:

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 import torch.distributed as dist
 
-from tests.hogwild.proxy import CuttingProxy
 from tests.hogwild.tally import Tally
+from tests.proxy import Proxy
 
 EACH = 40
 
@@ -43,7 +43,7 @@ def test_four_workers_push_exactly_once_across_cut_connections(rank_groups, sett
     settings |= {"max_staleness": bound}
     with contextlib.ExitStack() as stack:
         proxies = [
-            stack.enter_context(CuttingProxy(address, mean_bytes=600_000, seed=seed))
+            stack.enter_context(Proxy(address, mean_bytes=600_000, seed=seed))
             for seed, address in enumerate(settings["servers"].split(","))
         ]
         unreliable = settings | {"servers": [proxy.address for proxy in proxies]}

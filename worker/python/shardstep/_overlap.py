@@ -54,7 +54,7 @@ class AwaitedParameter(nn.Parameter):
     """A parameter whose new values may not have come."""
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch._disable_dynamo  # As torch.compiler.disable, which would take seconds to import.
     def __torch_function__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -1,4 +1,4 @@
-"""A TCP proxy on the loopback interface that breaks its connections."""
+"""A TCP proxy on the loopback interface that records or breaks its connections."""
 
 import contextlib
 import random
@@ -7,10 +7,10 @@ import socket
 import threading
 
 
-class CuttingProxy:
-    """Forwards to a server, and cuts each connection after a random number of bytes."""
+class Proxy:
+    """Forwards to a server. With `mean_bytes` it cuts each connection after a random number."""
 
-    def __init__(self, target, mean_bytes, seed):
+    def __init__(self, target, mean_bytes=2**60, seed=0, record=False):
         name, port = target.rsplit(":", 1)
         self._target = (name, int(port))
         self._mean_bytes = mean_bytes
@@ -19,6 +19,7 @@ class CuttingProxy:
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.cuts = []
         self.forwarded = []
+        self.recording = bytearray() if record else None
         self._sockets = []
         self._relays = []
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
@@ -47,6 +48,8 @@ class CuttingProxy:
                 if not (data := source.recv(min(allowance, 2**16))):
                     return
                 self.forwarded.append(len(data))
+                if self.recording is not None:
+                    self.recording += data
                 sink.sendall(data)
                 allowance -= len(data)
             self.cuts.append("push" if is_push else "answer")
