@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
+# The only statement of the version. pyproject.toml reads it from this line.
 project(shardstep VERSION 0.1.0 LANGUAGES CXX)
 
 set(SHARDSTEP_TORCH AUTO CACHE STRING "Build the LibTorch front end: ON, OFF or AUTO")
@@ -10,19 +11,8 @@ option(SHARDSTEP_WERROR "Treat warnings as errors" OFF)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(BuildSettings)
+include(Dependencies)
 include(EnableCuda)
-
-find_package(Threads REQUIRED)
-find_package(cppzmq REQUIRED)
-find_package(FlatBuffers REQUIRED NAMES FlatBuffers flatbuffers Flatbuffers)
-find_package(fmt REQUIRED)
-find_package(spdlog REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(hwy REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
-pkg_check_modules(rocksdb REQUIRED IMPORTED_TARGET rocksdb)
 
 add_subdirectory(common)
 add_subdirectory(storage)
@@ -46,6 +36,8 @@ endif()
 if(nanobind_FOUND)
   add_subdirectory(worker/python)
 endif()
+
+include(Install)
 
 if(SHARDSTEP_TESTS)
   enable_testing()

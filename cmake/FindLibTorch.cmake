@@ -1,10 +1,12 @@
 # Finds LibTorch in LibTorch_ROOT, or else in the torch package of Python_EXECUTABLE, and defines
-# the target LibTorch::LibTorch.
+# the target LibTorch::LibTorch and LibTorch_VERSION. It is installed with the CMake package.
 #
 # torch's own CMake package is not used: for the CUDA build of the wheel it insists on a CUDA
 # toolkit, which a host that trains on its CPU does not have.
 
-if(NOT LibTorch_ROOT)
+if(LibTorch_ROOT)
+  set(torch_package ${LibTorch_ROOT})
+else()
   find_package(Python QUIET COMPONENTS Interpreter)
   if(Python_Interpreter_FOUND)
     execute_process(
@@ -20,8 +22,19 @@ find_library(LibTorch_C10_LIBRARY c10 HINTS ${torch_package}/lib)
 
 find_library(LibTorch_CUDA_LIBRARY torch_cuda HINTS ${torch_package}/lib)
 
+# Newer releases state their version in the first of these.
+foreach(torch_header torch/headeronly/version.h torch/csrc/api/include/torch/version.h)
+  if(EXISTS ${LibTorch_INCLUDE_DIR}/${torch_header})
+    file(STRINGS ${LibTorch_INCLUDE_DIR}/${torch_header} torch_lines
+         REGEX "^#define TORCH_VERSION_(MAJOR|MINOR|PATCH) ")
+    string(REGEX MATCHALL "[0-9]+" torch_numbers "${torch_lines}")
+    list(JOIN torch_numbers . LibTorch_VERSION)
+    break()
+  endif()
+endforeach()
+
 include(FindPackageHandleStandardArgs)
-find_package_handle_standard_args(LibTorch
+find_package_handle_standard_args(LibTorch VERSION_VAR LibTorch_VERSION
   REQUIRED_VARS LibTorch_CPU_LIBRARY LibTorch_C10_LIBRARY LibTorch_INCLUDE_DIR)
 
 if(LibTorch_FOUND AND NOT TARGET LibTorch::LibTorch)
@@ -30,7 +43,7 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::LibTorch)
     ${LibTorch_INCLUDE_DIR} ${LibTorch_INCLUDE_DIR}/torch/csrc/api/include)
   target_link_libraries(LibTorch::LibTorch INTERFACE
     ${LibTorch_CPU_LIBRARY} ${LibTorch_C10_LIBRARY})
-  if(LibTorch_CUDA_LIBRARY AND CMAKE_CUDA_COMPILER_LOADED)
+  if(LibTorch_CUDA_LIBRARY AND (CMAKE_CUDA_COMPILER_LOADED OR shardstep_WITH_CUDA))
     # It only registers itself and nothing refers to it, so the linker would drop it.
     target_link_libraries(LibTorch::LibTorch INTERFACE
       "-Wl,--push-state,--no-as-needed,${LibTorch_CUDA_LIBRARY},--pop-state")

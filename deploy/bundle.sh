@@ -74,12 +74,8 @@ fi
   ldd build/bin/shardstep-worker | grep 'libz\.so'
 } | awk '$2 == "=>" { print $3 }' | sort -u |
   grep -vE '/(libc|libm|libdl|librt|libpthread|libresolv|libstdc\+\+|libgcc_s)\.so' |
-  while read -r library; do
-    cp -L "$library" "$root/lib/"
-    # Their licences go with them.
-    owner=$(dpkg -S "*/${library##*/}" 2>/dev/null | cut -d: -f1 | head -n 1) || continue
-    install -D -m 644 "/usr/share/doc/$owner/copyright" "$root/licences/$owner" 2>/dev/null || true
-  done
+  xargs cp -L -t "$root/lib"
+deploy/licences.sh "$root/licences" .venv/bin/python "$nvcc" "$root"/lib/*
 strip --strip-unneeded "$root"/bin/*
 patchelf --set-rpath "\$ORIGIN" "$root"/lib/*
 patchelf --set-rpath "\$ORIGIN/../lib" "$root"/bin/*

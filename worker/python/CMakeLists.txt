@@ -4,9 +4,7 @@ target_compile_definitions(_core PRIVATE SHARDSTEP_VERSION="${PROJECT_VERSION}")
 # GCC 12 wrongly gives this warning for a std::optional that nanobind passes.
 target_compile_options(_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
-if(SKBUILD)
-  install(TARGETS _core DESTINATION shardstep)
-else()
+if(NOT SKBUILD)
   # With build/python on its path, Python imports the package, sources and all, from here.
   set(package ${PROJECT_BINARY_DIR}/python/shardstep)
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
