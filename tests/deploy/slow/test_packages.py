@@ -167,13 +167,14 @@ def test_run_finds_the_server_without_a_path(host, without_torch):
     host.start(*command, PATH="/nowhere", PYTHONPATH=None).succeeds()
 
 
-def test_only_the_manylinux_libraries_come_from_the_host(host, without_torch):
+def test_only_the_manylinux_libraries_come_from_the_host(host, without_torch, tmp_path):
     site = without_torch.site
     module = site / "shardstep" / f"_core{sysconfig.get_config_var('EXT_SUFFIX')}"
     programs = [site / "shardstep_programs" / "bin" / name for name in PROGRAMS]
     listing = without_torch.start(host, "ldd", module, *programs).succeeds()
     assert "not found" not in listing
-    server = without_torch.start(host, "shardstep-server", "--listen", "127.0.0.1:0")
+    flags = ("--listen", "127.0.0.1:0", "--data-dir", tmp_path)
+    server = without_torch.start(host, "shardstep-server", *flags)
     server.expect("listening on")
     # The second has what was opened after the start too.
     for text in (listing, Path(f"/proc/{server.pid}/maps").read_text()):
