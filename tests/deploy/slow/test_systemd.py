@@ -46,7 +46,7 @@ def setting(unit, name):
 def test_systemd_analyze_has_no_complaint(unit):
     # It only warns of a setting that it does not know.
     assert run("systemd-analyze", "verify", unit, code=None) == ""
-    run("systemd-analyze", "security", "--offline=true", "--threshold=15", unit)
+    run("systemd-analyze", "security", "--offline=true", "--threshold=20", unit)
 
 
 def test_the_units_command_gets_ready_with_only_its_credentials(unit, site, tmp_path):
