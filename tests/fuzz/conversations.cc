@@ -1,0 +1,192 @@
+#include <cmath>
+
+#include "storage/spread.h"
+#include "tests/fuzz/recorder.h"
+#include "tests/limits/toy_worker.h"
+
+namespace shardstep::fuzz {
+namespace {
+
+constexpr int64_t kChunkElements = limits::kMinChunkBytes / sizeof(float);
+
+/// It has a chunk on each server: one of a whole tensor, and one that is packed.
+Toy toy_for(int rank, int workers) {
+  return {.options = {.servers = "server:1,server:2",
+                      .job = "job",
+                      .rank = rank,
+                      .world_size = workers,
+                      .timeout = 2,
+                      .chunk_bytes = limits::kMinChunkBytes,
+                      .resume = "allow",
+                      .checkpoint_every = 0,
+                      .checkpoint_keep = 2,
+                      .mode = "sync"},
+          .sizes = {kChunkElements / 4, 5, 3},
+          .settings = {.lr = 0.5, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-3, .alpha = 0.9}};
+}
+
+void add_state(ToyWorker& worker, size_t bytes) {
+  worker.job().register_state(
+      "state", [bytes] { return std::string(bytes, 's'); }, [](const std::string&) {});
+}
+
+void read_state(ToyWorker& worker, const Toy& toy) {
+  worker.job().read_state([&](uint32_t tensor, size_t) {
+    return make_host_tensor(DType::Float32, element_count(ToyWorker::manifest_of(toy)[tensor]));
+  });
+}
+
+void train(ToyWorker& worker, float gradient = 1) {
+  worker.weights();
+  worker.backward(gradient);
+  worker.job().take_step(std::nullopt);
+}
+
+void restart_servers(Rig& rig) {
+  for (uint32_t server = 0; server < Rig::kServers; ++server) rig.restart(server);
+}
+
+void record_fixed(Recorder& recorder) {
+  recorder.run(2, [&](int rank) {
+    Toy toy = toy_for(rank, 2);
+    toy.optimizer = OptimizerKind::Adam;
+    ToyWorker worker(toy, recorder);
+    add_state(worker, 70'000);  // Too large to go with every step.
+    worker.backward(1);
+    worker.job().average_gradients(3);
+    worker.job().clip(0.5);
+    worker.job().take_step(3);
+    worker.backward(rank == 0 ? INFINITY : 1);
+    worker.job().unscale(2);
+    worker.job().take_step(std::nullopt);
+    if (rank == 0) read_state(worker, toy);
+    if (rank == 1) train(worker);
+    worker.job().close();
+  });
+}
+
+void record_fixed_rows(Recorder& recorder) {
+  for (int run = 0; run < 2; ++run) {
+    recorder.run(1, [&](int rank) {
+      Toy toy = toy_for(rank, 1);
+      toy.optimizer = OptimizerKind::Adagrad;
+      toy.sparse = OptimizerKind::Adagrad;
+      toy.table = OptimizerKind::RowwiseAdagrad;
+      ToyWorker worker(toy, recorder);
+      if (run == 0) {
+        worker.prefetch();
+        worker.backward(1);
+        worker.job().clip(0.5);
+        worker.job().take_step(std::nullopt);
+      } else {
+        read_state(worker, toy);
+        worker.job().write_state(OptimizerState(ToyWorker::manifest_of(toy).size()));
+        train(worker);
+      }
+      worker.job().close();
+    });
+    if (run == 0) recorder.happen(restart_servers);
+  }
+}
+
+void record_elastic(Recorder& recorder) {
+  recorder.run(2, [&](int rank) {
+    Toy toy = toy_for(rank, 2);
+    toy.options.slots = 2;
+    toy.table = OptimizerKind::SparseAdam;
+    ToyWorker worker(toy, recorder);
+    add_state(worker, 3);
+    bool was_cut = rank == 0;
+    for (const Slot& slot : worker.job().slots(3)) {
+      if (slot.step > 0 && !std::exchange(was_cut, true)) recorder.cut();
+      train(worker);
+    }
+    worker.job().close();
+  });
+}
+
+void record_async(Recorder& recorder) {
+  recorder.run(2, [&](int rank) {
+    Toy toy = toy_for(rank, 2);
+    toy.options.mode = "async";
+    toy.options.scale_by_staleness = true;
+    toy.optimizer = OptimizerKind::RMSprop;
+    toy.sparse = OptimizerKind::SGD;
+    toy.table = OptimizerKind::Adagrad;
+    ToyWorker worker(toy, recorder);
+    train(worker);
+    if (rank == 0) read_state(worker, toy);
+    if (rank == 1) recorder.cut();
+    train(worker);
+    worker.job().join();
+    worker.job().close();
+  });
+}
+
+/// On one server, which is told to stop and is started again.
+void record_bounded(Recorder& recorder) {
+  for (int run = 0; run < 2; ++run) {
+    recorder.run(2 - run, [&](int rank) {
+      Toy toy = toy_for(rank, 2);
+      toy.options.servers = "server:1";
+      toy.options.mode = "async";
+      toy.options.max_staleness = 1;
+      toy.settings.momentum = 0.9;
+      ToyWorker worker(toy, recorder);
+      train(worker);
+      if (rank == 1) worker.job().checkpoint();
+      worker.job().join();
+      worker.job().close();
+    });
+    if (run > 0) break;
+    recorder.happen([](Rig& rig) { rig.shut_down(0); });
+    recorder.happen(restart_servers);
+  }
+}
+
+/// An import does not place values as the job does, so they move between the shards.
+void record_imported(Recorder& recorder) {
+  Toy toy = toy_for(0, 1);
+  toy.sizes = {3, 2 * kChunkElements};
+  recorder.happen([tensors = ToyWorker::manifest_of(toy)](Rig& rig) {
+    PartHeader header{.name = {.serial = 1}, .spec = {.name = "job", .tensors = tensors}};
+    header.imported = true;
+    for (TensorSpec& tensor : header.spec.tensors) {
+      tensor.kind = TensorKind::Buffer;
+      tensor.dtype = DType::Float16;
+    }
+    const std::array folders = {JobFolder(Rig::kDataDir, "job", rig.disk(0).env()),
+                                JobFolder(Rig::kDataDir, "job", rig.disk(1).env())};
+    const auto zeros = [&](const auto& on_run, const auto& /*on_rows*/) {
+      for (uint32_t i = 0; i < tensors.size(); ++i) {
+        const std::string bytes(2 * element_count(tensors[i]), '\0');
+        on_run({i, kWeights, 0, Bytes::copy_of(bytes.data(), bytes.size())});
+      }
+    };
+    const CheckpointName name = spread(header, zeros, folders).name;
+    for (const JobFolder& folder : folders) folder.mark(name);
+  });
+  recorder.run(1, [&](int /*rank*/) {
+    ToyWorker worker(toy, recorder);
+    train(worker);
+    worker.job().close();
+  });
+}
+
+}  // namespace
+
+const std::vector<Conversation>& conversations() {
+  static const auto all = [] {
+    std::vector<Conversation> made;
+    for (const auto record : {record_fixed, record_fixed_rows, record_elastic, record_async,
+                              record_bounded, record_imported}) {
+      Recorder recorder;
+      record(recorder);
+      made.push_back(recorder.take());
+    }
+    return made;
+  }();
+  return all;
+}
+
+}  // namespace shardstep::fuzz
