@@ -69,7 +69,8 @@ KeyFile KeyFile::parse(std::string_view text, const std::string& source) {
   KeyFile key;
   try {
     const auto json = nlohmann::json::parse(text);
-    if (const int format = json.at("format"); format != kKeyFormat) {
+    if (!json.at("format").is_number_integer()) throw malformed();
+    if (const int64_t format = json.at("format"); format != kKeyFormat) {
       throw UsageError(fmt::format("{} is a key of format {}, and this release reads format {}.",
                                    source, format, kKeyFormat));
     }

@@ -29,14 +29,17 @@ uint64_t Shard::bytes_needed(const Host& host, const JobSpec& spec, const Placem
   // A row, its state and their copies for the restore point. Only a table has no end.
   constexpr uint64_t kBytesPerSparseValue = 6 * sizeof(float);
   uint64_t rows = 0;
+  // A worker that starts is sent every row of a Sparse tensor at once.
+  uint64_t outbound = 0;
   for (const TensorSpec& tensor : spec.tensors) {
     if (tensor.kind == TensorKind::Table) rows = host.table_memory;
     if (tensor.kind != TensorKind::Sparse) continue;
-    rows += std::min(host.table_memory - rows,
-                     element_count(tensor) * kBytesPerSparseValue / spec.addresses.size());
+    const uint64_t values = element_count(tensor) / spec.addresses.size();
+    rows += std::min(host.table_memory - rows, values * kBytesPerSparseValue);
+    outbound += values * sizeof(float) + tensor.shape[0] / spec.addresses.size() * sizeof(int64_t);
   }
   return SyncStore::bytes_needed(spec, placement, index) + Placement::size_for(spec) +
-         std::min(rows, UINT64_MAX / 2);
+         std::min(rows, UINT64_MAX / 2) + outbound;
 }
 
 ShardStatus Shard::status() const {

@@ -13,6 +13,7 @@
 #include "common/text.h"
 #include "shardstep/error.h"
 #include "storage/files.h"
+#include "storage/json_integer.h"
 
 namespace shardstep {
 namespace {
@@ -30,7 +31,7 @@ uint64_t read_server_id(const std::filesystem::path& file) {
   };
   try {
     const auto json = nlohmann::json::parse(text.at<char>(), text.at<char>(text.size()));
-    if (const int format = json.at("format"); format > kFormatVersion) {
+    if (const int format = json_integer<int>(json.at("format")); format > kFormatVersion) {
       throw DataError(fmt::format("{} has format {}, and this release reads up to {}. Upgrade it.",
                                   quote(file.string()), format, kFormatVersion));
     }
@@ -42,6 +43,8 @@ uint64_t read_server_id(const std::filesystem::path& file) {
     }
     return id;
   } catch (const nlohmann::json::exception&) {
+    throw damaged();
+  } catch (const std::invalid_argument&) {
     throw damaged();
   }
 }

@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/text.h"
+#include "storage/json_integer.h"
 
 namespace shardstep {
 namespace {
@@ -112,8 +113,10 @@ json encode(const T& value) {
 /// Throws json::exception or std::logic_error.
 template <typename T>
 void decode(const json& stored, T& value) {
-  if constexpr (std::is_integral_v<T>) {
-    value = stored.get<T>();
+  if constexpr (std::same_as<T, bool>) {
+    value = stored.get<bool>();
+  } else if constexpr (std::is_integral_v<T>) {
+    value = json_integer<T>(stored);
   } else if constexpr (std::is_floating_point_v<T>) {
     value = static_cast<T>(stored.is_string() ? std::stod(stored.get<std::string>())
                                               : stored.get<double>());
@@ -126,7 +129,7 @@ void decode(const json& stored, T& value) {
     value = static_cast<T>(i);
   } else if constexpr (std::same_as<T, std::string>) {
     if (stored.is_string()) return void(value = stored.get<std::string>());
-    for (const json& byte : stored) value.push_back(static_cast<char>(byte.get<uint8_t>()));
+    for (const json& byte : stored) value.push_back(static_cast<char>(json_integer<uint8_t>(byte)));
   } else if constexpr (std::same_as<T, Hyperparameters>) {
     for (const auto& entry : stored.items()) {
       double number = 0;
@@ -161,6 +164,19 @@ void check_shape(const TensorSpec& tensor) {
   }
 }
 
+void check_tensors(const PartHeader& header) {
+  const std::vector<TensorSpec>& tensors = header.spec.tensors;
+  for (const TensorSpec& tensor : tensors) {
+    check_shape(tensor);
+    if (header.imported && tensor.kind != TensorKind::Buffer)
+      throw std::invalid_argument("an import has only plain tensors");
+  }
+  if (!header.imported && (header.index.steps.size() != tensors.size() ||
+                           header.index.arrays.size() != tensors.size())) {
+    throw std::invalid_argument("its tensors and their optimizer state differ in number");
+  }
+}
+
 }  // namespace
 
 std::string encode_header(const PartHeader& header) {
@@ -178,7 +194,7 @@ DecodedHeader decode_header(std::string_view text, const std::filesystem::path& 
   };
   try {
     const json stored = json::parse(text);
-    if (const auto format = stored.at("format").get<uint64_t>(); format > kPartFormat) {
+    if (const auto format = json_integer<uint64_t>(stored.at("format")); format > kPartFormat) {
       throw NewerFormatError(
           fmt::format("{} has format {}, and this release reads up to {}. Upgrade it.",
                       quote(file.string()), format, kPartFormat));
@@ -186,7 +202,7 @@ DecodedHeader decode_header(std::string_view text, const std::filesystem::path& 
     DecodedHeader decoded;
     decode(stored, decoded.header);
     decode(stored.at("state_bytes"), decoded.state_bytes);
-    for (const TensorSpec& tensor : decoded.header.spec.tensors) check_shape(tensor);
+    check_tensors(decoded.header);
     if (decoded.state_bytes.size() != decoded.header.progress.states.size()) {
       throw std::invalid_argument("its states and their lengths differ in number");
     }

@@ -10,6 +10,7 @@
 
 #include "common/arithmetic.h"
 #include "common/text.h"
+#include "storage/json_integer.h"
 #include "shardstep/error.h"
 #include "storage/files.h"
 
@@ -40,7 +41,9 @@ class Reader {
       try {
         tensors.emplace(name, read_tensor(name, entry));
       } catch (const nlohmann::json::exception&) {
-        fail(fmt::format("is damaged: the entry for {} is malformed", quote(name)));
+        fail_entry(name);
+      } catch (const std::invalid_argument&) {
+        fail_entry(name);
       }
     }
     std::sort(extents_.begin(), extents_.end());
@@ -56,6 +59,10 @@ class Reader {
  private:
   [[noreturn]] void fail(std::string_view why) const {
     throw DataError(fmt::format("{} {}.", quote(path_.string()), why));
+  }
+
+  [[noreturn]] void fail_entry(const std::string& name) const {
+    fail(fmt::format("is damaged: the entry for {} is malformed", quote(name)));
   }
 
   nlohmann::json read_table() {
@@ -85,9 +92,12 @@ class Reader {
     if (known == kDTypeNames.end()) {
       fail(fmt::format("has {} with the unsupported dtype {}", quote(name), quote(type)));
     }
-    TensorExtent tensor{static_cast<DType>(known - kDTypeNames.begin()),
-                        entry.at("shape").get<std::vector<int64_t>>()};
-    const auto [begin, end] = extents_.emplace_back(entry.at("data_offsets").get<Extent>());
+    TensorExtent tensor{static_cast<DType>(known - kDTypeNames.begin())};
+    for (const auto& length : entry.at("shape").get_ref<const nlohmann::json::array_t&>())
+      tensor.shape.push_back(json_integer<int64_t>(length));
+    const nlohmann::json& offsets = entry.at("data_offsets");
+    const auto [begin, end] = extents_.emplace_back(json_integer<uint64_t>(offsets.at(0)),
+                                                    json_integer<uint64_t>(offsets.at(1)));
     uint64_t size = dtype_size(tensor.dtype);
     bool impossible = begin > end;
     for (const int64_t length : tensor.shape) {

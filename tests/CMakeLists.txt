@@ -14,6 +14,8 @@ target_link_libraries(unit-tests PRIVATE
 gtest_discover_tests(unit-tests)
 
 add_subdirectory(sim)
+add_subdirectory(fuzz)
+add_subdirectory(limits)
 add_subdirectory(storage)
 
 add_executable(device-tests gpu/device_test.cc)

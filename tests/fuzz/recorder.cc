@@ -108,8 +108,8 @@ void Recorder::cut() {
   }
 }
 
-std::unique_ptr<Connection> Recorder::connect(const std::vector<Address>& servers, Client client) {
-  return std::make_unique<Line>(*this, servers.size(), std::move(client));
+std::unique_ptr<Connection> Recorder::connect(const Settings& settings, Client client) {
+  return std::make_unique<Line>(*this, settings.servers.size(), std::move(client));
 }
 
 void Recorder::sleep(Duration duration) {

@@ -33,7 +33,7 @@ class Recorder final : public Network {
  private:
   class Line;
 
-  std::unique_ptr<Connection> connect(const std::vector<Address>& servers, Client client) override;
+  std::unique_ptr<Connection> connect(const Settings& settings, Client client) override;
   Time now() override { return rig_.now(); }
   void sleep(Duration duration) override;
   uint64_t random() override { return ++last_number_; }

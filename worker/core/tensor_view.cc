@@ -8,6 +8,7 @@
 #include <xxhash.h>
 
 #include "common/half.h"
+#include "worker/core/bulk_copy.h"
 
 namespace shardstep {
 namespace {
@@ -105,7 +106,7 @@ void read_elements(const TensorView& from, uint64_t first, size_t count, DType f
 void write_elements(const TensorView& to, uint64_t first, size_t count, DType flat_dtype,
                     const void* flat) {
   if (to.dtype == flat_dtype && to.contiguous()) {
-    std::memcpy(address_of(to, first), flat, count * dtype_size(flat_dtype));
+    copy_bulk(flat, address_of(to, first), count * dtype_size(flat_dtype));
   } else if (to.dtype == flat_dtype) {
     with_width(dtype_size(flat_dtype), [&]<typename T>(T) {
       transfer<T>(to, first, count, static_cast<const T*>(flat),
