@@ -6,6 +6,7 @@
 #include <functional>
 #include <numeric>
 #include <unordered_set>
+#include <utility>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -37,16 +38,6 @@ constexpr std::array<DTypeFacts, static_cast<size_t>(DType::MAX) + 1> kDTypes = 
     {"complex128", 16},
 }};
 
-void validate_name(std::string_view what, const std::string& name) {
-  if (name.empty() || name.size() > limits::kNameBytes) {
-    throw UsageError(fmt::format("a {} name must have 1 to {} bytes, and {} has {}.", what,
-                                 limits::kNameBytes, quote(name.substr(0, 60)), name.size()));
-  }
-  if (!is_utf8(name)) {
-    throw UsageError(fmt::format("the {} name {} is not UTF-8.", what, quote(name)));
-  }
-}
-
 void validate_range(std::string_view what, uint64_t value, uint64_t lowest, uint64_t highest) {
   if (value < lowest || value > highest) {
     throw UsageError(
@@ -61,6 +52,8 @@ void validate_tensor(const TensorSpec& tensor) {
     throw UsageError(fmt::format("tensor {} {}.", quote(tensor.name), why));
   };
   if (tensor.dtype > DType::MAX || tensor.kind > TensorKind::MAX) reject("is of an unknown type");
+  if (!tensor.host.empty() && tensor.kind > TensorKind::Buffer)
+    reject(fmt::format("is {}, which a remote module's cannot be", kind_phrase(tensor.kind)));
   if (tensor.shape.size() > limits::kDimensions) {
     reject(fmt::format("has more than {} dimensions", limits::kDimensions));
   }
@@ -139,6 +132,25 @@ uint64_t chunked_bytes(const JobSpec& spec) {
   return bytes;
 }
 
+std::vector<std::string> hosts_of(const JobSpec& spec) {
+  std::vector<std::string> hosts;
+  for (const TensorSpec& tensor : spec.tensors) {
+    if (!tensor.host.empty() && (hosts.empty() || hosts.back() != tensor.host))
+      hosts.push_back(tensor.host);
+  }
+  return hosts;
+}
+
+void validate_name(std::string_view what, const std::string& name) {
+  if (name.empty() || name.size() > limits::kNameBytes) {
+    throw UsageError(fmt::format("a {} name must have 1 to {} bytes, and {} has {}.", what,
+                                 limits::kNameBytes, quote(name.substr(0, 60)), name.size()));
+  }
+  if (!is_utf8(name)) {
+    throw UsageError(fmt::format("the {} name {} is not UTF-8.", what, quote(name)));
+  }
+}
+
 void validate(const JobSpec& spec) {
   validate_name("job", spec.name);
   validate_range("the world size", spec.world_size, 1, limits::kWorkers);
@@ -157,10 +169,21 @@ void validate(const JobSpec& spec) {
     validate_range("the slots of an asynchronous job", spec.world_size, 1, 1);
   validate_range("checkpoint_keep", spec.checkpoint_keep, 1, limits::kCheckpointsKept);
   for (const auto& address : spec.addresses) validate_name("server", address);
+  for (const std::string& host : hosts_of(spec)) {
+    validate_name("remote module", host);
+    if (is_open(spec) || spec.bf16_gradients || spec.bf16_weights) {
+      throw UsageError(fmt::format(
+          "the remote module {} is for fixed synchronous jobs with wire=fp32, and this one {}.",
+          quote(host), is_open(spec) ? fmt::format("is {}", mode_name(spec.mode)) : "sends bf16"));
+    }
+  }
 
   std::unordered_set<std::string_view> names;
+  bool were_remote = false;
   for (const TensorSpec& tensor : spec.tensors) {
     validate_tensor(tensor);
+    if (std::exchange(were_remote, !tensor.host.empty()) && tensor.host.empty())
+      throw UsageError("the tensors of remote modules must come last.");
     if (!names.insert(tensor.name).second) {
       throw UsageError(fmt::format("two tensors are named {}.", quote(tensor.name)));
     }
@@ -229,6 +252,12 @@ std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, c
     }
     if (x.dtype != y.dtype) return differs(it + " is", dtype_name(x.dtype), dtype_name(y.dtype));
     if (x.kind != y.kind) return differs(it + " is", kind_phrase(x.kind), kind_phrase(y.kind));
+    if (x.host != y.host) {
+      const auto owner = [](const TensorSpec& t) {
+        return t.host.empty() ? "local" : "in the remote module " + quote(t.host);
+      };
+      return differs(it + " is", owner(x), owner(y));
+    }
     if (x.aliases != y.aliases) {
       return differs(it + " is tied to", printable(fmt::format("[{}]", fmt::join(x.aliases, ", "))),
                      printable(fmt::format("[{}]", fmt::join(y.aliases, ", "))));

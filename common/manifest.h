@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/clock.h"
 #include "common/wire_generated.h"
@@ -41,6 +42,11 @@ constexpr size_t kStateBytes = size_t{128} << 20U;
 constexpr uint32_t kCheckpointsKept = 100'000;
 /// From one worker to one shard.
 constexpr uint32_t kConnections = 16;
+/// Between a caller and a remote module: what may be on the way in each direction, one message's
+/// values, and what describes a call.
+constexpr uint64_t kRelayWindowBytes = uint64_t{16} << 20U;
+constexpr size_t kRelayPieceBytes = size_t{1} << 20U;
+constexpr size_t kRelayHeadBytes = size_t{32} << 20U;
 }  // namespace limits
 
 size_t dtype_size(DType dtype);
@@ -87,6 +93,12 @@ inline Duration timeout_of(const JobSpec& spec) {
 
 /// `job "name"`, for messages.
 std::string job_label(const JobSpec& spec);
+
+/// The remote modules that have tensors in the job. The one at `i` has the seat `world_size + i`.
+std::vector<std::string> hosts_of(const JobSpec& spec);
+
+/// Throws UsageError unless `name` will do for `what`, such as "job".
+void validate_name(std::string_view what, const std::string& name);
 
 /// Throws UsageError unless `spec` is well formed and within the limits. The functions here and
 /// Placement are safe only on a spec that has passed.

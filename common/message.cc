@@ -60,7 +60,7 @@ void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
     add_strings(spec->addresses());
     for (size_t i = 0; i < length_of(spec->tensors()); ++i) {
       const wire::TensorSpec* tensor = spec->tensors()->Get(i);
-      add(length_of(tensor->name()) + length_of(tensor->shape()));
+      add(length_of(tensor->name()) + length_of(tensor->shape()) + length_of(tensor->host()));
       add_strings(tensor->aliases());
     }
   }

@@ -80,6 +80,12 @@ using DeleteJob = wire::DeleteJobT;
 using Deleted = wire::DeletedT;
 using AskStatus = wire::AskStatusT;
 using Status = wire::StatusT;
+using Offer = wire::OfferT;
+using Seek = wire::SeekT;
+using Absent = wire::AbsentT;
+using Paired = wire::PairedT;
+using Unpaired = wire::UnpairedT;
+using Relay = wire::RelayT;
 using Activity = wire::ActivityT;
 using Contribution = wire::ContributionT;
 using StoredPart = wire::StoredPartT;
@@ -137,8 +143,11 @@ Error error_from_peer(int code, const std::string& text);
 void expect(bool condition, const char* what);
 
 /// How often each end of a connection says that it is alive.
+inline Duration heartbeat_interval(Duration timeout) {
+  return std::min<Duration>(std::chrono::milliseconds(500), timeout / 4);
+}
 inline Duration heartbeat_interval(const JobSpec& spec) {
-  return std::min<Duration>(std::chrono::milliseconds(500), timeout_of(spec) / 4);
+  return heartbeat_interval(timeout_of(spec));
 }
 
 }  // namespace shardstep

@@ -44,13 +44,21 @@ uint64_t Placement::size_for(const JobSpec& spec) {
 
 void Placement::cut(const JobSpec& spec, TensorKind kind) {
   const uint64_t limit = chunk_limit(spec, kind);
+  std::string_view host;
+  std::optional<uint32_t> host_seat;
+  uint32_t next_seat = spec.world_size;
   const auto new_chunk = [&] {
-    chunks_.push_back({.is_buffer = kind == TensorKind::Buffer});
+    chunks_.push_back({.is_buffer = kind == TensorKind::Buffer, .host_seat = host_seat});
     return static_cast<uint32_t>(chunks_.size() - 1);
   };
   std::optional<uint32_t> packing;
 
   for (uint32_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
+    if (const std::string& next = spec.tensors[tensor].host; !next.empty() && next != host) {
+      host = next;
+      host_seat = next_seat++;
+      packing.reset();
+    }
     const uint64_t elements = element_count(spec.tensors[tensor]);
     if (spec.tensors[tensor].kind != kind || elements == 0) continue;
     const uint64_t width = dtype_size(wire_dtype(spec.tensors[tensor]));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "common/manifest.h"
@@ -28,13 +29,15 @@ struct Chunk {
   /// Its place in Placement::of_shard(shard).
   uint32_t index_in_shard = 0;
   bool is_buffer = false;
+  /// The seat of the remote module that has its tensors. Nothing if the workers have them.
+  std::optional<uint32_t> host_seat;
 };
 
 /// Which bytes of a job live where. Workers and servers each work it out from the JobSpec.
 ///
 /// Trained tensors, frozen tensors and buffers never share a chunk, and each kind is balanced
 /// over the shards by itself, because only the first is busy at every step. Empty and local
-/// tensors are in no chunk.
+/// tensors are in no chunk. A remote module's have chunks of their own.
 class Placement {
  public:
   explicit Placement(const JobSpec& spec);
