@@ -42,11 +42,6 @@ constexpr size_t kStateBytes = size_t{128} << 20U;
 constexpr uint32_t kCheckpointsKept = 100'000;
 /// From one worker to one shard.
 constexpr uint32_t kConnections = 16;
-/// Between a caller and a remote module: what may be on the way in each direction, one message's
-/// values, and what describes a call.
-constexpr uint64_t kRelayWindowBytes = uint64_t{16} << 20U;
-constexpr size_t kRelayPieceBytes = size_t{1} << 20U;
-constexpr size_t kRelayHeadBytes = size_t{32} << 20U;
 }  // namespace limits
 
 size_t dtype_size(DType dtype);
@@ -96,6 +91,10 @@ std::string job_label(const JobSpec& spec);
 
 /// The remote modules that have tensors in the job. The one at `i` has the seat `world_size + i`.
 std::vector<std::string> hosts_of(const JobSpec& spec);
+
+inline bool is_host_seat(const JobSpec& spec, uint32_t seat) {
+  return !is_open(spec) && seat >= spec.world_size;
+}
 
 /// Throws UsageError unless `name` will do for `what`, such as "job".
 void validate_name(std::string_view what, const std::string& name);

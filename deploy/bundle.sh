@@ -36,7 +36,7 @@ nvcc=$(sed -n 's|^CMAKE_CUDA_COMPILER:[A-Z]*=/|/|p' build/CMakeCache.txt)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 root=$scratch/$name
-mkdir -p "$root"/{bin,lib,python,sdk/lib,sdk/include/common} "$(dirname "$out")"
+mkdir -p "$root"/{bin,lib,python,sdk/lib,sdk/include} "$(dirname "$out")"
 
 # The Python package, for the chosen interpreter.
 package=build/python/shardstep
@@ -58,7 +58,7 @@ find "$root" \( -name __pycache__ -o -name 'test_*.py' \) -prune -exec rm -r {} 
 # For build-worker: what does not depend on torch is compiled, and the rest is source.
 find common storage worker/core worker/torch \( -name '*.h' -o -path 'worker/torch/*.cc' \) \
   ! -name idx.cc ! -name reporter.cc ! -name main.cc -exec cp --parents -t "$root/sdk" {} +
-cp build/generated/common/wire_generated.h "$root/sdk/include/common/"
+cp -r build/generated/{common,worker} "$root/sdk/include/"
 cp -r "$(pkg-config --variable=includedir flatbuffers)/flatbuffers" "$root/sdk/include/"
 cp build/{common,worker/core,worker/cuda}/*.a build/storage/libshardstep_storage.a build/worker/torch/*trainer*.a "$root/sdk/lib/"
 if [[ $nvcc ]]; then

@@ -2,9 +2,9 @@ add_subdirectory(tables)
 add_subdirectory(watch)
 
 add_library(shardstep_server STATIC
-  archivist.cc async_store.cc chunk_task.cc decision.cc exact_sum.cc job_admin.cc job_list.cc
-  kernels.cc node.cc node_status.cc shard.cc staging.cc store.cc sync_store.cc update_rule.cc
-  version_feed.cc
+  archivist.cc async_store.cc chunk_task.cc decision.cc exact_sum.cc exchange.cc job_admin.cc
+  job_list.cc kernels.cc node.cc node_status.cc shard.cc staging.cc store.cc sync_store.cc
+  update_rule.cc version_feed.cc
   coordinator/announcer.cc coordinator/chronicle.cc coordinator/coordinator.cc coordinator/fixed_rounds.cc
   coordinator/keeper.cc coordinator/restorer.cc coordinator/saver.cc
   coordinator/async_rounds.cc coordinator/elastic_rounds.cc coordinator/open_rounds.cc

@@ -58,6 +58,7 @@ Host Daemon::with_outbound_pools(Host host) {
   host.outbound_pool = [this, budget] {
     return BytePool(board_.shares_memory() ? budget : nullptr);
   };
+  host.shares_memory_with = [this](Peer peer) { return board_.shares_memory_with(peer); };
   return host;
 }
 

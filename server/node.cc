@@ -60,6 +60,10 @@ void Node::on_message(Peer from, Message message, Time now) {
 }
 
 void Node::dispatch(Peer from, Message& message) try {
+  if (exchange_.on_message(from, message)) {
+    if (message.type() != wire::Body::Relay) next_tick_ = {};
+    return;
+  }
   if (const auto* heartbeat = message.as<msg::Heartbeat>()) {
     Coordinator* coordinator = find_role(coordinators_, message.epoch());
     if (coordinator != nullptr && heartbeat->activity)
@@ -116,7 +120,11 @@ void Node::on_attach(Peer from, const msg::Attach& request) {
 }
 
 void Node::on_open(Peer from, Epoch epoch, const msg::Open& request) {
-  const JobSpec& spec = checked_spec(request.spec, request.seat);
+  const JobSpec& spec = checked_spec(request.spec, 0);
+  if (is_host_seat(spec, request.seat) && find_role(shards_, epoch) == nullptr) {
+    host_.effects.sends.push_back({from, Message(epoch, msg::Ended{})});
+    return;
+  }
   expect(request.shard < spec.server_ids.size() &&
              spec.server_ids[request.shard] == options_.server_id,
          "a worker opened a shard on the wrong server");
@@ -211,6 +219,7 @@ void Node::on_disconnect(Peer peer) {
 
 void Node::lose(Peer peer, const std::string& what) {
   for (JobRole* role : live_roles()) role->on_peer_lost(peer, what);
+  exchange_.on_peer_lost(peer, what);
 }
 
 void Node::on_task_done(ChunkTask task) {
@@ -254,9 +263,9 @@ void Node::suspect_disconnect() {
 
 // A heartbeat is also how a dropped connection is found: the shell's send fails.
 void Node::on_tick(Time now) {
-  if (idle() || now < next_tick_) return;
+  if (now < next_tick().value_or(Time::max())) return;
   host_.now = now;
-  next_tick_ = now + probe_interval_;
+  next_tick_ = std::min(now + probe_interval_, exchange_.on_tick());
   probe_interval_ = std::min<Duration>(4 * probe_interval_, std::chrono::hours(1));
   std::unordered_map<Peer, Time> watched;
   for (JobRole* role : live_roles()) {
@@ -285,7 +294,7 @@ void Node::inspect(const std::function<void(Epoch, const Share&, const Contents&
 }
 
 std::optional<Time> Node::next_tick() const {
-  return idle() ? std::nullopt : std::optional(next_tick_);
+  return idle() && exchange_.empty() ? std::nullopt : std::optional(next_tick_);
 }
 
 void Node::settle() {

@@ -8,6 +8,7 @@
 
 #include "common/clock.h"
 #include "server/coordinator/coordinator.h"
+#include "server/exchange.h"
 #include "server/shard.h"
 
 namespace shardstep {
@@ -54,7 +55,7 @@ class Node {
   /// Leaves out what only the shell knows.
   ServerStatus status(bool with_timeline, Time now) const;
 
-  /// When on_tick() next has work. Never, on a server without jobs.
+  /// When on_tick() next has work. Never, on a server without jobs or remote modules.
   std::optional<Time> next_tick() const;
   size_t shard_count() const { return shards_.size(); }
   bool idle() const { return coordinators_.empty() && shards_.empty(); }
@@ -80,6 +81,7 @@ class Node {
 
   Options options_;
   Host host_;
+  Exchange exchange_{host_, options_.first_epoch};
   uint64_t next_epoch_;
   Peer next_dialled_peer_ = kFirstDialledPeer;
   bool shutting_down_ = false;

@@ -25,6 +25,8 @@ struct Host {
   std::function<int64_t()> wall_clock;
   /// Gives each run the pool for the blocks that go to its workers.
   std::function<BytePool()> outbound_pool = [] { return BytePool(); };
+  /// Whether this peer would read such blocks in place.
+  std::function<bool(Peer)> shares_memory_with = [](Peer) { return false; };
   /// Each unanswered request of the `shardstep` command holds a copy.
   std::shared_ptr<const void> admin_ticket = std::make_shared<char>();
   Time now;

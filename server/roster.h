@@ -14,9 +14,9 @@ namespace shardstep {
 class Roster {
  public:
   explicit Roster(uint32_t seats) : size_(seats) {}
-  /// An open job never gives out a seat twice.
-  static Roster for_workers(const JobSpec& spec) {
-    return Roster(is_open(spec) ? UINT32_MAX : spec.world_size);
+  /// An open job never gives out a seat twice. Only shards have seats for `hosts`.
+  static Roster for_workers(const JobSpec& spec, size_t hosts = 0) {
+    return Roster(is_open(spec) ? UINT32_MAX : spec.world_size + static_cast<uint32_t>(hosts));
   }
 
   /// Throws ProtocolError unless the seat exists and is free and the peer has no other.

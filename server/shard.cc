@@ -14,7 +14,7 @@ Shard::Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placeme
              spec(),
              {out().shared_spec(), std::move(placement), index, BytePool(), host.outbound_pool()},
              coordinator,
-             Roster::for_workers(spec()),
+             Roster::for_workers(spec(), hosts_of(spec()).size()),
              [this](const std::function<void()>& work) { guarded(work); }},
       reserved_bytes_(bytes_needed(host, spec(), *parts_.share.placement, index)),
       rows_(parts_),
@@ -51,8 +51,10 @@ ShardStatus Shard::status() const {
 }
 
 void Shard::open(Peer worker, const msg::Open& request) {
-  if (halted_) return;  // The coordinator has told the worker why.
-  expect((!started_ || is_open(spec())) && request.shard == index() &&
+  const bool is_host = is_host_seat(spec(), request.seat);
+  if (halted_ && is_host) out().send(worker, msg::Ended{});
+  if (halted_) return;  // The coordinator has told the workers why.
+  expect((started_ == is_host || is_open(spec())) && request.shard == index() &&
              !first_difference(spec(), 0, *request.spec, 0),
          "a worker opened a shard of another job");
   parts_.workers.seat(request.seat, worker);
@@ -160,8 +162,15 @@ void Shard::save_when_ready() {
                  });
 }
 
+void Shard::stop_working() {
+  if (std::exchange(halted_, true)) return;
+  for (const auto& [seat, peer] : parts_.workers.by_seat()) {
+    if (is_host_seat(spec(), seat)) out().send(peer, msg::Ended{});
+  }
+}
+
 void Shard::halt() {
-  halted_ = true;
+  stop_working();
   if (std::exchange(pending_save_, std::nullopt)) {
     tell_coordinator(msg::Saved{.error = "the step was not finished."});
   }
@@ -174,7 +183,7 @@ void Shard::on_task_done(ChunkTask task) {
 
 void Shard::guarded(const std::function<void()>& work) {
   const auto give_up = [&](const Error& error) {
-    halted_ = true;
+    stop_working();
     abort({error.code(),
            out().labelled(fmt::format("server {} gave up: {}", address(), error.what()))});
   };
@@ -198,7 +207,12 @@ void Shard::on_peer_lost(Peer peer, const std::string& what) {
     parts_.unanswered.erase(*seat);
     store().on_worker_gone(*seat);
     rows_.forget(*seat);
-    tell_coordinator(msg::WorkerLost{.rank = *seat, .text = what});
+    if (!is_host_seat(spec(), *seat)) {
+      tell_coordinator(msg::WorkerLost{.rank = *seat, .text = what});
+    } else if (!halted_) {
+      const std::string name = quote(hosts_of(spec()).at(*seat - spec().world_size));
+      abort(PeerLostError(out().labelled(fmt::format("the host of {} {}", name, what))));
+    }
     // The coordinator may be out of reach, and there is nothing to save yet.
     if (!started_ && parts_.workers.seated() == 0) {
       abandon(PeerLostError(out().labelled("every worker has left.")));
@@ -219,6 +233,7 @@ void Shard::abandon(const Error& error) {
 }
 
 void Shard::leave() {
+  stop_working();
   if (parts_.coordinator != kLocalCoordinator)
     out().host().effects.hangups.push_back(parts_.coordinator);
   rows_.close();

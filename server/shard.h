@@ -57,6 +57,8 @@ class Shard final : public JobRole {
   void guarded(const std::function<void()>& work);
   void save_when_ready();
   void abort(const Error& error, bool can_go_on = false);
+  /// Also tells the hosts of remote modules, whom the coordinator does not know.
+  void stop_working();
   void halt();
   void leave();
   Store& store() { return async_ ? static_cast<Store&>(*async_) : sync_; }

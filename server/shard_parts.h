@@ -15,12 +15,23 @@ struct ShardParts {
   template <typename Body>
   void tell(uint32_t seat, Body body, Bytes payload = {}) const {
     const auto peer = workers.at(seat);
-    if (!peer) return;
+    if (!peer || !is_for(seat, body)) return;
     if constexpr (std::is_same_v<Body, msg::Done>) {
       if (uint32_t& count = unanswered[seat]; count > 0) --count;
     }
     sent_bytes += payload.size();
     out.send(*peer, std::move(body), std::move(payload));
+  }
+
+  /// A host gets only its own chunks, and nobody else gets those.
+  template <typename Body>
+  bool is_for(uint32_t seat, const Body& body) const {
+    const bool is_host = is_host_seat(spec, seat);
+    if constexpr (std::is_same_v<Body, msg::Data>) {
+      const std::optional<uint32_t>& owner = share.placement->chunks()[body.chunk].host_seat;
+      return is_host ? owner == seat : !owner;
+    }
+    return !is_host || !std::is_same_v<Body, msg::Rows>;
   }
 
   void run(ChunkTask task) const {

@@ -39,7 +39,7 @@ bool is_question(wire::Body type) {
   constexpr std::array kQuestions = {
       Body::Hello,    Body::Attach,   Body::Open,     Body::Fetch,     Body::Lookup,
       Body::Flush,    Body::Apply,    Body::Request,  Body::Accept,    Body::Checkpoint,
-      Body::NextTurn, Body::Register, Body::ListJobs, Body::DeleteJob, Body::AskStatus};
+      Body::NextTurn, Body::Register, Body::ListJobs, Body::DeleteJob, Body::AskStatus, Body::Seek};
   return std::find(kQuestions.begin(), kQuestions.end(), type) != kQuestions.end();
 }
 
@@ -136,6 +136,11 @@ bool Switchboard::may_speak(Peer connection, const Message* message, Node& node)
 Switchboard::Trunk* Switchboard::trunk_of(Peer connection) {
   const auto channel = channels_.find(connection);
   return channel == channels_.end() ? nullptr : &trunks_.at(channel->second);
+}
+
+bool Switchboard::shares_memory_with(Peer peer) {
+  const Trunk* trunk = trunk_of(peer);
+  return trunk != nullptr && trunk->channel.shares();
 }
 
 Peer Switchboard::peer_for(Peer connection) {

@@ -32,6 +32,7 @@ class Switchboard {
   void send(Peer to, Message message);
 
   bool shares_memory() const { return !hatches_.empty(); }
+  bool shares_memory_with(Peer peer);
   void describe(ServerStatus& status) const;
 
  private:

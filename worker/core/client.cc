@@ -118,6 +118,7 @@ void Client::on_admitted(Epoch epoch, uint32_t seat) {
   expect(phase_ == Phase::kStarting && epoch_ == Epoch::kNone, "an admission is out of turn");
   epoch_ = epoch;
   slot_ = is_open(spec_) ? 0 : seat;
+  if (!hosts_of(spec_).empty()) effects_.events.emplace_back(Admission{epoch, spec_.server_ids});
   for (uint32_t shard = 0; shard < control_link(); ++shard) {
     msg::Open open;
     open.spec = std::make_unique<JobSpec>(spec_);

@@ -11,6 +11,7 @@
 #include "common/placement.h"
 #include "worker/core/gradient_narrower.h"
 #include "worker/core/greeting.h"
+#include "worker/core/link_user.h"
 #include "worker/core/push_queue.h"
 #include "worker/core/stopwatch.h"
 
@@ -20,7 +21,7 @@ namespace shardstep {
 ///
 /// Link i leads to shard i. One more, control_link(), leads to the coordinator, so that a commit
 /// never waits behind chunks.
-class Client {
+class Client final : public LinkUser {
  public:
   struct Effects {
     std::vector<std::pair<size_t, Message>> sends;
@@ -37,11 +38,10 @@ class Client {
   void set_process(std::string name) { process_ = std::move(name); }
 
   // From the network.
-  void on_connected(size_t link);
-  /// The link broke, or an attempt to make it failed. `why` completes "the server ...".
-  void on_disconnected(size_t link, const std::string& why, Time now);
-  void on_message(size_t link, Message message, Time now);
-  void on_bad_message(size_t link, const Error& error, Time now);
+  void on_connected(size_t link) override;
+  void on_disconnected(size_t link, const std::string& why, Time now) override;
+  void on_message(size_t link, Message message, Time now) override;
+  void on_bad_message(size_t link, const Error& error, Time now) override;
 
   /// Also tells it the time of the calls that follow.
   void on_tick(Time now);
@@ -80,7 +80,7 @@ class Client {
   }
 
   /// Tells the coordinator why this worker is leaving, and then stops with that error.
-  void abort(const Error& error, Time now);
+  void abort(const Error& error, Time now) override;
 
   bool stopped() const { return phase_ == Phase::kStopped; }
   Time next_tick() const { return next_tick_; }

@@ -31,9 +31,15 @@ struct IncomingRows {
   RowBlock block;
 };
 
+/// What the hosts of remote modules need to find the run. Only a job with some has this event.
+struct Admission {
+  Epoch epoch = Epoch::kNone;
+  std::vector<uint64_t> server_ids;
+};
+
 /// Done comes once every shard has answered. Nothing follows an Error or Closed.
 using ClientEvent =
     std::variant<IncomingChunk, IncomingRows, msg::Done, msg::Started, msg::AskReport,
-                 msg::Checkpointed, msg::Lease, msg::Turn, msg::Closed, Error>;
+                 msg::Checkpointed, msg::Lease, msg::Turn, msg::Closed, Admission, Error>;
 
 }  // namespace shardstep

@@ -72,7 +72,7 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
                .bf16_gradients = settings.bf16_gradients,
                .bf16_weights = settings.bf16_weights};
   for (const Address& server : settings.servers) spec.addresses.push_back(server.str());
-  for (size_t i = 0; i < spec.tensors.size(); ++i) {
+  for (size_t i = 0; i < spec.tensors.size() && spec.tensors[i].host.empty(); ++i) {
     if (has_rows(spec.tensors[i]))
       describe_rows(spec.tensors[i], optimizer, groups.settings.at(groups.of_tensor[i]));
     TensorKind& kind = spec.tensors[i].kind;

@@ -13,18 +13,18 @@ void Line::add_poll_items(std::vector<zmq::pollitem_t>& items) {
   for (Link& link : links_) items.insert(items.end(), {link.message_item(), link.news_item()});
 }
 
-void Line::read(std::span<const zmq::pollitem_t> items, Client& client) {
+void Line::read(std::span<const zmq::pollitem_t> items, LinkUser& user) {
   size_t item = first_item_;
   for (Link& link : links_) {
     const bool has_messages = items[item++].revents != 0;
     const bool has_news = items[item++].revents != 0;
     // Messages come before news of the connection's end, so that the first cause is reported.
-    if ((has_messages || has_news) && read_messages(link, client) && has_news)
-      read_news(link, client);
+    if ((has_messages || has_news) && read_messages(link, user) && has_news)
+      read_news(link, user);
   }
 }
 
-bool Line::read_messages(Link& link, Client& client) {
+bool Line::read_messages(Link& link, LinkUser& user) {
   constexpr int kBeforeOthersHaveATurn = 64;
   for (int i = 0; i < kBeforeOthersHaveATurn; ++i) {
     auto frames = receive(link.socket(), false);
@@ -33,29 +33,29 @@ bool Line::read_messages(Link& link, Client& client) {
       Message message = std::move(*frames).decode();
       if (const auto* welcome = message.as<msg::Welcome>()) door_ = welcome->door;
       if (!message.carriage() || !channel_) {
-        client.on_message(index_, std::move(message), Clock::now());
+        user.on_message(index_, std::move(message), Clock::now());
         continue;
       }
       channel_->arrive(std::move(message));
       while (auto next = channel_->next())
-        client.on_message(index_, std::move(*next), Clock::now());
+        user.on_message(index_, std::move(*next), Clock::now());
     } catch (const ProtocolError& error) {
-      client.on_bad_message(index_, error, Clock::now());
+      user.on_bad_message(index_, error, Clock::now());
     } catch (const UnavailableError& error) {
-      client.abort(error, Clock::now());
+      user.abort(error, Clock::now());
     }
   }
   return false;
 }
 
-void Line::read_news(Link& link, Client& client) const {
+void Line::read_news(Link& link, LinkUser& user) const {
   while (const auto news = link.next_news()) {
     if (news == Link::News::kConnected) {
-      client.on_connected(index_);
+      user.on_connected(index_);
     } else if (const auto refusal = link.refusal(*news)) {
-      client.abort(*refusal, Clock::now());
+      user.abort(*refusal, Clock::now());
     } else {
-      client.on_disconnected(index_, describe(*news), Clock::now());
+      user.on_disconnected(index_, describe(*news), Clock::now());
     }
   }
 }
@@ -73,12 +73,14 @@ void Line::open_channel() {
 }
 
 void Line::send(Message message) {
-  if (message.type() == wire::Body::Open && !channel_) open_channel();
+  using enum wire::Body;
+  const wire::Body type = message.type();
+  if ((type == Open || type == Offer || type == Seek) && !channel_) open_channel();
   size_t connection = 0;
   if (channel_) {
     const Bytes& payload = message.payload();
     // One copy here, for what was not packed there in the first place, saves the two of TCP.
-    if (channel_->shares() && message.type() == wire::Body::Push &&
+    if (channel_->shares() && type == Push &&
         payload.size() >= kSmallestLoan && !pool_.has(payload)) {
       message.exchange_payload(pool_.take_copy(payload));
     }

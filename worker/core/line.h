@@ -5,23 +5,23 @@
 
 #include "common/channel.h"
 #include "common/link.h"
-#include "worker/core/client.h"
+#include "worker/core/link_user.h"
 #include "worker/core/settings.h"
 
 namespace shardstep {
 
-/// One of a Client's links, on ZeroMQ. It begins as one connection. One that leads to a shard
+/// A link to a server, on ZeroMQ. It begins as one connection. One that leads to a shard
 /// becomes a Channel when the job opens, if the server shares memory or there are to be more.
 class Line {
  public:
-  /// `index` is the Client's number for it. The first two must outlive it.
+  /// `index` is its user's number for it. The first two must outlive it.
   Line(zmq::context_t& context, const Settings& settings, size_t index,
        std::shared_ptr<SharedBudget> budget);
 
   /// Adds two for each connection.
   void add_poll_items(std::vector<zmq::pollitem_t>& items);
-  /// Gives `client` what has come. `items` are all of them, as polled.
-  void read(std::span<const zmq::pollitem_t> items, Client& client);
+  /// Gives `user` what has come. `items` are all of them, as polled.
+  void read(std::span<const zmq::pollitem_t> items, LinkUser& user);
   void send(Message message);
 
   /// Where payloads go that the server is to read in place. Nothing while it cannot.
@@ -31,8 +31,8 @@ class Line {
 
  private:
   /// Returns true if there is nothing more to read.
-  bool read_messages(Link& link, Client& client);
-  void read_news(Link& link, Client& client) const;
+  bool read_messages(Link& link, LinkUser& user);
+  void read_news(Link& link, LinkUser& user) const;
   void open_channel();
 
   zmq::context_t& context_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -32,6 +33,14 @@ struct RowGradient {
   int64_t version = 0;
 };
 
+class Caller;
+
+/// A remote module in a model. `prefix` goes before the names of its tensors.
+struct RemotePart {
+  std::string prefix;
+  std::shared_ptr<Caller> caller;
+};
+
 /// What a front end gives the core: a model and its optimizer. Tensors are numbered as in the
 /// manifest. The core calls it only on the thread that is calling the core.
 class Model {
@@ -45,6 +54,8 @@ class Model {
   virtual Groups groups() = 0;
   /// Gives one of the optimizer's parameter groups these settings.
   virtual void set_group(size_t group, const Hyperparameters& settings) = 0;
+
+  virtual std::vector<RemotePart> remote_parts() { return {}; }
 
   /// Gives a parameter that has no gradient one, of any contents.
   virtual TensorView create_gradient(uint32_t tensor) = 0;

@@ -10,6 +10,9 @@
 
 namespace shardstep {
 
+/// How often a wait lets the program see to its signals.
+constexpr std::chrono::milliseconds kInterruptInterval(100);
+
 /// A running Client, as the training thread sees it. Any thread may call it.
 class Connection {
  public:

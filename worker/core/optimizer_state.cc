@@ -7,9 +7,10 @@ namespace shardstep {
 
 StateIndex OptimizerState::checked_index(const JobSpec& spec) const {
   StateIndex index{.steps = steps, .arrays = std::vector<uint8_t>(spec.tensors.size())};
+  index.steps.resize(spec.tensors.size());  // Remote modules begin with no state.
   for (size_t array = 0; array < kStateArrays; ++array) {
-    for (size_t i = 0; i < spec.tensors.size(); ++i) {
-      if (!arrays[array].at(i) || spec.tensors[i].kind == TensorKind::Local) continue;
+    for (size_t i = 0; i < arrays[array].size(); ++i) {
+      if (!arrays[array][i] || spec.tensors[i].kind == TensorKind::Local) continue;
       check_state(spec.tensors[i], arrays[array][i]);
       index.arrays[i] |= 1U << array;
     }
@@ -49,7 +50,8 @@ std::vector<uint64_t> fetch_state(Worker& worker, const CreateState& create) {
     index = *done.index;
     // An empty tensor has state too, though it is in no chunk.
     for (uint32_t tensor = 0; tensor < views.size(); ++tensor) {
-      if (has_array(index.arrays[tensor], array) && spec.tensors[tensor].kind != TensorKind::Table)
+      const TensorSpec& it = spec.tensors[tensor];
+      if (has_array(index.arrays[tensor], array) && it.kind != TensorKind::Table && it.host.empty())
         need(tensor);
     }
   }

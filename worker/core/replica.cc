@@ -110,7 +110,7 @@ void Replica::finish_open_step() {
 
 void Replica::allow_overlap() {
   const auto lock = enter();
-  require_fixed("overlap");
+  require_whole("overlap");
   if (!worker_.rows.nothing().empty()) {
     throw UsageError("overlap is for dense parameters, and this model has sparse ones or tables.");
   }
@@ -130,6 +130,11 @@ void Replica::require_fixed(const char* call) const {
   if (!is_open(worker_.spec)) return;
   throw UsageError(fmt::format("{} needs every rank at once, and this job is {}.", call,
                                mode_name(worker_.spec.mode)));
+}
+
+void Replica::require_whole(const char* call) const {
+  require_fixed(call);
+  worker_.remotes.refuse(call);
 }
 
 // ---- Looking on ----
@@ -202,9 +207,10 @@ void Replica::note_backward() {
   requests_.backward_came_after = requests_.max_norm || requests_.loss_scale;
 }
 
-void Replica::forget_gradients() {
+void Replica::forget_gradients(bool set_to_none) {
   if (is_forked()) return;
   const std::lock_guard lock(mutex_);
+  worker_.remotes.zero_gradients(set_to_none);
   worker_.pusher.forget();
   worker_.rows.forget_gradients();
   requests_ = {};
@@ -260,6 +266,7 @@ bool Replica::take_step(std::optional<int64_t> samples) {
   commit.report = std::move(report);
   commit.groups = std::move(groups.settings);
   commit.group_of = std::move(groups.of_tensor);
+  worker_.remotes.push(commit, step());
   commit.max_norm = requests_.max_norm.value_or(-1);
   // A scaler must back off even if clipping by value has hidden the overflow.
   if (requests_.loss_scale && commit.non_finite < 0) commit.non_finite = requests_.overflowed;
@@ -283,7 +290,7 @@ bool Replica::take_step(std::optional<int64_t> samples) {
 
 void Replica::average_gradients(std::optional<int64_t> samples) {
   const auto lock = enter();
-  require_fixed("average_gradients()");
+  require_whole("average_gradients()");
   if (!worker_.rows.nothing().empty()) {
     throw UsageError(
         "average_gradients() cannot average sparse gradients. Use clip_grad_norm_(), or "
@@ -398,7 +405,7 @@ std::vector<uint64_t> Replica::read_state(const CreateState& create) {
 
 void Replica::write_state(const OptimizerState& state) {
   const auto lock = enter();
-  if (!is_new_) require_fixed("load_state_dict()");
+  if (!is_new_) require_whole("load_state_dict()");
   send_state(worker_, state, is_source());
   if (std::exchange(is_new_, false)) stepping_->begin(true);
 }
@@ -425,6 +432,7 @@ void Replica::close() {
   if (closed_) return;
   const auto lock = enter();
   stepping_->close();
+  worker_.remotes.dismiss();
   closed_ = true;
   worker_.neighbours.leave();
   worker_.pusher.forget();
@@ -436,6 +444,7 @@ void Replica::abandon(const std::string& did) noexcept {
   // A thread that is waiting in a call holds the lock, and leaving must not wait for it.
   if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
     worker_.session().abandon(did);
+    worker_.remotes.leave();
     worker_.neighbours.leave();
     worker_.pusher.forget();
   }

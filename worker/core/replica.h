@@ -71,7 +71,7 @@ class Replica final : public Job {
   /// While set, gradients stay here until the step. Returns the previous setting.
   bool hold_gradients(bool hold) { return holding_.exchange(hold); }
   /// The gradients are about to be zeroed.
-  void forget_gradients();
+  void forget_gradients(bool set_to_none = true);
 
   // As those of RowClient.
   void read_rows(uint32_t table, std::span<const int64_t> ids, float* out);
@@ -98,6 +98,8 @@ class Replica final : public Job {
   void write_state(const OptimizerState& state);
   /// Throws UsageError, naming `call`, in an open job.
   void require_fixed(const char* call) const;
+  /// The same, and also in a job that trains a remote module.
+  void require_whole(const char* call) const;
 
   /// Waits for the final checkpoint, and leaves. Calling it again does nothing.
   void close();

@@ -5,11 +5,6 @@
 #include "common/text.h"
 
 namespace shardstep {
-namespace {
-
-constexpr std::chrono::milliseconds kInterruptInterval(100);
-
-}  // namespace
 
 Session::Session(Network& network, const Settings& settings, msg::Attach request,
                  std::shared_ptr<const Placement> placement, Hooks hooks)
@@ -60,6 +55,8 @@ ClientEvent Session::await(const OnChunk& on_chunk, const std::function<bool()>&
       if (enough && enough()) return std::move(*event);
     } else if (const auto* rows = std::get_if<IncomingRows>(&*event)) {
       hooks_.on_rows(*rows);
+    } else if (auto* admission = std::get_if<Admission>(&*event)) {
+      admission_ = std::move(*admission);
     } else if (std::holds_alternative<msg::AskReport>(*event)) {
       post([report = hooks_.full_report()](Client& client, Time) mutable {
         client.report(std::move(report));

@@ -33,6 +33,7 @@ class Session {
   ~Session();
 
   const msg::Started& start() const { return start_; }
+  const Admission& admission() const { return admission_; }
 
   /// For a call of the Client that has no answer. Any thread may use this one.
   void post(Connection::Command command) { connection_->post(std::move(command)); }
@@ -84,6 +85,7 @@ class Session {
   Hooks hooks_;
   std::unique_ptr<Connection> connection_;
   std::optional<Error> ended_by_;
+  Admission admission_;
   msg::Started start_;
 };
 

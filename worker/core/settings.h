@@ -17,6 +17,8 @@ struct Settings {
   /// Throws UsageError, naming the argument or variable at fault.
   explicit Settings(const Options& options);
 
+  Duration timeout() const { return std::chrono::milliseconds(timeout_ms); }
+
   std::vector<Address> servers;
   /// The job's name without and with Options::name.
   std::string run;

@@ -2,44 +2,23 @@
 
 #include <algorithm>
 #include <bit>
-#include <mutex>
 
 #include <fmt/format.h>
 
 #include "common/posix.h"
 #include "common/text.h"
 #include "worker/core/job_checks.h"
-#include "worker/core/staged_packer.h"
-#include "worker/core/test_device.h"
+#include "worker/core/packer_choice.h"
 
 namespace shardstep {
-namespace {
-
-std::unique_ptr<Packer> make_packer(const Settings& settings, int device,
-                                    const std::shared_ptr<const Placement>& placement) {
-  if (device >= 0) return std::make_unique<StagedPacker>(placement, open_cuda_device(device));
-  if (!settings.test_device_seed) return std::make_unique<HostPacker>(placement);
-  static std::once_flag warned;
-  std::call_once(
-      warned, say,
-      "SHARDSTEP_TEST_DEVICE is set, so tensors take a slow path that is only for tests.");
-  return std::make_unique<StagedPacker>(
-      placement, std::make_shared<TestDevice>(*settings.test_device_seed + settings.rank));
-}
-
-int device_of(const std::vector<TensorView>& values) {
-  return values.empty() ? -1 : values.front().device;
-}
-
-}  // namespace
-
 Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
                Model& its_model, Network& network)
     : settings(options),
       neighbours(settings),
       model(its_model),
-      spec(describe_job(settings, options.local_frozen, std::move(tensors), optimizer,
-                        model.groups())),
+      remotes(model, settings, options.broadcast_buffers, tensors.size()),
+      spec(describe_job(settings, options.local_frozen, remotes.add_tensors(std::move(tensors)),
+                        remotes.shared_optimizer(optimizer), model.groups())),
       device(device_of(model.values())),
       placement(std::make_shared<Placement>(spec)),
       to_session([this](OutgoingChunk chunk) {
@@ -63,7 +42,7 @@ Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, Optimize
   }
   // Rows come in blocks of a few MiB.
   uint64_t step_bytes = rows.nothing().empty() ? 0 : uint64_t{32} << 20U;
-  for (const Chunk& chunk : placement->chunks()) step_bytes += chunk.bytes;
+  for (const Chunk& chunk : placement->chunks()) step_bytes += chunk.host_seat ? 0 : chunk.bytes;
   keep_freed_memory(2 * step_bytes);
 
   msg::Attach request;
@@ -78,6 +57,7 @@ Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, Optimize
                      .on_rows = [this](const IncomingRows& incoming) { on_rows(incoming); },
                      .settle = [this] { packer->flush(); }});
   packer->set_room([this](const Chunk& chunk) { return room_for(chunk); });
+  remotes.enlist(spec, session().admission(), session().start().origin);
 }
 
 Bytes Worker::room_for(const Chunk& chunk) {
@@ -92,13 +72,15 @@ std::vector<TensorView> Worker::values() {
   std::vector<TensorView> all = model.values();
   all.resize(spec.tensors.size());
   for (size_t i = 0; i < all.size(); ++i) {
-    if (spec.tensors[i].kind != TensorKind::Table) check_value(spec.tensors[i], all[i], device);
+    const TensorSpec& tensor = spec.tensors[i];
+    if (tensor.kind != TensorKind::Table && tensor.host.empty()) check_value(tensor, all[i], device);
   }
   return all;
 }
 
 Groups Worker::groups() {
   Groups now = model.groups();
+  now.of_tensor.resize(spec.tensors.size(), -1);  // Those of remote modules come with each step.
   for (const Hyperparameters& group : now.settings) validate(group);
   for (size_t i = 0; i < spec.tensors.size(); ++i) {
     if (spec.tensors[i].kind == TensorKind::Local) now.of_tensor.at(i) = -1;
@@ -190,6 +172,7 @@ msg::Done Worker::run_round(msg::Commit commit, std::vector<OutgoingChunk> buffe
   }
   packer->finish_unpacking();
   pusher.start_round();
+  remotes.on_round(done);
   if (done.operation == Operation::Step) ++steps;
   return done;
 }
@@ -249,7 +232,10 @@ msg::Done Worker::pull_weights() {
 void Worker::set_weights(bool source) {
   const std::vector<TensorView> all = values();
   msg::Commit commit = new_commit(Operation::SetWeights);
-  if (source) push_whole(*packer, all, commit);
+  if (source) {
+    remotes.push(commit, steps);
+    push_whole(*packer, all, commit);
+  }
   install(all, [&](const Session::OnChunk& on_chunk) {
     return run_round(std::move(commit), {}, on_chunk);
   });

@@ -8,6 +8,7 @@
 
 #include "worker/core/gradient_pusher.h"
 #include "worker/core/membership.h"
+#include "worker/core/remote/remote_parts.h"
 #include "worker/core/row_client.h"
 #include "worker/core/script_state.h"
 #include "worker/core/weight_guard.h"
@@ -55,6 +56,7 @@ struct Worker {
   const Settings settings;
   Neighbours neighbours;
   Model& model;
+  RemoteParts remotes;
   JobSpec spec;
   /// As TensorView::device, for all of the model.
   const int device;

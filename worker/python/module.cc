@@ -11,32 +11,10 @@
 
 #include "worker/core/replica.h"
 #include "worker/python/python_model.h"
+#include "worker/python/remote.h"
 
 namespace shardstep {
 namespace {
-
-/// Around every call into a Replica. It may wait for a peer, or for a thread that is in another
-/// call and needs the GIL.
-class WithoutGil {
- public:
-  WithoutGil() : thread_(PyEval_SaveThread()) {}
-  WithoutGil(const WithoutGil&) = delete;
-  WithoutGil& operator=(const WithoutGil&) = delete;
-  ~WithoutGil() {
-    PyEval_RestoreThread(thread_);
-    free_released_tensors();
-  }
-
- private:
-  PyThreadState* thread_;
-};
-
-OptimizerKind optimizer_named(std::string_view name) {
-  for (const OptimizerKind kind : wire::EnumValuesOptimizerKind()) {
-    if (name == EnumNameOptimizerKind(kind)) return kind;
-  }
-  throw UsageError("there is no optimizer named " + std::string(name) + ".");
-}
 
 class PythonReplica {
  public:
@@ -235,8 +213,8 @@ void define(nb::module_& module) {
       .def("checkpoint", forward(&Replica::checkpoint))
       .def("register_state", &PythonReplica::register_state)
       .def("staleness", forward(&Replica::staleness))
-      .def("require_fixed",
-           [](const PythonReplica& self, const char* call) { self.core().require_fixed(call); })
+      .def("require_whole",
+           [](const PythonReplica& self, const char* call) { self.core().require_whole(call); })
       .def("slot_seed", [](const PythonReplica& self, int64_t step,
                            int slot) { return self.core().slot_seed(step, slot); })
       .def("next_slot", &PythonReplica::next_slot)
@@ -269,6 +247,7 @@ void define(nb::module_& module) {
       .def("write_state", &PythonReplica::write_state)
       .def("close", forward(&Replica::close))
       .def("abandon", forward(&Replica::abandon));
+  define_remote(module);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "worker/core/table_settings.h"
+#include "worker/python/remote.h"
 
 namespace shardstep {
 namespace {
@@ -21,6 +22,10 @@ ReleaseQueue& release_queue() {
   return *queue;
 }
 
+std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
+
+}  // namespace
+
 std::shared_ptr<void> share(nb::object object) {
   return {object.release().ptr(), [](PyObject* released) {
             const std::lock_guard lock(release_queue().mutex);
@@ -28,9 +33,12 @@ std::shared_ptr<void> share(nb::object object) {
           }};
 }
 
-std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
-
-}  // namespace
+OptimizerKind optimizer_named(std::string_view name) {
+  for (const OptimizerKind kind : wire::EnumValuesOptimizerKind()) {
+    if (name == EnumNameOptimizerKind(kind)) return kind;
+  }
+  throw UsageError("there is no optimizer named " + std::string(name) + ".");
+}
 
 TensorSpec describe_python_table(nb::handle table) {
   return describe_table(
@@ -163,6 +171,14 @@ void PythonModel::set_group(size_t group, const Hyperparameters& settings) {
   const nb::dict values;
   for (const auto& [name, value] : fields_of(settings)) values[std::string(name).c_str()] = value;
   model_.attr("set_group")(group, values);
+}
+
+std::vector<RemotePart> PythonModel::remote_parts() {
+  const nb::gil_scoped_acquire gil;
+  std::vector<RemotePart> parts;
+  for (const nb::handle part : model_.attr("remote_parts"))
+    parts.push_back({nb::cast<std::string>(part[0]), nb::cast<PythonCaller&>(part[1]).core});
+  return parts;
 }
 
 TensorView PythonModel::create_gradient(uint32_t tensor) {

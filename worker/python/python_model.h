@@ -30,6 +30,7 @@ class PythonModel final : public Model {
   std::vector<TensorView> gradients() override;
   Groups groups() override;
   void set_group(size_t group, const Hyperparameters& settings) override;
+  std::vector<RemotePart> remote_parts() override;
   TensorView create_gradient(uint32_t tensor) override;
   void scale_gradients(double factor) override;
   void mark_written(std::span<const uint32_t> tensors) override;
@@ -73,5 +74,25 @@ TensorSpec describe_python_table(nb::handle table);
 /// Views are released on any thread, and ZeroMQ's must never wait for the GIL. So their tensors
 /// are only queued there, and this frees them. It needs the GIL.
 void free_released_tensors();
+/// An owner for the core, which may release it on any thread.
+std::shared_ptr<void> share(nb::object object);
+
+/// Around every call into the core. It may wait for a peer, or for a thread that is in another
+/// call and needs the GIL.
+class WithoutGil {
+ public:
+  WithoutGil() : thread_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    PyEval_RestoreThread(thread_);
+    free_released_tensors();
+  }
+
+ private:
+  PyThreadState* thread_;
+};
+
+OptimizerKind optimizer_named(std::string_view name);
 
 }  // namespace shardstep

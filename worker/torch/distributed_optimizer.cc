@@ -61,8 +61,16 @@ ModelTensors tensors_of(const torch::nn::Module& model) {
       tensors.tables.push_back(table);
     }
   };
+  const auto add_if_remote = [&](const std::string& name, const torch::nn::Module& module) {
+    if (const auto* remote = dynamic_cast<const RemoteModuleImpl*>(&module))
+      tensors.remotes.emplace_back(name, remote);
+  };
   look_at("the model", model);
-  for (const auto& module : model.named_modules("", false)) look_at(module.key(), *module.value());
+  add_if_remote("", model);
+  for (const auto& module : model.named_modules("", false)) {
+    look_at(module.key(), *module.value());
+    add_if_remote(module.key(), *module.value());
+  }
   return tensors;
 }
 
@@ -97,7 +105,7 @@ at::Tensor DistributedOptimizer::step(LossClosure closure) {
 void DistributedOptimizer::step(int64_t samples) { parts_->replica.take_step(samples); }
 
 void DistributedOptimizer::zero_grad(bool set_to_none) {
-  parts_->replica.forget_gradients();
+  parts_->replica.forget_gradients(set_to_none);
   Optimizer::zero_grad(set_to_none);
 }
 

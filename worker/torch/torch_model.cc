@@ -71,6 +71,8 @@ TorchModel::TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Op
       is_first_name_.push_back(add(name, tensor, TensorKind::Buffer));
     }
   }
+  for (const auto& [name, remote] : tensors.remotes)
+    remotes_.push_back({name.empty() ? name : name + ".", remote->caller_});
   tables_ = std::move(tensors.tables);
   for (const Table* table : tables_) {
     if (*table->replica_ != nullptr) throw table_in_use(table->name_);

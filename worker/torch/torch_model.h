@@ -39,6 +39,7 @@ class TorchModel final : public Model {
   std::vector<TensorView> gradients() override;
   Groups groups() override;
   void set_group(size_t group, const Hyperparameters& settings) override;
+  std::vector<RemotePart> remote_parts() override { return remotes_; }
   TensorView create_gradient(uint32_t tensor) override;
   void scale_gradients(double factor) override;
   void mark_written(std::span<const uint32_t> tensors) override;
@@ -62,6 +63,7 @@ class TorchModel final : public Model {
   std::unordered_map<const void*, uint32_t> indices_;
   std::vector<at::Tensor> parameters_;
   std::vector<Table*> tables_;
+  std::vector<RemotePart> remotes_;
   /// Where each table finds the Replica. A table may be gone before this is.
   std::vector<std::shared_ptr<Replica*>> bindings_;
   /// For each listed buffer, whether it is the first name of its tensor.

@@ -7,6 +7,8 @@ namespace shardstep {
 
 /// Exit codes, as in sysexits.h.
 enum class ExitCode {
+  /// As for any exception of the program's own.
+  kRemote = 1,
   kUsage = 64,
   kBadData = 65,
   kUnavailable = 69,
@@ -50,6 +52,8 @@ using ProtocolError = CodedError<ExitCode::kProtocol>;
 using AccessError = CodedError<ExitCode::kAccess>;
 /// Workers disagree: on the model, the cluster, a hyperparameter or the next call.
 using MismatchError = CodedError<ExitCode::kMismatch>;
+/// A remote module raised an exception. Its host goes on serving.
+using RemoteError = CodedError<ExitCode::kRemote>;
 
 /// Throws `error` as the type that goes with its code.
 [[noreturn]] void throw_typed(const Error& error);

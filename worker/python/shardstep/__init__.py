@@ -8,12 +8,15 @@ from ._errors import (
     MismatchError,
     PeerLostError,
     ProtocolError,
+    RemoteError,
     UnavailableError,
     UsageError,
 )
 from ._grad_scaler import GradScaler
 from ._job import Job, rank, world_size
 from ._optimizer import DistributedOptimizer
+from ._remote import RemoteFuture, RemoteModule
+from ._serve import serve
 from ._tables import Embedding, EmbeddingBag
 
 __version__ = _core.version
@@ -30,9 +33,13 @@ __all__ = [
     "MismatchError",
     "PeerLostError",
     "ProtocolError",
+    "RemoteError",
+    "RemoteFuture",
+    "RemoteModule",
     "UnavailableError",
     "UsageError",
     "rank",
+    "serve",
     "world_size",
 ]
 

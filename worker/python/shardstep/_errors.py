@@ -56,6 +56,12 @@ class MismatchError(Error):
     exit_code = 78
 
 
+class RemoteError(Error):
+    """A remote module raised an exception. Its host goes on serving."""
+
+    exit_code = 1
+
+
 def type_for(exit_code: int) -> type[Error]:
     """The class that the core's error with this code becomes."""
     return next((cls for cls in Error.__subclasses__() if cls.exit_code == exit_code), Error)

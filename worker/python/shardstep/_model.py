@@ -12,7 +12,9 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from . import _core
 from ._errors import UsageError
 from ._overlap import Overlap
-from ._tables import Table, reach_tables
+from ._reach import reach_parts
+from ._remote import RemoteModule
+from ._tables import Table
 
 _OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop, optim.SparseAdam)
 # These choose between implementations of the same arithmetic.
@@ -117,8 +119,12 @@ class Model:
         for table in self.tables:
             if table._binding.replica is not None:
                 raise UsageError(_core.table_in_use(table.name))
-        if self.tables:
-            reach_tables(model)
+        self.remote_parts = [
+            (f"{name}.".replace("_orig_mod.", "").removeprefix("."), module._caller)
+            for name, module in model.named_modules()
+            if isinstance(module, RemoteModule)
+        ]
+        reach_parts(model)
         self.entries: list[Entry] = []
         self._indices: dict[int, int] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -14,6 +14,7 @@ from . import _core
 from ._errors import Error, UsageError, exit_with_error_codes
 from ._job import Job
 from ._model import Model, optimizer_name
+from ._options import make_options
 from ._overlap import check_for_overlap
 from ._state import StateBridge, StateDict
 from ._tables import Table
@@ -28,16 +29,6 @@ def _leave(replica: _core.Replica, model: Model, state: StateBridge) -> None:
     state.unhook()
 
 
-def _options(**values: object) -> _core.Options:
-    options = _core.Options()
-    for name, value in values.items():
-        try:
-            setattr(options, name, os.fspath(value) if isinstance(value, os.PathLike) else value)
-        except TypeError:
-            raise UsageError(f"{name} is {value!r}, which is not of its type or range.") from None
-    return options
-
-
 class DistributedOptimizer(optim.Optimizer):
     """Trains a model with the other workers of a job, with the results that DDP would give.
 
@@ -50,7 +41,7 @@ class DistributedOptimizer(optim.Optimizer):
         model: Holds every parameter that ``optimizer`` has or will have.
         optimizer: A ``torch.optim.SGD``, ``Adam``, ``AdamW``, ``Adagrad``, ``RMSprop`` or
             ``SparseAdam``. The two share their ``param_groups``, so a scheduler may be built on
-            either. It may be left out for a model that has only ``shardstep.Embedding`` tables.
+            either. It may be left out for a model that has only tables and remote modules.
         name: Tells apart two optimizers of one script. Each is a job of its own, "JOB/NAME".
         servers: "host:port,host:port" or a list, in the same order on every worker.
             Default: SHARDSTEP_SERVERS.
@@ -140,9 +131,7 @@ class DistributedOptimizer(optim.Optimizer):
         # One set of hooks, so that it does not matter on which of the two a script puts one.
         vars(self).update({k: v for k, v in vars(optimizer).items() if k.endswith("_hooks")})
 
-        if servers is not None and not isinstance(servers, str):
-            servers = ",".join(servers)
-        options = _options(
+        options = make_options(
             name=name,
             servers=servers,
             job=job,
@@ -210,7 +199,7 @@ class DistributedOptimizer(optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._replica.forget_gradients()
+        self._replica.forget_gradients(set_to_none)
         self._stock.zero_grad(set_to_none)
 
     @contextlib.contextmanager

@@ -61,7 +61,7 @@ class StateBridge:
             optimizer.state[parameters[index]] = step | state
 
     def _set_state_aside(self, _: optim.Optimizer, saved: StateDict) -> StateDict:
-        self._replica.require_fixed("load_state_dict()")
+        self._replica.require_whole("load_state_dict()")
         # torch would cast it to each parameter's dtype, and lose the float32 of a bfloat16 model.
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         self._loading = [saved["state"].get(key, {}) for key in keys]

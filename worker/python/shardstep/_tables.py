@@ -124,21 +124,6 @@ class Table(nn.Module):
         return places.to(ids.device), rows.to(ids.device)
 
 
-def _pass_down(module: nn.Module, method: str, *arguments: Any, **keywords: Any) -> Any:
-    for table in module.modules():
-        if isinstance(table, Table):
-            getattr(table, method)(*arguments, **keywords)
-    return getattr(type(module), method)(module, *arguments, **keywords)
-
-
-def reach_tables(model: nn.Module) -> None:
-    """Makes two calls of each module reach its tables. torch's own walk only its parameters."""
-    for module in model.modules():
-        if not isinstance(module, Table) and any(isinstance(m, Table) for m in module.modules()):
-            for method in ("zero_grad", "requires_grad_"):
-                vars(module)[method] = functools.partial(_pass_down, module, method)
-
-
 class Embedding(Table):
     """As ``torch.nn.Embedding``, with its rows on the servers and any int64 for an id.
 

@@ -15,6 +15,7 @@
 #include "shardstep/error.h"
 #include "shardstep/job.h"
 #include "shardstep/options.h"
+#include "shardstep/remote_module.h"
 
 namespace shardstep {
 
@@ -30,6 +31,8 @@ struct ModelTensors {
   std::vector<at::Tensor> sparse;
   /// They must outlive the optimizer.
   std::vector<Table*> tables;
+  /// Each with the name that it has in the model.
+  std::vector<std::pair<std::string, const RemoteModuleImpl*>> remotes;
 };
 
 /// `model` must outlive the result.

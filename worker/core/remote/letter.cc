@@ -1,0 +1,133 @@
+#include "worker/core/remote/letter.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "common/arithmetic.h"
+#include "common/relay.h"
+
+namespace shardstep {
+namespace {
+
+/// No element is wider, so none is cut in two by the end of a piece.
+constexpr size_t kLetterUnit = 16;
+
+size_t padded_size(const TensorView& tensor) {
+  return round_up(tensor.elements * dtype_size(tensor.dtype), kLetterUnit);
+}
+
+TensorView view_of_bytes(void* data, size_t size) {
+  return {.data = data, .dtype = DType::UInt8, .elements = size};
+}
+
+void check_nesting(const std::vector<ValueNode>& nodes) {
+  std::vector<int64_t> missing = {nodes.empty() ? 0 : 1};
+  for (const ValueNode& node : nodes) {
+    while (!missing.empty() && missing.back() == 0) missing.pop_back();
+    expect(!missing.empty() && node.kind <= ValueKind::MAX, "a value is malformed");
+    --missing.back();
+    if (node.kind < ValueKind::Tuple) continue;
+    expect(node.integer >= 0 && missing.size() <= kDeepestValue &&
+               (node.kind != ValueKind::Dict || node.integer % 2 == 0),
+           "a value is malformed");
+    missing.push_back(node.integer);
+  }
+  expect(std::count(missing.begin(), missing.end(), 0) == std::ssize(missing),
+         "a value is cut short");
+}
+
+uint64_t checked_elements(const ValueNode& tensor) {
+  expect(tensor.dtype <= DType::MAX, "a tensor is of an unknown type");
+  uint64_t extent = 1;
+  for (const int64_t size : tensor.shape) {
+    expect(size >= 0 && !__builtin_mul_overflow(extent, std::max<int64_t>(size, 1), &extent) &&
+               extent <= limits::kElements,
+           "a tensor has an impossible shape");
+  }
+  return element_count(tensor.shape);
+}
+
+}  // namespace
+
+bool Value::requires_grad() const {
+  return std::any_of(nodes.begin(), nodes.end(), [](auto& node) { return node.requires_grad; });
+}
+
+void write_letter(Letter letter, const BytePool& pool, const std::function<void(Bytes)>& send) {
+  letter.head.value = std::move(letter.value.nodes);
+  flatbuffers::FlatBufferBuilder builder;
+  builder.Finish(letters::Head::Pack(builder, &letter.head));
+  std::array<uint64_t, 2> prefix = {builder.GetSize()};
+  std::vector<TensorView>& parts = letter.value.tensors;
+  parts.insert(parts.begin(), {view_of_bytes(prefix.data(), sizeof prefix),
+                               view_of_bytes(builder.GetBufferPointer(), builder.GetSize())});
+  size_t left = 0;
+  for (const TensorView& part : parts) left += padded_size(part);
+
+  Bytes piece;
+  size_t filled = 0;
+  for (const TensorView& part : parts) {
+    const size_t width = dtype_size(part.dtype);
+    for (uint64_t first = 0; first < part.elements;) {
+      if (piece.empty()) piece = relay::take_block(pool, std::min(left, relay::kPieceBytes));
+      const size_t count = std::min<uint64_t>(part.elements - first, (piece.size() - filled) / width);
+      const size_t taken = round_up(count * width, kLetterUnit);
+      std::memset(piece.data() + filled + count * width, 0, taken - count * width);
+      read_elements(part, first, count, part.dtype, piece.data() + filled);
+      first += count;
+      left -= taken;
+      filled = (filled + taken) % piece.size();
+      if (filled == 0) send(std::exchange(piece, {}));
+    }
+  }
+}
+
+std::optional<Letter> LetterReader::read(const Bytes& piece) {
+  std::span<const std::byte> rest(piece.data(), piece.size());
+  if (gaps_.empty()) {
+    uint64_t size = 0;
+    expect(rest.size() >= kLetterUnit, "a letter is cut short");
+    std::memcpy(&size, rest.data(), sizeof size);
+    expect(size > 0 && size < FLATBUFFERS_MAX_BUFFER_SIZE - kLetterUnit, "a letter is too long");
+    head_ = Bytes::allocate(round_up(size, kLetterUnit));
+    gaps_.emplace_back(head_.data(), head_.size());
+    rest = rest.subspan(kLetterUnit);
+  }
+  while (!rest.empty()) {
+    expect(!gaps_.empty(), "a letter goes on after its end");
+    std::span<std::byte>& gap = gaps_.front();
+    const size_t size = std::min(gap.size(), rest.size());
+    std::memcpy(gap.data(), rest.data(), size);
+    gap = gap.subspan(size);
+    rest = rest.subspan(size);
+    if (!gap.empty()) break;
+    gaps_.pop_front();
+    if (!head_.empty()) open_head();
+  }
+  return gaps_.empty() ? std::optional(std::exchange(letter_, {})) : std::nullopt;
+}
+
+void LetterReader::open_head() {
+  const Bytes head = std::exchange(head_, {});
+  flatbuffers::Verifier verifier(head.at<uint8_t>(), head.size());
+  expect(letters::VerifyHeadBuffer(verifier), "a letter is damaged");
+  letters::GetHead(head.data())->UnPackTo(&letter_.head);
+  Value& value = letter_.value = {.nodes = std::move(letter_.head.value)};
+  check_nesting(value.nodes);
+  for (const ValueNode& node : value.nodes) {
+    if (node.kind != ValueKind::Tensor) continue;
+    TensorView tensor{.dtype = node.dtype, .elements = checked_elements(node)};
+    // A pool keeps what it has once given out, which is too much for a very large block.
+    constexpr size_t kLargestPooled = size_t{32} << 20U;
+    const size_t size = padded_size(tensor);
+    const auto memory = std::make_shared<Bytes>(size > kLargestPooled ? Bytes::allocate(size)
+                                                                     : relay::take_block(pool_, size));
+    tensor.owner = memory;
+    tensor.data = memory->data();
+    if (size > 0) gaps_.emplace_back(memory->data(), size);
+    value.tensors.push_back(std::move(tensor));
+  }
+}
+
+}  // namespace shardstep

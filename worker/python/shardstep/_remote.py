@@ -1,0 +1,166 @@
+"""The caller's side of a remote module."""
+
+import functools
+import multiprocessing.util
+import os
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from . import _core
+from ._errors import Error, UsageError, exit_with_error_codes
+from ._options import make_options
+from ._values import Gradients, bridge, build, flatten, make_anchor
+
+
+@functools.cache
+def _close_at_exit(_pid: int) -> None:
+    # Unlike atexit, this also runs in a forked Process, and before a parent joins its children.
+    multiprocessing.util.Finalize(None, _core.close_callers, exitpriority=0)
+
+
+class _Call:
+    """One call, for as long as its future or its graph is alive.
+
+    It is two nodes of the graph. The later one sends the gradients, and the earlier one waits for
+    the answer. Autograd runs later nodes first, so calls that were in flight together in the
+    forward pass are so again in the backward pass.
+    """
+
+    def __init__(self, module: "RemoteModule", number: int, inputs: list[Tensor]) -> None:
+        self.caller = module._caller
+        self.number = number
+        self._name = module.name
+        self._parameters_node = module._parameters_stand_in.grad_fn
+        self._devices = [tensor.device for tensor in inputs]
+        self._backward = 0
+
+    def __del__(self) -> None:
+        self.caller.release(self.number)
+        self.caller.release(self._backward)
+
+    def send_gradients(self, gradients: Gradients) -> Gradients:
+        if torch.is_grad_enabled():
+            raise UsageError(_core.no_second_derivative(self._name))
+        keep_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+        accumulate = torch._C._will_engine_execute_node(self._parameters_node)  # type: ignore[attr-defined]
+        nodes, _ = flatten(list(gradients))
+        self._backward = self.caller.backward(self.number, nodes, keep_graph, accumulate)
+        return (None,)
+
+    def receive_gradients(self, _: Gradients) -> Gradients:
+        pairs = zip(build(self.caller.wait(self._backward)), self._devices, strict=True)
+        return None, *(None if each is None else each.to(device) for each, device in pairs)
+
+
+class RemoteFuture:
+    """The result of ``RemoteModule.forward_async()``."""
+
+    def __init__(self, call: _Call, token: Tensor | None, device: torch.device | None) -> None:
+        self._call = call
+        self._token = token
+        self._device = device
+        self._outcome: tuple[Any] | Error | None = None
+
+    def done(self) -> bool:
+        """Whether ``wait()`` would return or raise at once."""
+        return self._call.caller.is_answered(self._call.number)
+
+    def _attach(self, outputs: list[Tensor]) -> Sequence[Tensor]:
+        assert self._token is not None
+        with torch.enable_grad():
+            return bridge([self._token], outputs, self._call.send_gradients)
+
+    @torch._disable_dynamo
+    def wait(self) -> Any:
+        """Returns what the module returned, or raises a ``shardstep.Error``."""
+        if self._outcome is None:
+            try:
+                nodes = self._call.caller.wait(self._call.number)
+                self._outcome = (build(nodes, self._device, self._attach),)
+            except Error as error:
+                self._outcome = error
+        if isinstance(self._outcome, Error):
+            raise self._outcome
+        return self._outcome[0]
+
+
+class RemoteModule(nn.Module):
+    """Calls the module or function that another process hosts with ``shardstep.serve()``.
+
+    Autograd crosses the call. In the model of a DistributedOptimizer, its host's parameters train
+    with the rest. The constructor returns once the host has answered.
+
+    Args:
+        name: What the host serves it as.
+        servers, job, timeout, token_file, key_file, shared_memory: As for DistributedOptimizer.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        servers: str | Sequence[str] | None = None,
+        job: str | None = None,
+        timeout: float | None = None,
+        token_file: str | os.PathLike[str] | None = None,
+        key_file: str | os.PathLike[str] | None = None,
+        shared_memory: int | None = None,
+    ) -> None:
+        super().__init__()
+        exit_with_error_codes()
+        if not isinstance(name, str):
+            raise UsageError(f"a remote module's name is text, and not a {type(name).__name__}.")
+        options = make_options(
+            servers,
+            job=job,
+            timeout=timeout,
+            token_file=token_file,
+            key_file=key_file,
+            shared_memory=shared_memory,
+        )
+        self.name = name
+        self._caller = _core.find_caller(name, options)
+        _close_at_exit(os.getpid())
+        # Autograd reaches its node in a pass for all leaves, and not in one for chosen inputs.
+        with torch.inference_mode(False), torch.enable_grad():
+            self._parameters_stand_in = make_anchor().clone()
+
+    def extra_repr(self) -> str:
+        return repr(self.name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward_async(*args, **kwargs).wait()
+
+    @torch._disable_dynamo
+    def forward_async(self, *args: Any, **kwargs: Any) -> RemoteFuture:
+        """Copies the arguments and returns at once. The host takes a caller's calls in order."""
+        nodes, tensors = flatten((args, kwargs))
+        with_graph = torch.is_grad_enabled()
+        inputs = [tensor for tensor in tensors if tensor.requires_grad]
+        call = _Call(self, self._caller.forward(nodes, self.training, with_graph), inputs)
+        token = None
+        if with_graph:
+            stand_in = self._parameters_stand_in
+            (token,) = bridge([stand_in, *inputs], [stand_in.detach()], call.receive_gradients)
+        return RemoteFuture(call, token, tensors[0].device if tensors else None)
+
+    def gradients(self) -> dict[str, Tensor | None]:
+        """A copy of each remote parameter's ``.grad`` from this process's backward passes."""
+        gradients: dict[str, Tensor | None] = build(self._caller.wait(self._caller.gradients()))
+        return gradients
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._caller.zero_gradients(set_to_none)
+
+    def close(self) -> None:
+        """Leaves the host, as the end of the process does."""
+        self._caller.close()
+
+    def __getstate__(self) -> NoReturn:
+        raise UsageError(
+            "a RemoteModule belongs to one process and cannot be pickled or copied. Make one "
+            "wherever it is called."
+        )
