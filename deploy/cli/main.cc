@@ -72,7 +72,7 @@ CLI::App& add_status(CLI::App& app, StatusRequest& request) {
   status.add_flag("--json", request.json, "Print JSON");
   auto* watch = status.add_flag("--watch", request.watch, "Show it again and again");
   status.add_option("--interval", request.interval, "Seconds between those")
-      ->check(CLI::Range(0.05, 86'400.0))
+      
       ->capture_default_str();
   status
       .add_option("--timeline", request.timeline, "Write the last steps to this file, for Perfetto")

@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 #include <httplib.h>
 
+#include "common/access.h"
 #include "common/posix.h"
 #include "server/watch/http_listener.h"
 #include "server/watch/reports.h"
@@ -17,16 +18,6 @@ namespace {
 constexpr std::string_view kPage =
 #include "page.inc"
     ;
-
-/// Its time depends only on the length of `offered`.
-bool is_token(std::string_view offered, std::string_view token) {
-  if (token.empty()) return false;
-  volatile size_t difference = offered.size() ^ token.size();
-  for (size_t i = 0; i < offered.size(); ++i) {
-    difference = difference | static_cast<unsigned char>(offered[i] ^ token[i % token.size()]);
-  }
-  return difference == 0;
-}
 
 std::string bearer_of(const httplib::Request& request) {
   constexpr std::string_view kScheme = "Bearer ";
@@ -158,7 +149,7 @@ class HttpServer::Routes : private httplib::Server {
   bool admit(const httplib::Request& request, httplib::Response& response) const {
     if (options_.token) {
       const std::string offered = bearer_of(request);
-      if (is_token(offered, *options_.token)) return true;
+      if (same_secret(offered, *options_.token)) return true;
       response.set_header("WWW-Authenticate", R"(Bearer realm="shardstep")");
       answer_in_words(response, 401,
                       fmt::format("{}. Send `Authorization: Bearer TOKEN` with the server's HTTP "

@@ -12,7 +12,7 @@ constexpr size_t kBlock = size_t{64} << 10U;
 
 class Sharing : public testing::Test {
  protected:
-  Sharing() : pool(make_budget()) {}
+  Sharing() : pool(make_budget()) { EXPECT_EQ(borrower->channel(), 7); }
 
   std::shared_ptr<SharedBudget> make_budget() {
     auto budget = std::make_shared<SharedBudget>();
@@ -33,7 +33,6 @@ wire::Loan lend(Hatch& hatch, const Bytes& block) {
 }
 
 TEST_F(Sharing, ALentBlockIsNotReusedUntilItIsReturned) {
-  EXPECT_EQ(borrower->channel(), 7);
   Bytes block = pool.take_zeroed(kBlock);
   const std::byte* place = block.data();
   *block.at<int>() = 42;

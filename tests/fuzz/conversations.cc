@@ -110,7 +110,7 @@ void record_async(Recorder& recorder) {
     Toy toy = toy_for(rank, 2);
     toy.options.mode = "async";
     toy.options.scale_by_staleness = true;
-    toy.optimizer = OptimizerKind::RMSprop;
+    toy.optimizer = OptimizerKind::SGD;
     toy.sparse = OptimizerKind::SGD;
     toy.table = OptimizerKind::Adagrad;
     ToyWorker worker(toy, recorder);
@@ -131,6 +131,7 @@ void record_bounded(Recorder& recorder) {
       toy.options.servers = "server:1";
       toy.options.mode = "async";
       toy.options.max_staleness = 1;
+      toy.optimizer = OptimizerKind::RMSprop;
       toy.settings.momentum = 0.9;
       ToyWorker worker(toy, recorder);
       train(worker);

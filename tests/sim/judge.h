@@ -43,6 +43,13 @@ class Judge {
 
   /// Whether a checkpoint has failed before there was any, so that a rollback may find none.
   bool may_have_no_checkpoint() const { return failed_first_save_; }
+  /// The servers will not train over parts that were never marked, and ask an operator to decide.
+  /// That is right only if no checkpoint has ever been durable.
+  void on_unmarked_parts() {
+    require(failed_first_save_ && durable_step_ < 0, "a durable checkpoint has lost its marks");
+    needs_operator_ = true;
+  }
+  bool needs_operator() const { return needs_operator_; }
   const std::string& violation() const { return violation_; }
 
  private:
@@ -55,6 +62,7 @@ class Judge {
   std::set<size_t> durable_pushes_;
   int64_t durable_step_ = -1;
   bool failed_first_save_ = false;
+  bool needs_operator_ = false;
   /// The blocks last found sound. Holding them keeps their addresses from being used again.
   std::map<std::pair<Epoch, uint32_t>, std::pair<Bytes, uint64_t>> checked_;
   std::string violation_;

@@ -134,6 +134,7 @@ void WorkerProcess::run() {
     const std::string text = error.what();
     const auto* known = dynamic_cast<const Error*>(&error);
     code = known != nullptr ? known->exit_code() : 1;
+    if (text.find("is marked as complete") != std::string::npos) around_.judge.on_unmarked_parts();
     // A relaunch may come before the servers have missed the last one.
     const bool too_soon =
         text.find("is taken") != std::string::npos || text.find("claim rank") != std::string::npos;

@@ -32,7 +32,7 @@ class World {
   Outcome run() {
     calm_since_ = timeline_.now();
     if (plan_.faults > 0) timeline_.after(timeline_.up_to(150ms), [this] { strike(); });
-    while (finished_ < plan_.workers && judge_.violation().empty()) {
+    while (finished_ < plan_.workers && judge_.violation().empty() && !judge_.needs_operator()) {
       const bool goes_on = timeline_.run_next() && timeline_.now() - calm_since_ < kTimeToFinish;
       if (!goes_on) judge_.require(false, "the faults are over, and training does not finish");
       ++outcome_.events;

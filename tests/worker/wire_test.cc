@@ -51,7 +51,7 @@ TEST(PushQueue, FillsALongFatLinkAndKeepsLittleOnASlowOne) {
   EXPECT_GT(use_of_link(1.25e9, 50ms).first, 0.85);
   const auto [use, window] = use_of_link(6e6, 1ms);
   EXPECT_GT(use, 0.99);
-  EXPECT_LE(window, 1 << 20);
+  EXPECT_LT(window, 5 * (256U << 10U));  // The least is four chunks, and it begins with eight.
 }
 
 float as_sent(GradientNarrower& narrower, float value, uint32_t revision) {
