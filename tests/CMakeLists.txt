@@ -37,7 +37,7 @@ if(LibTorch_FOUND)
 
   add_executable(parity-worker parity/cases.cc)
   target_link_libraries(parity-worker PRIVATE shardstep::torch)
-  add_executable(modes-worker worker/modes_worker.cc)
+  add_executable(modes-worker worker/modes_worker.cc remote/cpp_ends.cc)
   target_link_libraries(modes-worker PRIVATE shardstep::torch)
   add_executable(bench-dense bench/dense_worker.cc)
   target_link_libraries(bench-dense PRIVATE shardstep::torch)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from tests.bench import accuracy, elastic, hogwild, page, report, server, sparse, speed
+from tests.bench import accuracy, elastic, hogwild, page, remote, report, server, sparse, speed
 from tests.bench.chart import chart
 from tests.bench.checkpoint_tool import checkpoint_tool
 from tests.bench.checkpoints import checkpoints
@@ -35,6 +35,7 @@ TAKING_TURNS = {
     "many-tensors": speed.many_tensors,
     "scale": speed.scale,
     "connections": speed.connections,
+    "remote": remote.round_trips,
 }
 BENCHMARKS = TAKING_TURNS | {
     "idle": server.idle,

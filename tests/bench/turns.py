@@ -42,6 +42,8 @@ class Contender:
     tuned_malloc: bool = False
     serving_ranks: int = 0
     """Ranks after the workers, which do not train."""
+    threads: int | None = None
+    """For each process. By default the workers share the cores."""
 
 
 @dataclass
@@ -109,7 +111,7 @@ class _Team:
             )
         places = [*workers, *[HERE] * contender.serving_ranks]
         variables |= {"MASTER_PORT": port, "WORLD_SIZE": len(places)}
-        threads = max(1, CORES // len(workers))
+        threads = contender.threads or max(1, CORES // len(workers))
         self._pipes = []
         for rank, place in enumerate(places):
             ours, theirs = multiprocessing.Pipe()

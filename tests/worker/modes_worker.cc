@@ -1,5 +1,6 @@
 // modes-worker STEPS OUT: trains a model with tables through the C++ front end, in whichever kind
 // of job the environment asks for. test_cpp_modes.py has the same model in Python.
+// modes-worker serve|call: one end of some remote modules. They share a program to save build time.
 
 #include <iostream>
 
@@ -10,6 +11,7 @@
 #include <torch/optim/adagrad.h>
 #include <torch/utils.h>
 
+#include "tests/remote/cpp_ends.h"
 #include "worker/torch/safetensors_io.h"
 
 namespace {
@@ -93,8 +95,9 @@ void train(int64_t steps, const std::string& out) {
 }  // namespace
 
 int main(int argc, char** argv) try {
+  if (argc == 2) run_remote_end(argv[1]);
   if (argc == 3) train(std::stoll(argv[1]), argv[2]);
-  return argc == 3 ? 0 : 1;
+  return argc == 2 || argc == 3 ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << std::endl;
   return 1;

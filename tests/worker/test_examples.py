@@ -9,8 +9,8 @@ import transformers
 from tests.processes import BIN, ROOT
 
 
-def run(host, *command, options=()):
-    launcher = (BIN / "shardstep", "run", "--servers", 1, "--workers", 2, *options, "--")
+def run(host, *command, options=(), workers=2):
+    launcher = (BIN / "shardstep", "run", "--servers", 1, "--workers", workers, *options, "--")
     output = host.start(*launcher, *command).succeeds(600)
     first, second = re.findall(r"weight digest: (\w+)", output)
     assert first == second
@@ -36,6 +36,11 @@ def losses(output):
 
 def test_the_cpp_regression_fits(host):
     assert losses(run(host, BIN / "example-regression"))[-1] < 0.02
+
+
+def test_the_split_rnn_learns_with_two_callers(host):
+    command = (sys.executable, ROOT / "examples" / "remote_rnn.py", "--steps", 50)
+    assert losses(run(host, *command, workers=4))[-1] < 0.05
 
 
 def test_the_image_classifier_learns(host, tmp_path):
