@@ -165,19 +165,20 @@ def test_a_run_that_is_stopped_or_killed_resumes_with_the_same_bits(saving, tmp_
 
 
 def test_a_model_that_is_all_remote_starts_from_an_import_and_trains_in_a_second_job(
-    saving, tmp_path
+    host, place, tmp_path
 ):
     whole = local_part("middle")
     with torch.no_grad():
         whole[0].weight.mul_(2)
     safetensors.torch.save_file(whole.state_dict(), tmp_path / "start")
-    folders = sorted(tmp_path.glob("server-*"))
-    tool("import", *folders, "--job", saving.settings["job"], "--in", tmp_path / "start")
-    saving.start(host_parts, "middle", kind="SGD")
-    remote, x = saving.module("middle"), torch.randn(4, 8)
-    for job in (saving.settings["job"], "second"):
+    job = ("--job", place.settings["job"])
+    tool("import", tmp_path, *job, "--from", tmp_path / "start", "--shards", 2)
+    place.settings["servers"] = host.cluster(2)
+    place.start(host_parts, "middle", kind="SGD")
+    remote, x = place.module("middle"), torch.randn(4, 8)
+    for job in (place.settings["job"], "second"):
         plain = stock(whole.parameters(), "SGD")
-        with saving.optimizer(remote, job=job) as optimizer:
+        with place.optimizer(remote, job=job) as optimizer:
             for model, each in [(whole, plain), (remote, optimizer)] * 3:
                 each.zero_grad()
                 model(x).pow(3).mean().backward()
