@@ -80,7 +80,7 @@ c10::IValue next_value(const ValueNode*& next, const at::Tensor*& tensor) {
 
 struct Crossing : torch::CustomClassHolder {
   Tensors outputs;
-  TensorMap on_backward;
+  TensorFunction on_backward;
 };
 
 struct Bridge : torch::autograd::Function<Bridge> {
@@ -113,7 +113,7 @@ Value flatten_gradients(const Tensors& gradients) {
 }
 
 c10::IValue build_value(const Value& value, std::optional<c10::Device> device,
-                        const TensorMap& attach) {
+                        const TensorFunction& attach) {
   expect(!value.nodes.empty(), "a letter has no value");
   Tensors tensors;
   Tensors loose;
@@ -150,7 +150,7 @@ Tensors requiring_grad(Tensors tensors) {
   return tensors;
 }
 
-Tensors bridge(const Tensors& inputs, const Tensors& outputs, TensorMap on_backward) {
+Tensors bridge(const Tensors& inputs, const Tensors& outputs, TensorFunction on_backward) {
   const auto crossing = c10::make_intrusive<Crossing>();
   crossing->outputs = outputs;
   crossing->on_backward = std::move(on_backward);

@@ -121,7 +121,7 @@ Caller::Caller(std::string name, const Options& options, Interrupt check_interru
     lock.unlock();
     check_interrupt_();
   }
-  description_ = std::move(wait(request({})).head.job);
+  description_ = std::move(wait(request(Letter(Purpose::Describe))).head.job);
 }
 
 Caller::~Caller() {
@@ -179,16 +179,21 @@ uint64_t Caller::request(Letter letter) {
 }
 
 uint64_t Caller::forward(Value arguments, bool training, bool with_graph) {
-  return request({{.purpose = Purpose::Forward, .training = training, .with_graph = with_graph},
-                  std::move(arguments)});
+  Letter letter(Purpose::Forward, std::move(arguments));
+  letter.head.training = training;
+  letter.head.with_graph = with_graph;
+  return request(std::move(letter));
 }
 
 uint64_t Caller::backward(uint64_t graph, Value gradients, bool keep_graph, bool accumulate) {
-  return request({{.purpose = Purpose::Backward, .with_graph = keep_graph, .graph = graph, .accumulate = accumulate},
-                  std::move(gradients)});
+  Letter letter(Purpose::Backward, std::move(gradients));
+  letter.head.graph = graph;
+  letter.head.with_graph = keep_graph;
+  letter.head.accumulate = accumulate;
+  return request(std::move(letter));
 }
 
-uint64_t Caller::gradients() { return request({{.purpose = Purpose::Gradients}}); }
+uint64_t Caller::gradients() { return request(Letter(Purpose::Gradients)); }
 
 bool Caller::is_answered(uint64_t call) {
   if (is_forked()) return true;

@@ -43,7 +43,10 @@ HostedPart::HostedPart(const Head& request, const Served::Training& training,
   seat_ = spec_.world_size + static_cast<uint32_t>(place - hosts.begin());
   check_no_overlap(spec_, values());
   for (uint32_t shard = 0; shard < shards_.size(); ++shard) {
-    msg::Open open{.spec = std::make_unique<JobSpec>(spec_), .seat = seat_, .shard = shard};
+    msg::Open open;
+    open.spec = std::make_unique<JobSpec>(spec_);
+    open.seat = seat_;
+    open.shard = shard;
     courier_.send_to_server(spec_.server_ids[shard], Message(epoch_, std::move(open)));
     courier_.send_to_server(spec_.server_ids[shard], Message(epoch_, msg::Fetch{}));
   }

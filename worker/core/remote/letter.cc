@@ -105,7 +105,7 @@ std::optional<Letter> LetterReader::read(const Bytes& piece) {
     gaps_.pop_front();
     if (!head_.empty()) open_head();
   }
-  return gaps_.empty() ? std::optional(std::exchange(letter_, {})) : std::nullopt;
+  return gaps_.empty() ? std::optional(std::exchange(letter_, Letter())) : std::nullopt;
 }
 
 void LetterReader::open_head() {

@@ -31,6 +31,11 @@ struct Value {
 };
 
 struct Letter {
+  Letter() = default;
+  explicit Letter(Purpose purpose, Value its_value = {}) : value(std::move(its_value)) {
+    head.purpose = purpose;
+  }
+
   /// Without its value.
   Head head;
   Value value;

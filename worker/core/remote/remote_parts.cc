@@ -94,13 +94,14 @@ void RemoteParts::enlist(JobSpec spec, const Admission& admission, Origin origin
   for (const auto& [part, first, count] : trained_) {
     part.caller->set_in_job(true);
     ++claimed_;
-    calls.push_back(part.caller->request({{.purpose = Purpose::Enlist,
-                                           .job = std::make_unique<JobSpec>(spec),
-                                           .epoch = static_cast<uint64_t>(admission.epoch),
-                                           .imported = origin == Origin::Imported,
-                                           .slot = rank_,
-                                           .first = first,
-                                           .count = count}}));
+    Letter letter(Purpose::Enlist);
+    letter.head.job = std::make_unique<JobSpec>(spec);
+    letter.head.epoch = static_cast<uint64_t>(admission.epoch);
+    letter.head.imported = origin == Origin::Imported;
+    letter.head.slot = rank_;
+    letter.head.first = first;
+    letter.head.count = count;
+    calls.push_back(part.caller->request(std::move(letter)));
   }
   for (size_t i = 0; i < calls.size(); ++i) trained_[i].part.caller->wait(calls[i]);
 }
@@ -112,11 +113,10 @@ void RemoteParts::push(msg::Commit& commit, int64_t steps) {
   }
   std::vector<uint64_t> calls;
   for (const Trained& each : trained_) {
-    auto wanted = std::make_unique<msg::Commit>();
-    wanted->operation = commit.operation;
-    calls.push_back(each.part.caller->request({{.purpose = Purpose::Push,
-                                                .commit = std::move(wanted),
-                                                .steps = static_cast<uint64_t>(steps)}}));
+    Letter letter(Purpose::Push);
+    letter.head.operation = commit.operation;
+    letter.head.steps = static_cast<uint64_t>(steps);
+    calls.push_back(each.part.caller->request(std::move(letter)));
   }
   for (size_t i = 0; i < calls.size(); ++i) {
     const Letter answer = trained_[i].part.caller->wait(calls[i]);
@@ -141,7 +141,7 @@ void RemoteParts::dismiss() {
   for (const Trained& each : trained_) {
     Caller& caller = *each.part.caller;
     try {
-      caller.wait(caller.request({{.purpose = Purpose::Dismiss}}));
+      caller.wait(caller.request(Letter(Purpose::Dismiss)));
     } catch (const Error&) {
       // The weights are saved. Whoever calls the module again hears what became of its host.
     }

@@ -126,7 +126,7 @@ class ModuleHost {
         if (letter.head.purpose == Purpose::Enlist) enlist(guest, letter.head);
         if (guest.slot && !part_->has(letter.head.rounds)) return;
         prepare(pair, guest, letter.head);
-        reply = answer(guest, letter);
+        answer(guest, letter, reply);
       } catch (const Error& error) {
         reply.head.failure = std::make_unique<msg::Failure>(msg::Failure{
             .code = error.exit_code(), .text = fmt::format("{}: {}", courier_.label(), error.what())});
@@ -165,25 +165,30 @@ class ModuleHost {
       served_.zero_gradients(head.zeroing == letters::Zeroing::ToNone);
   }
 
-  Letter answer(Guest& guest, Letter& letter) {
+  void answer(Guest& guest, Letter& letter, Letter& reply) {
     const Head& head = letter.head;
     switch (head.purpose) {
       case Purpose::Describe:
-        return {{.job = describe()}};
+        reply.head.job = describe();
+        return;
       case Purpose::Forward:
-        return {.value = forward(guest, head, std::move(letter.value))};
+        reply.value = forward(guest, head, std::move(letter.value));
+        return;
       case Purpose::Backward:
-        return {.value = backward(guest, head, std::move(letter.value))};
+        reply.value = backward(guest, head, std::move(letter.value));
+        return;
       case Purpose::Gradients:
-        return {.value = served_.gradients()};
+        reply.value = served_.gradients();
+        return;
+      case Purpose::Enlist:
+        return;
       case Purpose::Push:
-        return {{.commit = std::make_unique<msg::Commit>(push(guest, head))}};
+        reply.head.commit = std::make_unique<msg::Commit>(push(guest, head));
+        return;
       case Purpose::Dismiss:
         guest.slot.reset();
         guest.unfinished = false;
-        [[fallthrough]];
-      case Purpose::Enlist:
-        return {};
+        return;
     }
     throw ProtocolError("it is asked for something that this release does not know.");
   }
@@ -226,10 +231,9 @@ class ModuleHost {
 
   msg::Commit push(const Guest& guest, const Head& head) {
     if (!guest.slot) throw PeerLostError("its job is over.");
-    expect(head.commit != nullptr, "a push is for nothing");
     Caller::check_none_forgotten();
     for (; scheduled_steps_ < head.steps; ++scheduled_steps_) served_.advance_schedule();
-    return part_->push(head.commit->operation, *guest.slot, head.rounds);
+    return part_->push(head.operation, *guest.slot, head.rounds);
   }
 
   Served& served_;
