@@ -5,7 +5,8 @@ namespace {
 
 /// Only values are lent. What is checked before it is used, as ids are, must not change after.
 bool may_be_lent(const Message& message) {
-  return message.type() == wire::Body::Push || message.type() == wire::Body::Data || message.type() == wire::Body::Relay;
+  return message.type() == wire::Body::Push || message.type() == wire::Body::Data ||
+         message.type() == wire::Body::Relay;
 }
 
 }  // namespace

@@ -14,8 +14,8 @@ constexpr size_t kPieceBytes = size_t{1} << 20U;
 /// An end sends no further piece while those that it has no credit for cost this much.
 constexpr uint64_t kWindow = uint64_t{16} << 20U;
 
-/// The payload of a Relay that only gives credit. It is shorter than any piece, and is there for the
-/// server to see the message go.
+/// The payload of a Relay that only gives credit. It is shorter than any piece, and is there for
+/// the server to see the message go.
 constexpr size_t kFillerBytes = 1;
 
 /// What a Relay with a payload of this size counts as.

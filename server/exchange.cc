@@ -33,9 +33,9 @@ bool Exchange::on_message(Peer from, Message& message) {
 Exchange::Party& Exchange::admit(Peer peer, Name name, uint32_t timeout_ms) {
   validate_name("job", name.first);
   validate_name("remote module", name.second);
-  expect(peer < kLocalCoordinator && !parties_.contains(peer) &&
-             timeout_ms >= limits::kMinTimeoutMs,
-         "a connection asks for a remote module wrongly");
+  expect(
+      peer < kLocalCoordinator && !parties_.contains(peer) && timeout_ms >= limits::kMinTimeoutMs,
+      "a connection asks for a remote module wrongly");
   return parties_[peer] = {std::move(name), std::chrono::milliseconds(timeout_ms), server_.now};
 }
 
@@ -84,7 +84,8 @@ void Exchange::pass_on(Party& sender, const msg::Relay& relay, Bytes piece) {
          "a peer sends to a remote module or its caller without credit");
   if (piece.size() >= kSmallestLoan && server_.shares_memory_with(other->second)) {
     std::optional<BytePool>& pool = parties_.at(other->second).pool;
-    const Bytes copy = relay::take_block(pool ? *pool : pool.emplace(server_.outbound_pool()), piece.size());
+    const Bytes copy =
+        relay::take_block(pool ? *pool : pool.emplace(server_.outbound_pool()), piece.size());
     std::memcpy(copy.data(), piece.data(), piece.size());
     piece = copy;
   }

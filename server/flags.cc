@@ -43,7 +43,7 @@ void ServerFlags::add_to(CLI::App& app) {
       ->default_str("all");
   app.add_option(
          "--table-memory", table_memory,
-         "For each job's embedding rows; the rest go to disk (default: a quarter of --memory)")
+         "For each job's embedding rows; the rest go to disk (default: a quarter of what is free)")
       ->transform(size);
   app.add_option("--shared-memory", shared_memory,
                  "For weights that workers of this host read; 0 is TCP only (default: --memory)")

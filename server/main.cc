@@ -72,10 +72,9 @@ int serve(const ServerFlags& flags) {
                  .node = {.server_id = data_dir.server_id(),
                           .first_epoch = random_id(),
                           .memory_limit = flags.memory,
+                          .table_memory = flags.table_memory,
                           .job_limit = flags.max_jobs}},
-                {.data_dir = flags.data_dir,
-                 .table_memory = flags.table_memory.value_or(flags.memory / 4),
-                 .wall_clock = wall_clock});
+                {.data_dir = flags.data_dir, .wall_clock = wall_clock});
   // Launchers read these lines to learn the ports.
   std::optional<HttpServer> http;
   if (for_http) {

@@ -184,14 +184,16 @@ std::unique_ptr<Shard> Node::make_shard(Epoch epoch, const msg::Open& request) {
   const JobSpec& spec = *request.spec;
   check_job_limit(spec, request.shard);
   auto placement = std::make_shared<const Placement>(spec);
-  check_memory(spec, request.shard, Shard::bytes_needed(host_, spec, *placement, request.shard));
+  const uint64_t table_memory = options_.table_memory.value_or(free_bytes() / 4);
+  check_memory(spec, request.shard,
+               Shard::bytes_needed(spec, *placement, request.shard, table_memory));
   Peer coordinator = kLocalCoordinator;
   if (request.shard != 0) {
     coordinator = next_dialled_peer_++;
     host_.effects.dials.push_back({coordinator, parse_address(spec.addresses[0])});
   }
   return std::make_unique<Shard>(host_, epoch, spec, std::move(placement), request.shard,
-                                 coordinator);
+                                 coordinator, table_memory);
 }
 
 void Node::on_bad_message(Peer from, const Error& error) {

@@ -24,6 +24,8 @@ class Node {
     uint64_t first_epoch = 1;
     /// For all jobs together.
     uint64_t memory_limit = UINT64_MAX;
+    /// For each job's rows, of which the rest go to disk. By default a quarter of what is free.
+    std::optional<uint64_t> table_memory;
     /// Of those that are in memory at once.
     size_t job_limit = SIZE_MAX;
     /// For Welcome.
@@ -71,6 +73,7 @@ class Node {
   void check_job_limit(const JobSpec& spec, size_t shard) const;
   void check_memory(const JobSpec& spec, size_t shard, uint64_t needed) const;
   uint64_t reserved_bytes() const;
+  uint64_t free_bytes() const;
   void drop_older_runs(const Shard& newest);
   std::unique_ptr<Shard> make_shard(Epoch epoch, const msg::Open& request);
   void refuse(Peer from, Epoch epoch, const Error& error);

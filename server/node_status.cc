@@ -17,6 +17,10 @@ uint64_t Node::reserved_bytes() const {
   return bytes;
 }
 
+uint64_t Node::free_bytes() const {
+  return options_.memory_limit - std::min(options_.memory_limit, reserved_bytes());
+}
+
 void Node::check_job_limit(const JobSpec& spec, size_t shard) const {
   std::set<Epoch> runs;
   for (const JobRole* role : live_roles()) {
@@ -39,7 +43,7 @@ void Node::check_job_limit(const JobSpec& spec, size_t shard) const {
 }
 
 void Node::check_memory(const JobSpec& spec, size_t shard, uint64_t needed) const {
-  const uint64_t free = options_.memory_limit - std::min(options_.memory_limit, reserved_bytes());
+  const uint64_t free = free_bytes();
   if (needed <= free) return;
   const bool has_tables = std::any_of(spec.tensors.begin(), spec.tensors.end(), has_rows);
   throw UnavailableError(fmt::format(

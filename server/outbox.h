@@ -19,8 +19,6 @@ struct Host {
   std::filesystem::path data_dir;
   /// Null for the real file system. Only errands use it.
   rocksdb::Env* env = nullptr;
-  /// For each job's rows. The rest of them go to disk.
-  uint64_t table_memory = UINT32_MAX;
   /// Milliseconds since 1970, to date checkpoints.
   std::function<int64_t()> wall_clock;
   /// Gives each run the pool for the blocks that go to its workers.

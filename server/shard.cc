@@ -8,7 +8,7 @@
 namespace shardstep {
 
 Shard::Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
-             uint32_t index, Peer coordinator)
+             uint32_t index, Peer coordinator, uint64_t table_memory)
     : JobRole(host, epoch, std::move(job)),
       parts_{out(),
              spec(),
@@ -16,26 +16,26 @@ Shard::Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placeme
              coordinator,
              Roster::for_workers(spec(), hosts_of(spec()).size()),
              [this](const std::function<void()>& work) { guarded(work); }},
-      reserved_bytes_(bytes_needed(host, spec(), *parts_.share.placement, index)),
-      rows_(parts_),
+      reserved_bytes_(bytes_needed(spec(), *parts_.share.placement, index, table_memory)),
+      rows_(parts_, table_memory),
       sync_(parts_, rows_, [this] { save_when_ready(); }),
       archivist_(out(), parts_.share, coordinator) {
   out().note(fmt::format("holding shard {} of {}, with {} reserved", index, spec().addresses.size(),
                          format_bytes(reserved_bytes_)));
 }
 
-uint64_t Shard::bytes_needed(const Host& host, const JobSpec& spec, const Placement& placement,
-                             uint32_t index) {
+uint64_t Shard::bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t index,
+                             uint64_t table_memory) {
   // A row, its state and their copies for the restore point. Only a table has no end.
   constexpr uint64_t kBytesPerSparseValue = 6 * sizeof(float);
   uint64_t rows = 0;
   // A worker that starts is sent every row of a Sparse tensor at once.
   uint64_t outbound = 0;
   for (const TensorSpec& tensor : spec.tensors) {
-    if (tensor.kind == TensorKind::Table) rows = host.table_memory;
+    if (tensor.kind == TensorKind::Table) rows = table_memory;
     if (tensor.kind != TensorKind::Sparse) continue;
     const uint64_t values = element_count(tensor) / spec.addresses.size();
-    rows += std::min(host.table_memory - rows, values * kBytesPerSparseValue);
+    rows += std::min(table_memory - rows, values * kBytesPerSparseValue);
     outbound += values * sizeof(float) + tensor.shape[0] / spec.addresses.size() * sizeof(int64_t);
   }
   return SyncStore::bytes_needed(spec, placement, index) + Placement::size_for(spec) +

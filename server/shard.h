@@ -19,11 +19,11 @@ namespace shardstep {
 class Shard final : public JobRole {
  public:
   Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
-        uint32_t index, Peer coordinator);
+        uint32_t index, Peer coordinator, uint64_t table_memory);
 
   /// What shard `index` of a job sets aside.
-  static uint64_t bytes_needed(const Host& host, const JobSpec& spec, const Placement& placement,
-                               uint32_t index);
+  static uint64_t bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t index,
+                               uint64_t table_memory);
 
   /// Adds a worker. Throws if it does not belong here.
   void open(Peer worker, const msg::Open& request);

@@ -37,9 +37,10 @@ Route route_of(Peer peer) {
 bool is_question(wire::Body type) {
   using wire::Body;
   constexpr std::array kQuestions = {
-      Body::Hello,    Body::Attach,   Body::Open,     Body::Fetch,     Body::Lookup,
-      Body::Flush,    Body::Apply,    Body::Request,  Body::Accept,    Body::Checkpoint,
-      Body::NextTurn, Body::Register, Body::ListJobs, Body::DeleteJob, Body::AskStatus, Body::Seek};
+      Body::Hello,    Body::Attach,     Body::Open,      Body::Fetch,
+      Body::Lookup,   Body::Flush,      Body::Apply,     Body::Request,
+      Body::Accept,   Body::Checkpoint, Body::NextTurn,  Body::Register,
+      Body::ListJobs, Body::DeleteJob,  Body::AskStatus, Body::Seek};
   return std::find(kQuestions.begin(), kQuestions.end(), type) != kQuestions.end();
 }
 

@@ -99,7 +99,8 @@ void SyncStore::on_worker_message(uint32_t seat, uint64_t /*identity*/, Message&
 
 std::optional<uint32_t> SyncStore::slot_for(uint32_t seat, uint32_t slot, uint64_t round) const {
   expect(round <= round_, "a push is for a round that has not begun");
-  expect(is_open(spec_) || is_host_seat(spec_, seat) ? slot < spec_.world_size : slot == seat, "a push is for the wrong slot");
+  expect(is_open(spec_) || is_host_seat(spec_, seat) ? slot < spec_.world_size : slot == seat,
+         "a push is for the wrong slot");
   // A superseded push, or one for a skipped step, may arrive after its round is over.
   return round == round_ ? std::optional(slot) : std::nullopt;
 }
@@ -256,7 +257,8 @@ void SyncStore::publish(const ChunkTask& task) {
       parts_.tell(contribution.slot, data, task.average);
     }
   } else if (decision.operation != Operation::SetState) {
-    if (const auto host = task.layout().host_seat) return parts_.tell(*host, data, task.values.weights);
+    if (const auto host = task.layout().host_seat)
+      return parts_.tell(*host, data, task.values.weights);
     for (uint32_t slot = 0; slot < spec_.world_size; ++slot) {
       const bool has_it = task.kind == ChunkTask::Kind::kAdopt && !task.narrows &&
                           slot == decision.contributions.front().slot;

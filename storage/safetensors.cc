@@ -10,9 +10,9 @@
 
 #include "common/arithmetic.h"
 #include "common/text.h"
-#include "storage/json_integer.h"
 #include "shardstep/error.h"
 #include "storage/files.h"
+#include "storage/json_integer.h"
 
 namespace shardstep {
 namespace {

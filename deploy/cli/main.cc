@@ -71,8 +71,9 @@ CLI::App& add_status(CLI::App& app, StatusRequest& request) {
   status.add_option("--servers", request.servers, "host:port,host:port [SHARDSTEP_SERVERS]");
   status.add_flag("--json", request.json, "Print JSON");
   auto* watch = status.add_flag("--watch", request.watch, "Show it again and again");
-  status.add_option("--interval", request.interval, "Seconds between those")
-      
+  status
+      .add_option("--interval", request.interval, "Seconds between those")
+
       ->capture_default_str();
   status
       .add_option("--timeline", request.timeline, "Write the last steps to this file, for Perfetto")

@@ -11,7 +11,9 @@ namespace {
 class FailedSnapshot final : public RowSnapshot {
  public:
   explicit FailedSnapshot(std::string why) : why_(std::move(why)) {}
-  void read_all(const std::function<void(const RowSpan&)>& /*on_rows*/) override { throw DataError(why_); }
+  void read_all(const std::function<void(const RowSpan&)>& /*on_rows*/) override {
+    throw DataError(why_);
+  }
 
  private:
   std::string why_;
@@ -25,8 +27,9 @@ auto reading(std::vector<std::pair<uint32_t, std::vector<int64_t>>> wanted) {
 
 }  // namespace
 
-RowStore::RowStore(const ShardParts& parts)
+RowStore::RowStore(const ShardParts& parts, uint64_t memory)
     : parts_(parts),
+      memory_(memory),
       lane_(fmt::format("rows {}", static_cast<uint64_t>(parts.out.epoch()))),
       engine_(make_engine()) {}
 
@@ -34,8 +37,8 @@ std::shared_ptr<RowEngine> RowStore::make_engine() const {
   const auto& tensors = parts_.spec.tensors;
   if (std::none_of(tensors.begin(), tensors.end(), has_rows)) return nullptr;
   const Host& host = parts_.out.host();
-  return std::make_shared<RowEngine>(
-      parts_.share, TableSet::Options{host.table_memory, host.data_dir / "scratch"});
+  return std::make_shared<RowEngine>(parts_.share,
+                                     TableSet::Options{memory_, host.data_dir / "scratch"});
 }
 
 void RowStore::close() {

@@ -17,7 +17,8 @@ class RowStore {
   using Then = std::function<void()>;
 
   /// `parts` must outlive it.
-  explicit RowStore(const ShardParts& parts);
+  /// Rows beyond `memory` go to disk.
+  RowStore(const ShardParts& parts, uint64_t memory);
 
   bool any() const { return engine_ != nullptr; }
   /// Null for a job without rows.
@@ -58,6 +59,7 @@ class RowStore {
               bool ends);
 
   const ShardParts& parts_;
+  const uint64_t memory_;
   std::string lane_;
   std::shared_ptr<RowEngine> engine_;
   /// Counts the updates that have been queued.

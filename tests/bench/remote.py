@@ -56,9 +56,13 @@ def round_trips(plan):
             contender("RPC, tuned malloc", with_rpc, tuned_malloc=True),
             contender("RPC, TCP only", partial(with_rpc, **_TCP), tuned_malloc=True),
             contender(ours, with_shardstep, servers=(HERE,)),
-            contender(tcp, with_shardstep, servers=(HERE,), variables={"SHARDSTEP_SHARED_MEMORY": 0}),
+            contender(
+                tcp, with_shardstep, servers=(HERE,), variables={"SHARDSTEP_SHARED_MEMORY": 0}
+            ),
         ]
-        setting = f"{elements:,} float32 values each way, {plan.rounds} rounds of {steps} round trips"
+        setting = (
+            f"{elements:,} float32 values each way, {plan.rounds} rounds of {steps} round trips"
+        )
         report.title("remote", setting)
         results = take_turns(plan, contenders, steps, workers=(HERE,))
         results.compare(f"remote call, {size}", ours, "the fastest RPC", "RPC", 1.0)

@@ -83,7 +83,8 @@ def test_one_server_under_two_names_is_refused(host, worker):
 
 def test_a_job_that_does_not_fit_is_refused_with_both_sizes(host, worker):
     servers = host.cluster(1, "--memory", "1MiB")
-    worker(servers, 0, 1, "--width", 512).fails(UNAVAILABLE, "needs 8.4 MiB", "1.0 MiB free")
+    # The coordinator has taken its own part by then.
+    worker(servers, 0, 1, "--width", 512).fails(UNAVAILABLE, "needs 8.5 MiB", "1022.9 KiB free")
     worker(servers, steps=3).succeeds()
 
 

@@ -28,12 +28,11 @@ Rig::Rig() {
 // Epochs start from the same number every time, so that a conversation can be played again.
 void Rig::start(uint32_t server) {
   processes_[server].node.emplace(
-      Node::Options{
-          .server_id = server + 1, .first_epoch = 1 + 1000 * server, .memory_limit = kMemory},
-      Host{.data_dir = kDataDir,
-           .env = disks_[server].env(),
-           .table_memory = kMemory / 8,
-           .wall_clock = [] { return 0; }});
+      Node::Options{.server_id = server + 1,
+                    .first_epoch = 1 + 1000 * server,
+                    .memory_limit = kMemory,
+                    .table_memory = kMemory / 8},
+      Host{.data_dir = kDataDir, .env = disks_[server].env(), .wall_clock = [] { return 0; }});
   start_honest_job(server);
 }
 

@@ -46,7 +46,9 @@ def test_an_exception_reaches_the_caller_with_its_traceback_and_the_host_goes_on
     remote = place.module("f")
     future = remote.forward_async("raise")
     for _ in range(2):
-        with pytest.raises(shardstep.RemoteError, match='"f": ValueError: the input is cursed') as e:
+        with pytest.raises(
+            shardstep.RemoteError, match='"f": ValueError: the input is cursed'
+        ) as e:
             future.wait()
     assert "in moody\n" in str(e.value)
     with pytest.raises(shardstep.RemoteError, match="ArithmeticError: no way back"):

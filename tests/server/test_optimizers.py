@@ -93,6 +93,7 @@ def test_real_servers_match_torch_with_groups_and_missing_gradients(kind, settin
         return optimizer, (model.state_dict(), optimizer.state_dict()["state"])
 
     place = {"servers": servers, "rank": 0, "world_size": 1, "chunk_bytes": 16384}
+    place["job"] = f"{kind.__name__} {settings}"
     optimizer, actual = train(lambda *pair: shardstep.DistributedOptimizer(*pair, **place))
     optimizer.close()
     assert_within_a_millionth(actual, train(lambda _, stock: stock)[1])

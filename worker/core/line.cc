@@ -19,8 +19,7 @@ void Line::read(std::span<const zmq::pollitem_t> items, LinkUser& user) {
     const bool has_messages = items[item++].revents != 0;
     const bool has_news = items[item++].revents != 0;
     // Messages come before news of the connection's end, so that the first cause is reported.
-    if ((has_messages || has_news) && read_messages(link, user) && has_news)
-      read_news(link, user);
+    if ((has_messages || has_news) && read_messages(link, user) && has_news) read_news(link, user);
   }
 }
 
@@ -37,8 +36,7 @@ bool Line::read_messages(Link& link, LinkUser& user) {
         continue;
       }
       channel_->arrive(std::move(message));
-      while (auto next = channel_->next())
-        user.on_message(index_, std::move(*next), Clock::now());
+      while (auto next = channel_->next()) user.on_message(index_, std::move(*next), Clock::now());
     } catch (const ProtocolError& error) {
       user.on_bad_message(index_, error, Clock::now());
     } catch (const UnavailableError& error) {
@@ -80,8 +78,8 @@ void Line::send(Message message) {
   if (channel_) {
     const Bytes& payload = message.payload();
     // One copy here, for what was not packed there in the first place, saves the two of TCP.
-    if (channel_->shares() && type == Push &&
-        payload.size() >= kSmallestLoan && !pool_.has(payload)) {
+    if (channel_->shares() && type == Push && payload.size() >= kSmallestLoan &&
+        !pool_.has(payload)) {
       message.exchange_payload(pool_.take_copy(payload));
     }
     connection = channel_->dispatch(message, links_.size());

@@ -73,7 +73,8 @@ std::vector<TensorView> Worker::values() {
   all.resize(spec.tensors.size());
   for (size_t i = 0; i < all.size(); ++i) {
     const TensorSpec& tensor = spec.tensors[i];
-    if (tensor.kind != TensorKind::Table && tensor.host.empty()) check_value(tensor, all[i], device);
+    if (tensor.kind != TensorKind::Table && tensor.host.empty())
+      check_value(tensor, all[i], device);
   }
   return all;
 }

@@ -159,8 +159,9 @@ void define_remote(nb::module_& module) {
   module.attr("deepest_value") = kDeepestValue;
   module.def("cannot_travel",
              [](const std::string& what) { return std::string(cannot_travel(what).what()); });
-  module.def("no_second_derivative",
-             [](const std::string& name) { return std::string(no_second_derivative(name).what()); });
+  module.def("no_second_derivative", [](const std::string& name) {
+    return std::string(no_second_derivative(name).what());
+  });
   module.def("optimizer_has_state",
              [](const std::string& name) { return std::string(optimizer_has_state(name).what()); });
 

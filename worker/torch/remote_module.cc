@@ -35,9 +35,9 @@ class RemoteCall {
   Tensors send_gradients(const Tensors& gradients) {
     if (at::GradMode::is_enabled()) throw no_second_derivative(caller_->name());
     const bool is_for_all_leaves = torch::autograd::get_current_graph_task_exec_info()->empty();
-    backward_ = caller_->backward(number_, flatten_gradients(gradients),
-                                  torch::autograd::get_current_graph_task_keep_graph(),
-                                  is_for_all_leaves);
+    backward_ =
+        caller_->backward(number_, flatten_gradients(gradients),
+                          torch::autograd::get_current_graph_task_keep_graph(), is_for_all_leaves);
     return {at::Tensor()};
   }
 
@@ -76,11 +76,12 @@ c10::IValue RemoteFuture::wait() const {
   if (state.failure) std::rethrow_exception(state.failure);
   if (state.result) return *state.result;
   try {
-    return state.result.emplace(build_value(state.call->wait(), state.device, [&](const Tensors& outputs) {
-      return bridge(state.token, outputs, [call = state.call](const Tensors& gradients) {
-        return call->send_gradients(gradients);
-      });
-    }));
+    return state.result.emplace(
+        build_value(state.call->wait(), state.device, [&](const Tensors& outputs) {
+          return bridge(state.token, outputs, [call = state.call](const Tensors& gradients) {
+            return call->send_gradients(gradients);
+          });
+        }));
   } catch (const Error&) {
     state.failure = std::current_exception();
     throw;
@@ -120,7 +121,8 @@ RemoteFuture RemoteModuleImpl::forward_async(const RemoteArguments& arguments) {
 std::map<std::string, at::Tensor> RemoteModuleImpl::gradients() {
   std::map<std::string, at::Tensor> named;
   for (const auto& entry : build_value(caller_->wait(caller_->gradients()).value).toGenericDict())
-    named[entry.key().toStringRef()] = entry.value().isNone() ? at::Tensor() : entry.value().toTensor();
+    named[entry.key().toStringRef()] =
+        entry.value().isNone() ? at::Tensor() : entry.value().toTensor();
   return named;
 }
 

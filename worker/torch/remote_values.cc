@@ -21,7 +21,8 @@ void add_tensor(const at::Tensor& tensor, Value& flat) {
                         .dtype = *dtype,
                         .shape = tensor.sizes().vec(),
                         .requires_grad = tensor.requires_grad() && at::GradMode::is_enabled()});
-  flat.tensors.push_back(plain_view(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()));
+  flat.tensors.push_back(
+      plain_view(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()));
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): it ends at kDeepestValue.
@@ -124,7 +125,8 @@ c10::IValue build_value(const Value& value, std::optional<c10::Device> device,
     const at::TensorOptions options(to_scalar_type(node.dtype));
     const at::Tensor tensor =
         view.elements == 0 ? at::empty(node.shape, options)
-                           : at::from_blob(view.data, node.shape, [owner = view.owner](void*) {}, options);
+                           : at::from_blob(
+                                 view.data, node.shape, [owner = view.owner](void*) {}, options);
     tensors.push_back(device ? tensor.to(*device) : tensor);
     if (!node.requires_grad || !attach) continue;
     places.push_back(tensors.size() - 1);

@@ -105,7 +105,8 @@ class TorchServed final : public Served {
         used.push_back(arrived[i].to(kept.outputs[i].device()));
       }
       if (!outputs.empty())
-        torch::autograd::backward(outputs, used, keep_graph, false, accumulate ? Tensors() : Tensors{anchor_});
+        torch::autograd::backward(outputs, used, keep_graph, false,
+                                  accumulate ? Tensors() : Tensors{anchor_});
       Tensors& result = *kept.input_gradients;
       return flatten_gradients(std::exchange(result, Tensors(result.size())));
     });
@@ -134,7 +135,8 @@ class TorchServed final : public Served {
 
   Tensors copy_buffers() const {
     Tensors copies;
-    for (const at::Tensor& buffer : buffers_) copies.push_back(buffer.defined() ? buffer.clone() : buffer);
+    for (const at::Tensor& buffer : buffers_)
+      copies.push_back(buffer.defined() ? buffer.clone() : buffer);
     return copies;
   }
 

@@ -109,7 +109,8 @@ Caller::Caller(std::string name, const Options& options, Interrupt check_interru
             pair_ = paired->pair;
           } else if (const auto* unpaired = std::get_if<msg::Unpaired>(&mail)) {
             const std::string& trouble = unpaired->trouble;
-            end(PeerLostError(host + " " + (trouble.empty() ? "has dropped this caller." : printable(trouble))));
+            end(PeerLostError(host + " " +
+                              (trouble.empty() ? "has dropped this caller." : printable(trouble))));
           } else if (const auto* error = std::get_if<Error>(&mail)) {
             end(*error);
           }
@@ -133,8 +134,10 @@ bool Caller::is_forked() const { return getpid() != process_; }
 
 std::unique_lock<std::mutex> Caller::enter() {
   if (is_forked()) {
-    throw UsageError(fmt::format("the remote module {} was made in another process, before a fork. "
-                                 "Make it inside the process that calls it.", quote(name_)));
+    throw UsageError(
+        fmt::format("the remote module {} was made in another process, before a fork. "
+                    "Make it inside the process that calls it.",
+                    quote(name_)));
   }
   std::unique_lock lock(mutex_);
   if (ended_by_) throw_typed(*ended_by_);
@@ -245,8 +248,10 @@ void Caller::set_in_job(bool in_job) {
   if (is_forked()) return;
   const std::lock_guard lock(mutex_);
   if (in_job && in_job_) {
-    throw UsageError(fmt::format("the remote module {} is in the model of another optimizer. "
-                                 "close() that one first.", quote(name_)));
+    throw UsageError(
+        fmt::format("the remote module {} is in the model of another optimizer. "
+                    "close() that one first.",
+                    quote(name_)));
   }
   in_job_ = in_job;
   rounds_ = 0;

@@ -140,9 +140,10 @@ void Courier::on_disconnected(size_t link, const std::string& why, Time now) {
     servers_[link].trouble = why;
     return;
   }
-  abort(PeerLostError(fmt::format("{}: server {} disconnected. Its process died, or its network did.",
-                                  label_, address(link))),
-        now);
+  abort(
+      PeerLostError(fmt::format("{}: server {} disconnected. Its process died, or its network did.",
+                                label_, address(link))),
+      now);
 }
 
 void Courier::on_message(size_t link, Message message, Time now) {
@@ -178,10 +179,14 @@ void Courier::on_welcome(size_t link, uint64_t server_id, Time now) {
   for (size_t i = 0; i < servers_.size(); ++i) {
     servers_[i].last_heard = now;
     offered.server_ids.push_back(servers_[i].id);
-    sends_.emplace_back(
-        i, role_ == Role::kHost
-               ? Message({}, msg::Offer{.job = settings_.run, .name = name_, .timeout_ms = settings_.timeout_ms})
-               : Message({}, msg::Seek{.job = settings_.run, .name = name_, .timeout_ms = settings_.timeout_ms, .process = process_name()}));
+    sends_.emplace_back(i, role_ == Role::kHost
+                               ? Message({}, msg::Offer{.job = settings_.run,
+                                                        .name = name_,
+                                                        .timeout_ms = settings_.timeout_ms})
+                               : Message({}, msg::Seek{.job = settings_.run,
+                                                       .name = name_,
+                                                       .timeout_ms = settings_.timeout_ms,
+                                                       .process = process_name()}));
   }
   started_ = role_ == Role::kHost;
   if (started_) mail_.emplace_back(std::move(offered));
@@ -228,12 +233,14 @@ void Courier::on_tick(Time now) {
   }
   if (!started_ && now >= next_report_) {
     next_report_ = now + std::chrono::seconds(30);
-    say(fmt::format("{} is not there after {}: {}.", label_, format_duration(now - began_), waiting_for()));
+    say(fmt::format("{} is not there after {}: {}.", label_, format_duration(now - began_),
+                    waiting_for()));
   }
   for (size_t link = 0; greeted_ && link < servers_.size(); ++link) {
     if (now - servers_[link].last_heard > timeout) {
-      return abort(PeerLostError(fmt::format("{}: server {} has been silent for {}. It is stopped or cut off.",
-                                             label_, address(link), format_duration(timeout))),
+      return abort(PeerLostError(fmt::format(
+                       "{}: server {} has been silent for {}. It is stopped or cut off.", label_,
+                       address(link), format_duration(timeout))),
                    now);
     }
     sends_.emplace_back(link, Message({}, msg::Heartbeat{}));

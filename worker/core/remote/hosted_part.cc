@@ -106,7 +106,8 @@ bool HostedPart::install(uint64_t answers) {
   std::vector<uint32_t> written;
   bool wrote_buffers = false;
   for (ShardState& shard : shards_) {
-    for (; !shard.chunks.empty() && shard.chunks.front().first < answers; shard.chunks.pop_front()) {
+    for (; !shard.chunks.empty() && shard.chunks.front().first < answers;
+         shard.chunks.pop_front()) {
       const IncomingChunk& chunk = shard.chunks.front().second;
       if (all.empty()) all = values();
       packer_->unpack(chunk, all);
@@ -159,9 +160,14 @@ msg::Commit HostedPart::push(Operation operation, uint32_t slot, uint64_t round)
   part.group_of.assign(groups.of_tensor.begin(), groups.of_tensor.begin() + count_);
   ++revision_;
   const Packer::Send send = [&](OutgoingChunk chunk) {
-    const msg::Push push{.round = round, .attempt = 1, .revision = chunk.revision, .chunk = chunk.chunk, .slot = slot};
+    const msg::Push push{.round = round,
+                         .attempt = 1,
+                         .revision = chunk.revision,
+                         .chunk = chunk.chunk,
+                         .slot = slot};
     // A device's packer uses the same memory for the next caller.
-    Bytes payload = packer_->is_host() ? std::move(chunk.payload) : copies_.take_copy(chunk.payload);
+    Bytes payload =
+        packer_->is_host() ? std::move(chunk.payload) : copies_.take_copy(chunk.payload);
     courier_.send_to_server(spec_.server_ids[placement_->chunks()[chunk.chunk].shard],
                             Message(epoch_, push, std::move(payload)));
   };

@@ -71,7 +71,8 @@ void write_letter(Letter letter, const BytePool& pool, const std::function<void(
     const size_t width = dtype_size(part.dtype);
     for (uint64_t first = 0; first < part.elements;) {
       if (piece.empty()) piece = relay::take_block(pool, std::min(left, relay::kPieceBytes));
-      const size_t count = std::min<uint64_t>(part.elements - first, (piece.size() - filled) / width);
+      const size_t count =
+          std::min<uint64_t>(part.elements - first, (piece.size() - filled) / width);
       const size_t taken = round_up(count * width, kLetterUnit);
       std::memset(piece.data() + filled + count * width, 0, taken - count * width);
       read_elements(part, first, count, part.dtype, piece.data() + filled);
@@ -121,8 +122,8 @@ void LetterReader::open_head() {
     // A pool keeps what it has once given out, which is too much for a very large block.
     constexpr size_t kLargestPooled = size_t{32} << 20U;
     const size_t size = padded_size(tensor);
-    const auto memory = std::make_shared<Bytes>(size > kLargestPooled ? Bytes::allocate(size)
-                                                                     : relay::take_block(pool_, size));
+    const auto memory = std::make_shared<Bytes>(
+        size > kLargestPooled ? Bytes::allocate(size) : relay::take_block(pool_, size));
     tensor.owner = memory;
     tensor.data = memory->data();
     if (size > 0) gaps_.emplace_back(memory->data(), size);

@@ -36,16 +36,18 @@ RemoteParts::RemoteParts(Model& model, const Settings& settings, bool with_buffe
   auto first = static_cast<uint32_t>(local_tensors);
   for (RemotePart& part : model.remote_parts()) {
     if (settings.mode != Mode::Sync) {
-      throw UsageError(fmt::format(
-          "the model has the remote module {}. Those are for fixed synchronous jobs, and this one is {}.",
-          quote(part.caller->name()), mode_name(settings.mode)));
+      throw UsageError(
+          fmt::format("the model has the remote module {}. Those are for fixed synchronous jobs, "
+                      "and this one is {}.",
+                      quote(part.caller->name()), mode_name(settings.mode)));
     }
     if (std::find(callers_.begin(), callers_.end(), part.caller) != callers_.end()) continue;
     const JobSpec* description = callers_.emplace_back(part.caller)->description();
     if (description == nullptr) continue;
     const auto count = static_cast<uint32_t>(  // Its buffers come last.
-        std::count_if(description->tensors.begin(), description->tensors.end(),
-                      [&](auto& tensor) { return with_buffers || tensor.kind != TensorKind::Buffer; }));
+        std::count_if(description->tensors.begin(), description->tensors.end(), [&](auto& tensor) {
+          return with_buffers || tensor.kind != TensorKind::Buffer;
+        }));
     if (count > 0) trained_.push_back({std::move(part), first, count});
     first += count;
   }
@@ -84,8 +86,10 @@ OptimizerKind RemoteParts::shared_optimizer(OptimizerKind own) const {
 
 void RemoteParts::refuse(const char* call) const {
   if (trained_.empty()) return;
-  throw UsageError(fmt::format("{} is not supported in a job that trains a remote module, as this "
-                               "one does {}.", call, quote(trained_.front().part.caller->name())));
+  throw UsageError(
+      fmt::format("{} is not supported in a job that trains a remote module, as this "
+                  "one does {}.",
+                  call, quote(trained_.front().part.caller->name())));
 }
 
 void RemoteParts::enlist(JobSpec spec, const Admission& admission, Origin origin) {

@@ -67,16 +67,19 @@ class ModuleHost {
     constexpr std::chrono::seconds kLongIdle(30);
     if (!guests_.empty() && last_letter_ && Clock::now() - *last_letter_ >= kLongIdle) {
       last_letter_.reset();
-      say(fmt::format("{} has had no call for {}. It is served until {} exits or calls close() on it.",
-                      courier_.label(), format_duration(kLongIdle), guests_.begin()->second.process));
+      say(fmt::format(
+          "{} has had no call for {}. It is served until {} exits or calls close() on it.",
+          courier_.label(), format_duration(kLongIdle), guests_.begin()->second.process));
     }
     if (!alone_since_ || came_ >= callers_) return;
     const Duration waited = Clock::now() - *alone_since_;
     if (waited < std::min(next_report_, settings_.timeout())) return;
-    const std::string text = fmt::format("{} has had {} of {} callers, and has waited {} for the next.",
-                                         courier_.label(), came_, callers_, format_duration(waited));
+    const std::string text =
+        fmt::format("{} has had {} of {} callers, and has waited {} for the next.",
+                    courier_.label(), came_, callers_, format_duration(waited));
     if (waited >= settings_.timeout()) {
-      throw UnavailableError(text + " Check that they are running, with the same SHARDSTEP_SERVERS and job name.");
+      throw UnavailableError(
+          text + " Check that they are running, with the same SHARDSTEP_SERVERS and job name.");
     }
     say(text);
     next_report_ += std::chrono::seconds(30);
@@ -128,8 +131,9 @@ class ModuleHost {
         prepare(pair, guest, letter.head);
         answer(guest, letter, reply);
       } catch (const Error& error) {
-        reply.head.failure = std::make_unique<msg::Failure>(msg::Failure{
-            .code = error.exit_code(), .text = fmt::format("{}: {}", courier_.label(), error.what())});
+        reply.head.failure = std::make_unique<msg::Failure>(
+            msg::Failure{.code = error.exit_code(),
+                         .text = fmt::format("{}: {}", courier_.label(), error.what())});
       }
       reply.head.call = letter.head.call;
       courier_.send(pair, std::move(reply));
@@ -158,7 +162,8 @@ class ModuleHost {
   void prepare(uint64_t pair, Guest& guest, const Head& head) {
     for (const uint64_t graph : head.released_graphs) guest.graphs.erase(graph);
     if (present_ != pair) {
-      served_.switch_caller(guests_.contains(present_) ? std::optional(present_) : std::nullopt, pair);
+      served_.switch_caller(guests_.contains(present_) ? std::optional(present_) : std::nullopt,
+                            pair);
       present_ = pair;
     }
     if (head.zeroing != letters::Zeroing::No)
@@ -286,7 +291,8 @@ UsageError cannot_travel(const std::string& what) {
 }
 
 UsageError no_second_derivative(const std::string& module) {
-  return UsageError(fmt::format("create_graph is not supported across the remote module {}.", quote(module)));
+  return UsageError(
+      fmt::format("create_graph is not supported across the remote module {}.", quote(module)));
 }
 
 UsageError optimizer_has_state(const std::string& module) {
