@@ -40,7 +40,7 @@ build-tests:
 
 test: build-tests
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS) | tail -n 40
-	.venv/bin/python -m pytest -q
+	.venv/bin/python -m pytest -q --numprocesses $(if $(filter 1,$(JOBS)),0,2) --dist loadfile
 
 test-deploy: build-tests
 	@deploy/setup-deploy-tests.sh

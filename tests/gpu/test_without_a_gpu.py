@@ -94,6 +94,7 @@ def test_the_bundle_takes_only_glibc_and_the_cpp_runtime_from_the_host(bundle):
     }
 
 
+@pytest.mark.slow
 @without_gpu
 @pytest.mark.timeout(1200)
 def test_the_bundle_runs_gpu_check_and_calls_the_gpu_cases_skipped(host, bundle):
@@ -103,6 +104,7 @@ def test_the_bundle_runs_gpu_check_and_calls_the_gpu_cases_skipped(host, bundle)
     assert output.endswith("2 passed, 0 failed, 7 skipped\n")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_the_bundle_builds_a_worker_that_trains(host, bundle, images):
     host.start(bundle / "build-worker", PYTHON=sys.executable).succeeds(1000)

@@ -52,7 +52,14 @@ class RawClient:
         ready = b"\5READY\13Socket-Type\0\0\0\6DEALER"
         greeting = (b"\xff" + bytes(8) + b"\x7f\3\0NULL").ljust(64, b"\0")
         self.socket.sendall(greeting + frame_start(len(ready), _COMMAND) + ready)
-        self._greeted = False
+        # ZeroMQ hangs up on a message that comes before its own READY.
+        try:
+            self._read(64)
+            if not (answer := self._read_frame()[1]).startswith(b"\5READY"):
+                raise ConnectionRefusedError(answer)
+        except ConnectionError:
+            self.close()
+            raise
 
     def close(self):
         self.socket.close()
@@ -70,13 +77,14 @@ class RawClient:
             data += piece
         return data
 
+    def _read_frame(self):
+        (flags,) = self._read(1)
+        return flags, self._read(int.from_bytes(self._read(8 if flags & _LONG else 1), "big"))
+
     def next_header(self):
-        if not self._greeted:
-            self._greeted = bool(self._read(64))
         parts = []
         while True:
-            (flags,) = self._read(1)
-            part = self._read(int.from_bytes(self._read(8 if flags & _LONG else 1), "big"))
+            flags, part = self._read_frame()
             if flags & _COMMAND:
                 continue
             parts.append(part)

@@ -123,17 +123,12 @@ def test_one_job_too_many_is_refused_until_another_has_gone(guarded_with):
 def test_one_connection_too_many_is_refused_until_another_has_gone(guarded_with):
     limit = 12
     guarded = guarded_with("--max-connections", limit)
-    hello = frames(encode("Hello"))
 
     def admitted():
-        client = guarded.client()
         try:
-            client.socket.sendall(hello)
-            if client.receive("Welcome", "Failure")["body_type"] == "Welcome":
-                return client
+            return guarded.client()
         except ConnectionError:
-            pass
-        return client.close()
+            return None
 
     clients = list(filter(None, (admitted() for _ in range(2 * limit))))
     assert len(clients) == limit - 4  # Each of the honest job's two workers has two.
