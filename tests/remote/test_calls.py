@@ -84,7 +84,9 @@ def test_plain_values_and_tensors_of_every_kind_come_back_as_they_went(call):
     dtypes = (torch.bool, torch.int8, torch.int64, torch.bfloat16, torch.float64, torch.complex128)
     tensors = [torch.arange(15).to(dtype).view(3, 5).t() for dtype in dtypes]
     tensors += [torch.tensor(2.5), torch.empty(0, 3), torch.tensor([1j]).conj()]
-    torch.testing.assert_close(list(remote(*tensors)[0]), tensors, rtol=0, atol=0)
+    back = list(remote(*tensors)[0])
+    torch.testing.assert_close(back, tensors, rtol=0, atol=0)
+    assert all(tensor.data_ptr() % 64 == 0 for tensor in back)
 
 
 @pytest.mark.parametrize("shared_memory", [0, None], ids=["tcp", "shared"])

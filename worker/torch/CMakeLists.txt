@@ -8,6 +8,7 @@ target_include_directories(shardstep_torch PUBLIC include)
 target_link_libraries(shardstep_torch PUBLIC shardstep_core shardstep_storage LibTorch::LibTorch)
 # LibTorch's include folder has a newer fmt than the system's, and no library for it.
 target_compile_definitions(shardstep_torch PUBLIC FMT_HEADER_ONLY)
+allow_unity_warnings(shardstep_torch)
 
 # The parts of the trainer that need no LibTorch, which deploy/bundle.sh ships compiled.
 add_library(shardstep_trainer_io STATIC trainer/idx.cc trainer/main.cc trainer/reporter.cc)

@@ -1,3 +1,4 @@
+#include <ATen/Parallel.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "shardstep/remote_module.h"
@@ -162,6 +163,8 @@ void serve(const std::string& name, const RemoteFunction& function, const ServeO
 
 void serve(const std::string& name, torch::nn::Module& module, const RemoteFunction& forward,
            torch::optim::Optimizer* optimizer, const ServeOptions& options) {
+  // A new thread ignores set_num_threads() until it is asked, which changes its first bits.
+  at::internal::lazy_init_num_threads();
   TorchServed served(name, module, forward, optimizer, options.after_step);
   serve(name, served, options.connection, options.callers, options.max_graphs);
 }

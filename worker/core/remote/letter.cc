@@ -21,6 +21,16 @@ TensorView view_of_bytes(void* data, size_t size) {
   return {.data = data, .dtype = DType::UInt8, .elements = size};
 }
 
+/// Aligned as torch's own tensors are, since the bits that a BLAS gives depend on that.
+Bytes room_for_tensor(const BytePool& pool, size_t size) {
+  constexpr size_t kAlignment = 64;
+  // A pool keeps what it has once given out, which is too much for a very large block.
+  constexpr size_t kLargestPooled = size_t{32} << 20U;
+  if (size >= kSmallestLoan && size <= kLargestPooled) return relay::take_block(pool, size);
+  const Bytes block = Bytes::allocate(size + kAlignment);
+  return block.slice(-std::bit_cast<uintptr_t>(block.data()) % kAlignment, size);
+}
+
 void check_nesting(const std::vector<ValueNode>& nodes) {
   std::vector<int64_t> missing = {nodes.empty() ? 0 : 1};
   for (const ValueNode& node : nodes) {
@@ -119,11 +129,8 @@ void LetterReader::open_head() {
   for (const ValueNode& node : value.nodes) {
     if (node.kind != ValueKind::Tensor) continue;
     TensorView tensor{.dtype = node.dtype, .elements = checked_elements(node)};
-    // A pool keeps what it has once given out, which is too much for a very large block.
-    constexpr size_t kLargestPooled = size_t{32} << 20U;
     const size_t size = padded_size(tensor);
-    const auto memory = std::make_shared<Bytes>(
-        size > kLargestPooled ? Bytes::allocate(size) : relay::take_block(pool_, size));
+    const auto memory = std::make_shared<Bytes>(room_for_tensor(pool_, size));
     tensor.owner = memory;
     tensor.data = memory->data();
     if (size > 0) gaps_.emplace_back(memory->data(), size);

@@ -164,6 +164,8 @@ def serve(
         raise UsageError("serve() takes a name, and then a module or a function.")
     if scheduler is not None and scheduler.optimizer is not optimizer:
         raise UsageError("the scheduler is not of the optimizer that serve() was given.")
+    # A new thread ignores set_num_threads() until it is asked, which changes its first bits.
+    torch.get_num_threads()
     served = Served(module, optimizer, scheduler)
     if optimizer is not None and _has_stepped(optimizer):
         raise UsageError(_core.optimizer_has_state(name))
