@@ -32,9 +32,8 @@ HWY_INLINE hn::Vec<D> load(D d, const float* from) {
 struct State {
   const Parameters& parameters;
   size_t i;
-  /// Whether to write past the cache. That saves reading the old contents of a block which nobody
-  /// looks at before the next step.
-  bool stream;
+  /// The place in `new_state`.
+  size_t new_i;
 
   template <class D>
   HWY_INLINE hn::Vec<D> get(D d, size_t array) const {
@@ -42,11 +41,7 @@ struct State {
   }
   template <class D>
   HWY_INLINE void set(D d, size_t array, hn::Vec<D> value) const {
-    float* to = parameters.new_state[array] + i;
-    if constexpr (hn::MaxLanes(D()) > 1) {
-      if (stream) return hn::Stream(value, d, to);
-    }
-    hn::StoreU(value, d, to);
+    hn::StoreU(value, d, parameters.new_state[array] + new_i);
   }
 };
 
@@ -166,17 +161,18 @@ HWY_INLINE hn::Vec<D> sum_at(D d, const GradientSum& gradient, size_t i) {
   return hn::Mul(total, hn::Set(d, gradient.sum_scale));
 }
 
-// The structs come by value, so that the compiler knows that no store changes them.
+// The structs come by value, so that the compiler knows that no store changes them. `new_state`
+// begins at element `origin`.
 template <class Optimizer, class D>
 HWY_NOINLINE bool step_range(D d, const UpdateRule rule, const GradientSum sum,
-                             const Parameters parameters, bool stream, size_t begin, size_t end) {
+                             const Parameters parameters, size_t origin, size_t begin, size_t end) {
   for (size_t i = begin; i < end; i += hn::Lanes(d)) {
     auto gradient = sum_at(d, sum, i);
     if (HWY_UNLIKELY(!hn::AllTrue(d, hn::IsFinite(gradient)))) return false;
     const auto weight = load(d, parameters.weights + i);
     if (rule.maximize) gradient = hn::Neg(gradient);
     if (rule.l2 != 0) gradient = add_scaled(d, gradient, weight, rule.l2);
-    hn::StoreU(Optimizer::apply(d, rule, weight, gradient, State{parameters, i, stream}), d,
+    hn::StoreU(Optimizer::apply(d, rule, weight, gradient, State{parameters, i, i - origin}), d,
                parameters.new_weights + i);
   }
   return true;
@@ -185,10 +181,34 @@ HWY_NOINLINE bool step_range(D d, const UpdateRule rule, const GradientSum sum,
 using Full = hn::ScalableTag<float>;
 using Single = hn::CappedTag<float, 1>;
 
+constexpr size_t kBurstElements = 256;
+
+/// Writes the state past the cache, which saves reading the old contents of blocks that nobody
+/// looks at before the next step. It goes in bursts, one array after another: taking turns between
+/// arrays at every vector is three times slower on AMD's cores.
+template <class Optimizer>
+bool step_streaming(const UpdateRule& rule, const GradientSum& sum, const Parameters& parameters,
+                    size_t count) {
+  HWY_ALIGN_MAX std::array<std::array<float, kBurstElements>, kStateArrays> burst;
+  Parameters staged = parameters;
+  for (size_t array = 0; array < kStateArrays; ++array) staged.new_state[array] = burst[array].data();
+  for (size_t first = 0; first < count; first += kBurstElements) {
+    if (!step_range<Optimizer>(Full(), rule, sum, staged, first, first, first + kBurstElements))
+      return false;
+    for (size_t array = 0; array < kStateArrays; ++array) {
+      if (!has_array(rule.arrays, array)) continue;
+      float* to = parameters.new_state[array] + first;
+      for (size_t i = 0; i < kBurstElements; i += hn::Lanes(Full()))
+        hn::Stream(hn::Load(Full(), burst[array].data() + i), Full(), to + i);
+    }
+  }
+  hwy::FlushStream();
+  return true;
+}
+
 template <class Optimizer>
 bool step_with(const UpdateRule& rule, const GradientSum& sum, const Parameters& parameters,
                size_t count) {
-  const size_t whole = count - count % hn::Lanes(Full());
   bool stream = count >= kStreamElements;
   for (size_t array = 0; array < kStateArrays; ++array) {
     const float* to = parameters.new_state[array];
@@ -196,10 +216,11 @@ bool step_with(const UpdateRule& rule, const GradientSum& sum, const Parameters&
     stream = stream && to != parameters.state[array] &&
              reinterpret_cast<uintptr_t>(to) % (hn::Lanes(Full()) * sizeof(float)) == 0;
   }
-  const bool finite = step_range<Optimizer>(Full(), rule, sum, parameters, stream, 0, whole) &&
-                      step_range<Optimizer>(Single(), rule, sum, parameters, false, whole, count);
-  if (stream) hwy::FlushStream();
-  return finite;
+  const size_t streamed = stream ? count - count % kBurstElements : 0;
+  const size_t whole = count - count % hn::Lanes(Full());
+  return (!stream || step_streaming<Optimizer>(rule, sum, parameters, streamed)) &&
+         step_range<Optimizer>(Full(), rule, sum, parameters, 0, streamed, whole) &&
+         step_range<Optimizer>(Single(), rule, sum, parameters, 0, whole, count);
 }
 
 }  // namespace
