@@ -10,7 +10,10 @@
 
 namespace shardstep::relay {
 
+/// Short pieces keep both of a network's hops busy. In shared memory each costs more in waking
+/// threads than in copying, so there they are long.
 constexpr size_t kPieceBytes = size_t{1} << 20U;
+constexpr size_t kSharedPieceBytes = size_t{8} << 20U;
 /// An end sends no further piece while those that it has no credit for cost this much.
 constexpr uint64_t kWindow = uint64_t{16} << 20U;
 

@@ -80,7 +80,8 @@ void Exchange::pass_on(Party& sender, const msg::Relay& relay, Bytes piece) {
   if (other == sender.others.end()) return;  // The sender has been told that the pair is over.
   const auto held = sender.held.at(relay.pair);
   const uint64_t cost = relay::cost(piece.size());
-  expect(!piece.empty() && piece.size() <= relay::kPieceBytes && *held + cost <= 2 * relay::kWindow,
+  expect(!piece.empty() && piece.size() <= relay::kSharedPieceBytes &&
+             *held + cost <= 2 * relay::kWindow,
          "a peer sends to a remote module or its caller without credit");
   if (piece.size() >= kSmallestLoan && server_.shares_memory_with(other->second)) {
     std::optional<BytePool>& pool = parties_.at(other->second).pool;

@@ -191,7 +191,8 @@ bool step_streaming(const UpdateRule& rule, const GradientSum& sum, const Parame
                     size_t count) {
   HWY_ALIGN_MAX std::array<std::array<float, kBurstElements>, kStateArrays> burst;
   Parameters staged = parameters;
-  for (size_t array = 0; array < kStateArrays; ++array) staged.new_state[array] = burst[array].data();
+  for (size_t array = 0; array < kStateArrays; ++array)
+    staged.new_state[array] = burst[array].data();
   for (size_t first = 0; first < count; first += kBurstElements) {
     if (!step_range<Optimizer>(Full(), rule, sum, staged, first, first, first + kBurstElements))
       return false;

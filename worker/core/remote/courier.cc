@@ -23,6 +23,7 @@ Courier::Courier(Settings settings, std::string name, Role role, std::function<v
       next_report_(began_ + std::min<Duration>(std::chrono::seconds(3), settings_.timeout() / 2)) {
   validate_name("job", settings_.run);
   validate_name("remote module", name_);
+  keep_freed_memory(4 * relay::kWindow);
   thread_ = std::thread([this] {
     pthread_setname_np(pthread_self(), "shardstep-call");
     try {
@@ -50,9 +51,10 @@ void Courier::send(uint64_t pair, Letter letter) {
   std::unique_lock lock(mutex_);
   const auto found = pairs_.find(pair);
   if (found == pairs_.end()) return;
-  const BytePool pool = servers_[found->second.link].shared_pool.value_or(private_pool_);
+  const std::optional<BytePool> shared = servers_[found->second.link].shared_pool;
   lock.unlock();
-  write_letter(std::move(letter), pool, [&](Bytes piece) {
+  const size_t piece_bytes = shared ? relay::kSharedPieceBytes : relay::kPieceBytes;
+  write_letter(std::move(letter), shared.value_or(private_pool_), piece_bytes, [&](Bytes piece) {
     {
       const std::lock_guard again(mutex_);
       const auto still = pairs_.find(pair);

@@ -64,7 +64,8 @@ bool Value::requires_grad() const {
   return std::any_of(nodes.begin(), nodes.end(), [](auto& node) { return node.requires_grad; });
 }
 
-void write_letter(Letter letter, const BytePool& pool, const std::function<void(Bytes)>& send) {
+void write_letter(Letter letter, const BytePool& pool, size_t piece_bytes,
+                  const std::function<void(Bytes)>& send) {
   letter.head.value = std::move(letter.value.nodes);
   flatbuffers::FlatBufferBuilder builder;
   builder.Finish(letters::Head::Pack(builder, &letter.head));
@@ -80,7 +81,7 @@ void write_letter(Letter letter, const BytePool& pool, const std::function<void(
   for (const TensorView& part : parts) {
     const size_t width = dtype_size(part.dtype);
     for (uint64_t first = 0; first < part.elements;) {
-      if (piece.empty()) piece = relay::take_block(pool, std::min(left, relay::kPieceBytes));
+      if (piece.empty()) piece = relay::take_block(pool, std::min(left, piece_bytes));
       const size_t count =
           std::min<uint64_t>(part.elements - first, (piece.size() - filled) / width);
       const size_t taken = round_up(count * width, kLetterUnit);

@@ -42,7 +42,8 @@ struct Letter {
 };
 
 /// Copies a letter into pieces from `pool`, and hands on each as soon as it is full.
-void write_letter(Letter letter, const BytePool& pool, const std::function<void(Bytes)>& send);
+void write_letter(Letter letter, const BytePool& pool, size_t piece_bytes,
+                  const std::function<void(Bytes)>& send);
 
 /// Puts together the letters of one sender.
 class LetterReader {
