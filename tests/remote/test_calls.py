@@ -161,6 +161,13 @@ def test_parameters_get_gradients_just_when_local_ones_would(place):
         copy.deepcopy(remote)
 
 
+def test_a_compiled_model_may_hold_one(call):
+    model = nn.Sequential(nn.Tanh(), call(torch.sin), nn.Tanh())
+    x = torch.linspace(-1, 1, 5, requires_grad=True)
+    torch.compile(model, backend="aot_eager")(x).sum().backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(x.tanh().sin().tanh().sum(), x)[0])
+
+
 def test_many_calls_are_in_flight_and_their_arguments_are_copied(call, tmp_path):
     remote, value = call(held_back), torch.zeros(1000)
     futures = [remote.forward_async(str(tmp_path / "go"), value.add_(1)) for _ in range(3000)]

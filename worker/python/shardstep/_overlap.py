@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from . import _core
 from ._errors import UsageError
@@ -54,10 +55,8 @@ class AwaitedParameter(nn.Parameter):
     """A parameter whose new values may not have come."""
 
     @classmethod
-    @torch._disable_dynamo  # As torch.compiler.disable, which would take seconds to import.
-    def __torch_function__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    @_disable_dynamo  # As torch.compiler.disable, which would take seconds to import.
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in _BLIND:
             _await_all((args, list(kwargs.values())))

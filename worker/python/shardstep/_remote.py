@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from . import _core
 from ._errors import Error, UsageError, exit_with_error_codes
@@ -33,7 +34,7 @@ class _Call:
         self.caller = module._caller
         self.number = number
         self._name = module.name
-        self._parameters_node = module._parameters_stand_in.grad_fn
+        self._parameters_node: Any = module._parameters_stand_in.grad_fn
         self._devices = [tensor.device for tensor in inputs]
         self._backward = 0
 
@@ -45,7 +46,7 @@ class _Call:
         if torch.is_grad_enabled():
             raise UsageError(_core.no_second_derivative(self._name))
         keep_graph = torch._C._autograd._get_current_graph_task_keep_graph()
-        accumulate = torch._C._will_engine_execute_node(self._parameters_node)  # type: ignore[attr-defined]
+        accumulate = torch._C._will_engine_execute_node(self._parameters_node)
         nodes, _ = flatten(list(gradients))
         self._backward = self.caller.backward(self.number, nodes, keep_graph, accumulate)
         return (None,)
@@ -73,7 +74,7 @@ class RemoteFuture:
         with torch.enable_grad():
             return bridge([self._token], outputs, self._call.send_gradients)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def wait(self) -> Any:
         """Returns what the module returned, or raises a ``shardstep.Error``."""
         if self._outcome is None:
@@ -134,7 +135,7 @@ class RemoteModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward_async(*args, **kwargs).wait()
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def forward_async(self, *args: Any, **kwargs: Any) -> RemoteFuture:
         """Copies the arguments and returns at once. The host takes a caller's calls in order."""
         nodes, tensors = flatten((args, kwargs))

@@ -85,7 +85,8 @@ def build(
     attach: Callable[[list[Tensor]], Sequence[Tensor]] | None = None,
 ) -> Any:
     """The value that has arrived. `attach` puts the tensors that require a gradient in a graph."""
-    tensors, places = [], []
+    tensors: list[Tensor] = []
+    places = []
     for kind, content in nodes:
         if kind != _TENSOR:
             continue
