@@ -148,7 +148,7 @@ void record_bounded(Recorder& recorder) {
 /// An import does not place values as the job does, so they move between the shards.
 void record_imported(Recorder& recorder) {
   Toy toy = toy_for(0, 1);
-  toy.sizes = {3, 2 * kChunkElements};
+  toy.sizes = {2 * kChunkElements, 3};
   recorder.happen([tensors = ToyWorker::manifest_of(toy)](Rig& rig) {
     PartHeader header{.name = {.serial = 1}, .spec = {.name = "job", .tensors = tensors}};
     header.imported = true;
@@ -174,13 +174,29 @@ void record_imported(Recorder& recorder) {
   });
 }
 
+/// A server reads no letter, so these need no real host or caller.
+void record_remote(Recorder& recorder) {
+  const End host{0, 900};
+  const End caller{0, 901};
+  constexpr uint64_t kPair = 2;
+  const Bytes piece = Bytes::copy_of(std::string(32, 'p').data(), 32);
+  recorder.send(
+      {caller,
+       Message({}, msg::Seek{.job = "job", .name = "t0", .timeout_ms = 2000, .process = "p"})});
+  recorder.send({host, Message({}, msg::Offer{.job = "job", .name = "t0", .timeout_ms = 2000})});
+  for (const End from : {caller, host, caller})
+    recorder.send({from, Message({}, msg::Relay{.pair = kPair}, piece)});
+  recorder.send({caller, Message({}, msg::Unpaired{.pair = kPair})});
+  for (const End end : {caller, host}) recorder.happen([end](Rig& rig) { rig.hang_up(end); });
+}
+
 }  // namespace
 
 const std::vector<Conversation>& conversations() {
   static const auto all = [] {
     std::vector<Conversation> made;
     for (const auto record : {record_fixed, record_fixed_rows, record_elastic, record_async,
-                              record_bounded, record_imported}) {
+                              record_bounded, record_imported, record_remote}) {
       Recorder recorder;
       record(recorder);
       made.push_back(recorder.take());

@@ -31,6 +31,8 @@ struct Field {
 
   bool is_scalar() const { return fb::IsScalar(type.base_type); }
   const std::vector<fb::FieldDef*>& schema() const { return type.struct_def->fields.vec; }
+  /// A vector of structs, whose bytes are in `text`.
+  bool is_packed() const { return fb::IsVector(type) && fb::IsStruct(type.VectorType()); }
 
   fb::Type type;
   bool present = false;
@@ -42,7 +44,7 @@ struct Field {
 
 Field read_field(const fb::Type& type, const uint8_t* address) {
   Field field(type);
-  field.present = address != nullptr;
+  field.present = address != nullptr && !fb::IsStruct(type);  // Only a loan is one.
   if (!field.present) return field;
   if (field.is_scalar()) {
     std::memcpy(&field.bits, address, fb::SizeOf(type.base_type));
@@ -51,6 +53,9 @@ Field read_field(const fb::Type& type, const uint8_t* address) {
   address += fb::ReadScalar<fb::uoffset_t>(address);
   if (fb::IsString(type)) {
     field.text = reinterpret_cast<const fb::String*>(address)->str();
+  } else if (field.is_packed()) {
+    field.text.assign(reinterpret_cast<const char*>(address) + sizeof(fb::uoffset_t),
+                      fb::ReadScalar<fb::uoffset_t>(address) * type.struct_def->bytesize);
   } else if (fb::IsVector(type)) {
     const size_t stride = fb::InlineSize(type.VectorType());
     for (size_t i = 0; i < fb::ReadScalar<fb::uoffset_t>(address); ++i) {
@@ -81,6 +86,11 @@ void as_sized(const Field& scalar, Use use) {
 
 fb::Offset<void> write_field(fb::FlatBufferBuilder& out, const Field& field) {
   if (fb::IsString(field.type)) return out.CreateString(field.text).o;
+  if (field.is_packed()) {
+    out.StartVector(field.text.size() / sizeof(uint64_t), sizeof(uint64_t));
+    out.PushBytes(reinterpret_cast<const uint8_t*>(field.text.data()), field.text.size());
+    return out.EndVector(field.text.size() / field.type.struct_def->bytesize);
+  }
   const bool is_vector = fb::IsVector(field.type);
   std::vector<fb::Offset<void>> offsets;
   for (const Field& part : field.parts) {
@@ -156,6 +166,10 @@ void change_field(Field& field, std::span<const uint8_t> path, const Change& cha
   make_present(field);
   if (field.is_scalar()) return change_scalar(field, change);
   if (fb::IsString(field.type)) return change_text(field.text, change);
+  if (field.is_packed()) {
+    return field.text.resize(change.value[0] % 4 * field.type.struct_def->bytesize,
+                             static_cast<char>(change.value[1]));
+  }
   const uint8_t choice = path.empty() ? change.value[1] : path.front();
   path = path.subspan(path.empty() ? 0 : 1);
   std::vector<Field>& parts = field.parts;

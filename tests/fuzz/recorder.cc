@@ -40,10 +40,7 @@ class Recorder::Line final : public Connection {
     for (ClientEvent& event : effects.events) events_.push_back(std::move(event));
     for (const auto& [link, message] : effects.sends) {
       if (ends.empty()) break;
-      const Packet packet(ends[link], message);
-      recorder_.conversation_.events.emplace_back(packet);
-      recorder_.rig_.courier(packet);
-      recorder_.rig_.settle();
+      recorder_.send(Packet(ends[link], message));
     }
     return !effects.sends.empty() || !effects.events.empty();
   }
@@ -91,6 +88,12 @@ void Recorder::run(int workers, const std::function<void(int)>& script) {
       turn_changed_.notify_all();
     }));
   }
+}
+
+void Recorder::send(const Packet& packet) {
+  conversation_.events.emplace_back(packet);
+  rig_.courier(packet);
+  rig_.settle();
 }
 
 void Recorder::happen(const std::function<void(Rig&)>& event) {

@@ -28,6 +28,7 @@ class Recorder final : public Network {
   void happen(const std::function<void(Rig&)>& event);
   /// From a script: breaks that worker's connections.
   void cut();
+  void send(const Packet& packet);
   Conversation take() { return std::move(conversation_); }
 
  private:

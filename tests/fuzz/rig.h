@@ -16,7 +16,10 @@ namespace shardstep::fuzz {
 struct End {
   uint32_t server = 0;
   Peer peer = 0;
-  auto operator<=>(const End&) const = default;
+  bool operator==(const End&) const = default;
+  bool operator<(const End& other) const {
+    return std::pair(server, peer) < std::pair(other.server, other.peer);
+  }
 };
 
 /// An encoded message, and the connection that it is on.

@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -159,6 +160,61 @@ def test_parameters_get_gradients_just_when_local_ones_would(place):
         loss.backward()
     with pytest.raises(shardstep.UsageError, match="cannot be pickled or copied"):
         copy.deepcopy(remote)
+
+
+def test_a_gradient_without_memory_travels_either_way(call):
+    remote, x = call(torch.sgn), torch.ones(3, requires_grad=True)
+    remote(x).sgn().sum().backward()
+    assert torch.equal(x.grad, torch.zeros(3))
+
+
+class Moody(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.total, self.mood = 0, "training"
+
+    def train(self, mode=True):
+        self.mood = "training" if mode else "evaluating"
+        return super().train(mode)
+
+    def add_up(self, x):
+        self.total = self.total + x
+        return self.total + self(x), self.mood
+
+
+def serve_method():
+    shardstep.serve("f", Moody().add_up)
+
+
+def test_a_method_is_served_with_its_module_and_may_not_keep_a_graph(place):
+    place.start(serve_method)
+    remote, x = place.module("f"), torch.ones(1, requires_grad=True)
+    first, mood = remote.eval().requires_grad_(False)(x)
+    assert mood == "evaluating"
+    first.backward(retain_graph=True)
+    assert remote.gradients() == {"weight": None, "bias": None}
+    with pytest.raises(shardstep.RemoteError, match="the argument of an earlier call"):
+        remote(x)[0].backward()
+
+
+def test_a_busy_host_leaves_the_waiting_calls_with_their_caller(place, call, tmp_path):
+    remote, value = call(held_back), torch.ones(1 << 20)
+    remote(str(tmp_path), value)
+    before = place.served.memory("RssAnon")
+    futures = [remote.forward_async(str(tmp_path / "go"), value) for _ in range(100)]
+    wait_until(lambda: place.served.memory("RssAnon") > before + (24 << 20), "some calls")
+    (tmp_path / "go").touch()
+    assert all(torch.equal(future.wait(), value) for future in futures)
+    assert place.served.memory("RssAnon") < before + (200 << 20)  # Its pool keeps its peak.
+
+
+def test_a_script_may_end_while_a_daemon_thread_serves(host, place):
+    script = (
+        "import shardstep, threading;"
+        "threading.Thread(target=lambda: shardstep.serve('f', abs, callers=2), daemon=True).start();"
+        "print(shardstep.RemoteModule('f')(-3))"
+    )
+    assert host.start(sys.executable, "-c", script, **place.variables()).succeeds() == "3\n"
 
 
 def test_a_compiled_model_may_hold_one(call):

@@ -191,10 +191,11 @@ def test_calls_that_would_leave_out_the_remote_part_are_refused_and_the_job_goes
         assert optimizer.job.step == 2
 
 
-def test_a_trained_module_that_is_not_in_the_model_is_refused_at_the_step(place, model):
+def test_a_trained_module_that_is_not_in_the_model_is_refused_at_the_step(place, model, capfd):
     local = nn.ModuleList([model[0], model[-1]])
     with place.optimizer(local, stock(local.parameters())) as optimizer:
         loss_of(model, 0).backward()
+        assert "so nothing steps it" in capfd.readouterr().err
         with pytest.raises(shardstep.UsageError, match="nothing would step it"):
             optimizer.step()
 

@@ -176,10 +176,11 @@ def test_a_model_that_is_all_remote_starts_from_an_import_and_trains_in_a_second
     job = ("--job", place.settings["job"])
     tool("import", tmp_path, *job, "--from", tmp_path / "start", "--shards", 2)
     place.settings["servers"] = host.cluster(2)
-    place.start(host_parts, "middle", kind="SGD")
+    place.start(host_parts, "middle", kind="SGD", scheduled=True)
     remote, x = place.module("middle"), torch.randn(4, 8)
-    for job in (place.settings["job"], "second"):
+    for job, rate in ((place.settings["job"], 0.01), (f"{place.settings['job']}-2", 0.005)):
         plain = stock(whole.parameters(), "SGD")
+        plain.param_groups[0]["lr"] = rate
         with place.optimizer(remote, job=job) as optimizer:
             for model, each in [(whole, plain), (remote, optimizer)] * 3:
                 each.zero_grad()
@@ -187,3 +188,10 @@ def test_a_model_that_is_all_remote_starts_from_an_import_and_trains_in_a_second
                 each.step()
             assert optimizer.state_dict()["state"] == {}
         assert_close(remote(x), whole(x))
+
+
+def test_a_module_that_is_in_the_model_twice_has_both_names(saving, tmp_path):
+    saving.start(host_parts, "middle")
+    saving.optimizer(nn.Sequential(saving.module("middle"), saving.module("middle"))).close()
+    whole = nn.Sequential(*[local_part("middle")] * 2)
+    assert_close(exported(saving, tmp_path), dict(whole.state_dict()))

@@ -432,7 +432,7 @@ void Replica::close() {
   if (closed_) return;
   const auto lock = enter();
   stepping_->close();
-  worker_.remotes.dismiss();
+  worker_.remotes.dismiss(step());
   closed_ = true;
   worker_.neighbours.leave();
   worker_.pusher.forget();

@@ -26,6 +26,8 @@ void add_tensor(nb::handle description, Value& value) {
                            .data = PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr()),
                            .dtype = node.dtype,
                            .elements = element_count(node.shape)});
+  if (value.tensors.back().data == nullptr && value.tensors.back().elements > 0)
+    throw cannot_travel("a tensor without memory");
 }
 
 Value from_python(nb::handle nodes) {
@@ -105,7 +107,11 @@ class PythonServed final : public Served {
   void forget_caller(uint64_t caller) override { tell("forget_caller", caller); }
   void share_buffers() override { tell("share_buffers"); }
   void zero_gradients(bool set_to_none) override { tell("zero_gradients", set_to_none); }
-  void check_interrupt() override { check_signals(); }
+  void check_interrupt() override {
+    const nb::gil_scoped_acquire gil;
+    check_signals();
+    served_.attr("check_interrupt")();
+  }
 
   std::pair<Value, Graph> forward(Value arguments, bool training, bool with_graph) override {
     const nb::gil_scoped_acquire gil;
@@ -159,6 +165,7 @@ void define_remote(nb::module_& module) {
   module.attr("deepest_value") = kDeepestValue;
   module.def("cannot_travel",
              [](const std::string& what) { return std::string(cannot_travel(what).what()); });
+  module.def("graph_spans_calls", [] { return std::string(graph_spans_calls().what()); });
   module.def("no_second_derivative", [](const std::string& name) {
     return std::string(no_second_derivative(name).what());
   });

@@ -3,6 +3,7 @@
 #include <ATen/core/jit_type.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "worker/core/remote/served.h"
@@ -21,8 +22,10 @@ void add_tensor(const at::Tensor& tensor, Value& flat) {
                         .dtype = *dtype,
                         .shape = tensor.sizes().vec(),
                         .requires_grad = tensor.requires_grad() && at::GradMode::is_enabled()});
-  flat.tensors.push_back(
-      plain_view(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()));
+  const at::Tensor plain = tensor._is_zerotensor()  // It has no memory.
+                               ? at::zeros(tensor.sizes(), tensor.scalar_type())
+                               : tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
+  flat.tensors.push_back(plain_view(plain));
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): it ends at kDeepestValue.

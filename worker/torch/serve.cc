@@ -79,10 +79,12 @@ class TorchServed final : public Served {
       const at::AutoGradMode mode(with_graph);
       const c10::IValue both = build_value(arguments, device_, [&](const Tensors& inputs) {
         graph->input_gradients->resize(inputs.size());
-        return bridge({anchor_}, inputs, [place = graph->input_gradients](const Tensors& arrived) {
-          *place = arrived;
-          return Tensors(1);
-        });
+        return bridge({anchor_}, inputs,
+                      [this, place = graph->input_gradients](const Tensors& arrived) {
+                        if (place != wanted_) throw graph_spans_calls();
+                        *place = arrived;
+                        return Tensors(1);
+                      });
       });
       const auto& parts = both.toTupleRef().elements();
       if (!parts.at(1).toGenericDict().empty())
@@ -97,6 +99,7 @@ class TorchServed final : public Served {
   Value backward(const Graph& graph, Value gradients, bool keep_graph, bool accumulate) override {
     return reporting([&] {
       const Kept& kept = *static_cast<Kept*>(graph.get());
+      wanted_ = kept.input_gradients;
       const Tensors arrived = build_gradients(gradients);
       Tensors outputs;
       Tensors used;
@@ -152,6 +155,8 @@ class TorchServed final : public Served {
   OptimizerKind optimizer_ = OptimizerKind::SGD;
   std::optional<TorchModel> model_;
   std::map<uint64_t, Share> aside_;
+  /// The input gradients of the backward pass that is under way.
+  std::shared_ptr<Tensors> wanted_;
 };
 
 }  // namespace

@@ -175,6 +175,11 @@ uint64_t Caller::request(Letter letter) {
   if (head.purpose == Purpose::Forward && head.with_graph) graphs_.insert(call);
   if (head.purpose == Purpose::Backward && !head.with_graph) graphs_.erase(head.graph);
   has_gradients_ = has_gradients_ || head.accumulate;
+  if (head.accumulate && description_ && !in_job_ && !std::exchange(has_warned_, true)) {
+    say(courier_->label() +
+        " has an optimizer and is getting gradients, but it is in the model of no "
+        "DistributedOptimizer, so nothing steps it.");
+  }
   const uint64_t pair = pair_.value_or(0);
   lock.unlock();
   courier_->send(pair, std::move(letter));

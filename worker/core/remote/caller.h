@@ -97,6 +97,7 @@ class Caller {
   uint64_t rounds_ = 0;
   bool has_gradients_ = false;
   bool has_stepped_gradients_ = false;
+  bool has_warned_ = false;
 
   /// Last, since its thread uses the rest.
   std::unique_ptr<Courier> courier_;

@@ -51,6 +51,10 @@ void Courier::send(uint64_t pair, Letter letter) {
   std::unique_lock lock(mutex_);
   const auto found = pairs_.find(pair);
   if (found == pairs_.end()) return;
+  if (Pair& answered = found->second; !answered.unanswered.empty()) {
+    answered.backlog -= answered.unanswered.front();
+    answered.unanswered.pop_front();
+  }
   const std::optional<BytePool> shared = servers_[found->second.link].shared_pool;
   lock.unlock();
   const size_t piece_bytes = shared ? relay::kSharedPieceBytes : relay::kPieceBytes;
@@ -84,12 +88,15 @@ void Courier::leave(uint64_t pair) {
 }
 
 void Courier::drain(uint64_t id, Pair& pair) {
+  // A host that is behind gives no credit, so calls wait in their caller's memory and not in its
+  // own.
+  const bool gives_credit = pair.backlog < 2 * relay::kWindow;
   for (; !pair.unsent.empty() && pair.in_flight < relay::kWindow; pair.unsent.pop_front()) {
     pair.in_flight += relay::cost(pair.unsent.front().size());
-    const msg::Relay relay{.pair = id, .taken = std::exchange(pair.taken, 0)};
+    const msg::Relay relay{.pair = id, .taken = gives_credit ? std::exchange(pair.taken, 0) : 0};
     sends_.emplace_back(pair.link, Message({}, relay, std::move(pair.unsent.front())));
   }
-  if (pair.taken < relay::kWindow / 4) return;
+  if (!gives_credit || pair.taken < relay::kWindow / 4) return;
   const msg::Relay credit{.pair = id, .taken = std::exchange(pair.taken, 0)};
   sends_.emplace_back(pair.link, Message({}, credit, Bytes::copy_of("", relay::kFillerBytes)));
 }
@@ -202,8 +209,12 @@ void Courier::on_relay(const msg::Relay& relay, const Bytes& piece) {
   try {
     if (piece.size() > relay::kFillerBytes) {
       pair.taken += relay::cost(piece.size());
-      if (auto letter = pair.reader.read(piece))
+      pair.arriving += relay::cost(piece.size());
+      if (auto letter = pair.reader.read(piece)) {
         mail_.emplace_back(Delivery{relay.pair, std::move(*letter)});
+        if (role_ == Role::kHost) pair.backlog += pair.unanswered.emplace_back(pair.arriving);
+        pair.arriving = 0;
+      }
     }
     drain(relay.pair, pair);
   } catch (const std::exception& error) {  // One caller's fault is not to stop the others.

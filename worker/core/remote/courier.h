@@ -72,6 +72,11 @@ class Courier final : private LinkUser {
     /// The costs of pieces that the other end has yet to give credit for, and this one has.
     uint64_t in_flight = 0;
     uint64_t taken = 0;
+    /// For a host: the costs of the letter that is arriving, of each that it has yet to answer, and
+    /// of all those together.
+    uint64_t arriving = 0;
+    std::deque<uint64_t> unanswered;
+    uint64_t backlog = 0;
   };
 
   void run();

@@ -41,7 +41,10 @@ RemoteParts::RemoteParts(Model& model, const Settings& settings, bool with_buffe
                       "and this one is {}.",
                       quote(part.caller->name()), mode_name(settings.mode)));
     }
-    if (std::find(callers_.begin(), callers_.end(), part.caller) != callers_.end()) continue;
+    if (std::find(callers_.begin(), callers_.end(), part.caller) != callers_.end()) {
+      repeats_.push_back(std::move(part));
+      continue;
+    }
     const JobSpec* description = callers_.emplace_back(part.caller)->description();
     if (description == nullptr) continue;
     const auto count = static_cast<uint32_t>(  // Its buffers come last.
@@ -59,10 +62,17 @@ RemoteParts::RemoteParts(Model& model, const Settings& settings, bool with_buffe
 std::vector<TensorSpec> RemoteParts::add_tensors(std::vector<TensorSpec> local) const {
   for (const auto& [part, first, count] : trained_) {
     for (uint32_t i = 0; i < count; ++i) {
-      TensorSpec& tensor = local.emplace_back(part.caller->description()->tensors[i]);
+      const TensorSpec& own = part.caller->description()->tensors[i];
+      TensorSpec& tensor = local.emplace_back(own);
       tensor.host = part.caller->name();
       tensor.name.insert(0, part.prefix);
       for (std::string& alias : tensor.aliases) alias.insert(0, part.prefix);
+      for (const RemotePart& repeat : repeats_) {
+        if (repeat.caller != part.caller) continue;
+        tensor.aliases.push_back(repeat.prefix + own.name);
+        for (const std::string& alias : own.aliases)
+          tensor.aliases.push_back(repeat.prefix + alias);
+      }
     }
   }
   return local;
@@ -141,11 +151,13 @@ void RemoteParts::zero_gradients(bool set_to_none) {
   for (const auto& caller : callers_) caller->zero_gradients(set_to_none);
 }
 
-void RemoteParts::dismiss() {
+void RemoteParts::dismiss(int64_t steps) {
   for (const Trained& each : trained_) {
     Caller& caller = *each.part.caller;
     try {
-      caller.wait(caller.request(Letter(Purpose::Dismiss)));
+      Letter letter(Purpose::Dismiss);
+      letter.head.steps = static_cast<uint64_t>(steps);
+      caller.wait(caller.request(std::move(letter)));
     } catch (const Error&) {
       // The weights are saved. Whoever calls the module again hears what became of its host.
     }

@@ -32,7 +32,7 @@ class RemoteParts {
   void on_round(const msg::Done& done);
   void zero_gradients(bool set_to_none);
   /// The job has closed. Returns once the hosts have its last weights.
-  void dismiss();
+  void dismiss(int64_t steps);
   void leave();
 
  private:
@@ -45,6 +45,8 @@ class RemoteParts {
 
   std::vector<std::shared_ptr<Caller>> callers_;
   std::vector<Trained> trained_;
+  /// The further places of modules that the model has more than once.
+  std::vector<RemotePart> repeats_;
   /// So many of those are marked as being in a job.
   size_t claimed_ = 0;
   uint32_t rank_;

@@ -153,6 +153,7 @@ class ModuleHost {
         throw MismatchError("its host lacks one of the job's servers. Give both the same list.");
       }
       for (auto& [pair, other] : guests_) other.slot.reset();
+      if (std::exchange(job_, request.job->name) != request.job->name) scheduled_steps_ = 0;
       part_ = std::make_unique<HostedPart>(request, *training_, settings_, courier_);
     }
     guest.slot = request.slot;
@@ -166,6 +167,8 @@ class ModuleHost {
                             pair);
       present_ = pair;
     }
+    for (; guest.slot && scheduled_steps_ < head.steps; ++scheduled_steps_)
+      served_.advance_schedule();
     if (head.zeroing != letters::Zeroing::No)
       served_.zero_gradients(head.zeroing == letters::Zeroing::ToNone);
   }
@@ -237,7 +240,6 @@ class ModuleHost {
   msg::Commit push(const Guest& guest, const Head& head) {
     if (!guest.slot) throw PeerLostError("its job is over.");
     Caller::check_none_forgotten();
-    for (; scheduled_steps_ < head.steps; ++scheduled_steps_) served_.advance_schedule();
     return part_->push(head.operation, *guest.slot, head.rounds);
   }
 
@@ -256,6 +258,8 @@ class ModuleHost {
   std::optional<Time> last_letter_;
   Duration next_report_ = std::chrono::seconds(10);
   std::optional<std::string> trouble_;
+  /// The latest job, and how many of its steps the schedule has followed.
+  std::string job_;
   uint64_t scheduled_steps_ = 0;
 
   std::mutex mutex_;
@@ -288,6 +292,13 @@ UsageError cannot_travel(const std::string& what) {
       "{} cannot travel to or from a remote module. Dense tensors, None, numbers, text and bytes "
       "can, in tuples, lists and dicts.",
       what));
+}
+
+UsageError graph_spans_calls() {
+  return UsageError(
+      "its result depends on the argument of an earlier call, which no gradient can reach from "
+      "here. "
+      "Return such state and pass it in again, or detach it.");
 }
 
 UsageError no_second_derivative(const std::string& module) {

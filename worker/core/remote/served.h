@@ -58,6 +58,7 @@ void serve(const std::string& name, Served& served, const Options& options, int6
 
 // What both front ends refuse, in the same words.
 UsageError cannot_travel(const std::string& what);
+UsageError graph_spans_calls();
 UsageError no_second_derivative(const std::string& module);
 UsageError optimizer_has_state(const std::string& module);
 

@@ -121,7 +121,7 @@ class Model:
                 raise UsageError(_core.table_in_use(table.name))
         self.remote_parts = [
             (f"{name}.".replace("_orig_mod.", "").removeprefix("."), module._caller)
-            for name, module in model.named_modules()
+            for name, module in model.named_modules(remove_duplicate=False)
             if isinstance(module, RemoteModule)
         ]
         reach_parts(model)

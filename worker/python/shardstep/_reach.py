@@ -8,25 +8,20 @@ from torch import nn
 from ._remote import RemoteModule
 from ._tables import Table
 
-_REACHED: dict[str, tuple[type[nn.Module], ...]] = {
-    "zero_grad": (Table, RemoteModule),
-    "requires_grad_": (Table,),
-}
+
+def _parts(module: nn.Module) -> list[nn.Module]:
+    return [part for part in module.modules() if isinstance(part, Table | RemoteModule)]
 
 
 def _pass_down(module: nn.Module, method: str, *arguments: Any, **keywords: Any) -> Any:
-    for part in module.modules():
-        if isinstance(part, _REACHED[method]):
-            getattr(part, method)(*arguments, **keywords)
+    for part in _parts(module):
+        getattr(part, method)(*arguments, **keywords)
     return getattr(type(module), method)(module, *arguments, **keywords)
 
 
 def reach_parts(model: nn.Module) -> None:
-    """Makes those calls of each module reach its tables and remote modules."""
-    for method, kinds in _REACHED.items():
-        if not any(isinstance(part, kinds) for part in model.modules()):
-            continue
-        for module in model.modules():
-            has_one = any(isinstance(part, kinds) for part in module.modules())
-            if has_one and not isinstance(module, kinds):
+    """Makes two calls of each module reach its tables and remote modules."""
+    for module in model.modules() if _parts(model) else ():
+        if (parts := _parts(module)) and parts[0] is not module:
+            for method in ("zero_grad", "requires_grad_"):
                 vars(module)[method] = functools.partial(_pass_down, module, method)

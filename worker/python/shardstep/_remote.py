@@ -35,6 +35,7 @@ class _Call:
         self.number = number
         self._name = module.name
         self._parameters_node: Any = module._parameters_stand_in.grad_fn
+        self._is_frozen = not module.requires_grad
         self._devices = [tensor.device for tensor in inputs]
         self._backward = 0
 
@@ -46,7 +47,8 @@ class _Call:
         if torch.is_grad_enabled():
             raise UsageError(_core.no_second_derivative(self._name))
         keep_graph = torch._C._autograd._get_current_graph_task_keep_graph()
-        accumulate = torch._C._will_engine_execute_node(self._parameters_node)
+        is_for_all_leaves = torch._C._will_engine_execute_node(self._parameters_node)
+        accumulate = is_for_all_leaves and not self._is_frozen
         nodes, _ = flatten(list(gradients))
         self._backward = self.caller.backward(self.number, nodes, keep_graph, accumulate)
         return (None,)
@@ -123,6 +125,7 @@ class RemoteModule(nn.Module):
             shared_memory=shared_memory,
         )
         self.name = name
+        self.requires_grad = True
         self._caller = _core.find_caller(name, options)
         _close_at_exit(os.getpid())
         # Autograd reaches its node in a pass for all leaves, and not in one for chosen inputs.
@@ -139,8 +142,8 @@ class RemoteModule(nn.Module):
     def forward_async(self, *args: Any, **kwargs: Any) -> RemoteFuture:
         """Copies the arguments and returns at once. The host takes a caller's calls in order."""
         nodes, tensors = flatten((args, kwargs))
-        with_graph = torch.is_grad_enabled()
         inputs = [tensor for tensor in tensors if tensor.requires_grad]
+        with_graph = torch.is_grad_enabled() and (self.requires_grad or bool(inputs))
         call = _Call(self, self._caller.forward(nodes, self.training, with_graph), inputs)
         token = None
         if with_graph:
@@ -152,6 +155,10 @@ class RemoteModule(nn.Module):
         """A copy of each remote parameter's ``.grad`` from this process's backward passes."""
         gradients: dict[str, Tensor | None] = build(self._caller.wait(self._caller.gradients()))
         return gradients
+
+    def requires_grad_(self, requires_grad: bool = True) -> "RemoteModule":
+        self.requires_grad = requires_grad
+        return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._caller.zero_gradients(set_to_none)

@@ -1,6 +1,8 @@
 """The host's side of a remote module."""
 
+import atexit
 import os
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +17,18 @@ from ._options import make_options
 from ._values import Gradients, Node, bridge, build, flatten, make_anchor
 
 _Buffers = list[dict[str, Tensor | None]]
+
+
+_exiting = threading.Event()
+_serving: set[threading.Thread] = set()
+
+
+@atexit.register
+def _stop_daemon_hosts() -> None:
+    """One that came back from the core after the interpreter had gone would abort the process."""
+    _exiting.set()
+    for thread in _serving - {threading.current_thread()}:
+        thread.join(5)
 
 
 class _Graph(NamedTuple):
@@ -37,7 +51,8 @@ class Served:
         scheduler: optim.lr_scheduler.LRScheduler | None,
     ) -> None:
         self._function = function
-        self._module = function if isinstance(function, nn.Module) else nn.Module()
+        owner = getattr(function, "__self__", function)  # For a method of a module.
+        self._module = owner if isinstance(owner, nn.Module) else nn.Module()
         self._scheduler = scheduler
         self.model = None
         if optimizer is not None:
@@ -50,6 +65,8 @@ class Served:
         tensors = [*self._parameters, *self._module.buffers()]
         self._device = tensors[0].device if tensors else None
         self._anchor = make_anchor()
+        self._wanted: list[Tensor | None] = []
+        """The input gradients of the backward pass that is under way."""
         self._aside: dict[int, tuple[list[Tensor | None], _Buffers]] = {}
 
     @staticmethod
@@ -58,6 +75,11 @@ class Served:
         frames = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
         text = f"{summary}\nIn its host:\n{frames}" if frames else summary
         return text.encode(errors="backslashreplace").decode()
+
+    @staticmethod
+    def check_interrupt() -> None:
+        if _exiting.is_set():
+            raise SystemExit
 
     def advance_schedule(self) -> None:
         if self._scheduler is not None:
@@ -93,11 +115,14 @@ class Served:
     ) -> tuple[list[Node], _Graph]:
         if training != self._training:
             self._training = training
-            for module, own_mode in self._own_modes:
-                module.training = training and own_mode
+            for module, own_mode in self._own_modes:  # Parents come first.
+                if module.training != (training and own_mode):
+                    module.train(training and own_mode)
         gradients: list[Tensor | None] = []
 
         def keep(arrived: Gradients) -> Gradients:
+            if self._wanted is not gradients:
+                raise UsageError(_core.graph_spans_calls())
             gradients[:] = arrived
             return (None,)
 
@@ -117,6 +142,7 @@ class Served:
         used = [(output, each.to(output.device)) for output, each in pairs if each is not None]
         if used:
             outputs, gradients = zip(*used, strict=True)
+            self._wanted = graph.input_gradients
             leaves = None if accumulate else [self._anchor]
             torch.autograd.backward(outputs, gradients, keep_graph, inputs=leaves)
         nodes, _ = flatten(graph.input_gradients)
@@ -151,7 +177,7 @@ def serve(
 
     Args:
         name: Unique in the job.
-        module: A ``torch.nn.Module``, or any function of tensors and plain values.
+        module: A ``torch.nn.Module``, a method of one, or any function.
         optimizer: A new one over the module's parameters, of the class that the callers use. The
             servers run it at the callers' ``step()``. Without one the module is not trained.
         scheduler: Of ``optimizer``. It is stepped once for each step that the job has taken.
@@ -179,4 +205,8 @@ def serve(
         key_file=key_file,
         shared_memory=shared_memory,
     )
-    _core.serve(name, served, options, callers, max_graphs)
+    _serving.add(threading.current_thread())
+    try:
+        _core.serve(name, served, options, callers, max_graphs)
+    finally:
+        _serving.discard(threading.current_thread())

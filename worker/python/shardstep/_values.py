@@ -25,7 +25,9 @@ def _tensor_node(tensor: Tensor) -> Node:
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise UsageError(_core.cannot_travel(f"a {type(tensor).__name__}"))
     plain = tensor
-    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+    if tensor._is_zerotensor():  # It has no memory.
+        plain = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+    elif not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     requires_grad = tensor.requires_grad and torch.is_grad_enabled()
     return _TENSOR, (str(tensor.dtype).removeprefix("torch."), tensor.shape, requires_grad, plain)
