@@ -52,6 +52,7 @@ void validate_tensor(const TensorSpec& tensor) {
     throw UsageError(fmt::format("tensor {} {}.", quote(tensor.name), why));
   };
   if (tensor.dtype > DType::MAX || tensor.kind > TensorKind::MAX) reject("is of an unknown type");
+  if (tensor.row_optimizer > OptimizerKind::MAX) reject("has an unknown optimizer");
   if (!tensor.host.empty() && tensor.kind > TensorKind::Buffer)
     reject(fmt::format("is {}, which a remote module's cannot be", kind_phrase(tensor.kind)));
   if (tensor.shape.size() > limits::kDimensions) {
@@ -70,7 +71,6 @@ void validate_tensor(const TensorSpec& tensor) {
       reject(fmt::format("has shape {}, and a row must have a dimension from 1 to {}",
                          format_shape(tensor.shape), limits::kRowElements));
     }
-    if (tensor.row_optimizer > OptimizerKind::MAX) reject("has an unknown optimizer");
     if (!steps_rows(tensor.row_optimizer)) {
       reject(
           fmt::format("has sparse gradients, which {} cannot apply. Use SGD, Adagrad or "

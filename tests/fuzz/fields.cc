@@ -66,7 +66,7 @@ Field read_field(const fb::Type& type, const uint8_t* address) {
     const auto* table = reinterpret_cast<const fb::Table*>(address);
     for (const fb::FieldDef* member : field.schema()) {
       fb::Type own = member->value.type;
-      if (fb::IsUnion(own)) {  // The field before it says which table it is.
+      if (own.base_type == fb::BASE_TYPE_UNION) {  // The field before it says which table it is.
         own = own.enum_def->FindByValue(std::to_string(field.parts.back().bits))->union_type;
       }
       field.parts.push_back(read_field(own, table->GetAddressOf(member->value.offset)));

@@ -37,7 +37,10 @@ const std::vector<Packet>& packets_of(const Conversation& conversation, uint8_t 
 /// That of `packet`, another that the conversation has, or a stranger's.
 End some_end(const Packet& packet, uint8_t choice) {
   if (choice < 128) return packet.end;
-  if (choice < 192) return {packet.end.server, packet.end.peer + choice % 9 - 4};
+  const Peer near = packet.end.peer + choice % 9 - 4;
+  // No connection has the number of a server's own coordinator or shard.
+  if (choice < 192 && near != kLocalCoordinator && near != kLocalShard)
+    return {packet.end.server, near};
   return {choice % Rig::kServers, 1000U + choice % 3};
 }
 
@@ -174,6 +177,7 @@ void change_job(const Edit& edit, const Conversation& conversation, std::vector<
   change.path[0] = 0;                            // The job is the first field of both messages.
   if (edit.detail[0] < 128) change.path[1] = 1;  // Its tensors.
   for (const wire::Body type : {wire::Body::Attach, wire::Body::Open}) {
+    if (!conversation.packets.contains(type)) continue;
     const size_t first = edit.nth < kEvery ? 0 : conversation.packets.at(type).size() / 2;
     out.push_back({type, first, SIZE_MAX, [change](Rig&, Packet& packet) {
                      packet.header = with_change(packet.header, change);

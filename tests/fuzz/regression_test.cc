@@ -70,6 +70,12 @@ TEST(FuzzFindings, AnImportWithOtherKindsOfTensorIsDamaged) {
   EXPECT_FALSE(kFiles.run(replaced(records_of_an_import(), "Buffer", "Local")));
 }
 
+TEST(FuzzFindings, EvenADenseTensorMustNameAKnownRowOptimizer) {
+  const auto unknown = editing_the_job(
+      [](JobSpec& spec) { spec.tensors[0].row_optimizer = static_cast<OptimizerKind>(200); });
+  EXPECT_THAT(play(conversations()[kAsync], unknown), HasSubstr("has an unknown optimizer"));
+}
+
 TEST(FuzzFindings, AVastSparseTensorIsRefusedBeforeAnyoneReadsIt) {
   const auto vast = editing_the_job([](JobSpec& spec) {
     for (TensorSpec& tensor : spec.tensors) {

@@ -34,7 +34,7 @@ class ModuleHost {
 
   void run() {
     while (came_ < callers_ || !guests_.empty()) {
-      if (auto mail = next_mail()) std::visit([this](auto& each) { on(each); }, *mail);
+      if (auto mail = next_mail()) std::visit([this](auto& each) { this->on(each); }, *mail);
       for (auto& [pair, guest] : guests_) answer_letters(pair, guest);
       served_.check_interrupt();
       watch_for_callers();
