@@ -85,7 +85,13 @@ class Job:
         self._slurm.run("scontrol", "update", f"JobId={self.id}", setting)
 
     def over(self):
-        return self.field("JobState") not in ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING")
+        return self.field("JobState") in (
+            "COMPLETED",
+            "FAILED",
+            "CANCELLED",
+            "TIMEOUT",
+            "NODE_FAIL",
+        )
 
     def expect(self, pattern):
         wait_until(lambda: re.search(pattern, self.output) or self.over(), repr(pattern))
