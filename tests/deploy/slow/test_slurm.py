@@ -159,7 +159,8 @@ def test_the_warning_saves_and_requeues_and_the_job_resumes(submit, slurm, undis
 
     job.ends("COMPLETED", 0, requeues=1)
     first, second = job.starts()
-    assert first == 0 and reached <= second <= reached + 1 < STEPS
+    # A step's registered state comes with the next, so the last one may not be saved.
+    assert first == 0 and reached - 1 <= second <= reached + 1 < STEPS
     assert train.digests(job.output) == undisturbed
     assert token not in job.output and not state.exists()
 
