@@ -62,6 +62,16 @@ TEST(FuzzFindings, NumbersInFilesMustBeWholeAndInRange) {
   }
 }
 
+TEST(FuzzFindings, AVectorOfWideNumbersMustBeAligned) {
+  // From four bytes further on, the first number's low half is read as the length.
+  const Bytes header = Message({}, msg::PartialNorm{.digits = {1, 0}}).encode_header();
+  const auto* body = wire::GetEnvelope(header.data())->body_as_PartialNorm();
+  const auto* table = std::bit_cast<const flatbuffers::Table*>(body);
+  const uint8_t* offset = table->GetAddressOf(wire::PartialNorm::VT_DIGITS);
+  *header.at<uint32_t>(offset - header.at<uint8_t>()) += 4;
+  EXPECT_ERROR(Message::decode(header, {}), ProtocolError, "misaligned");
+}
+
 TEST(FuzzFindings, APartWithAShortIndexIsDamaged) {
   EXPECT_FALSE(kFiles.run(replaced(records_of_a_job(), "[1,0,1,1]", "[1]")));
 }

@@ -6,6 +6,7 @@
 
 #include "common/arithmetic.h"
 #include "common/relay.h"
+#include "common/wire_checks.h"
 
 namespace shardstep {
 namespace {
@@ -124,7 +125,14 @@ void LetterReader::open_head() {
   const Bytes head = std::exchange(head_, {});
   flatbuffers::Verifier verifier(head.at<uint8_t>(), head.size());
   expect(letters::VerifyHeadBuffer(verifier), "a letter is damaged");
-  letters::GetHead(head.data())->UnPackTo(&letter_.head);
+  const letters::Head& stored = *letters::GetHead(head.data());
+  expect_aligned(stored.released_graphs());
+  expect_aligned(stored.job());
+  expect_aligned(stored.commit());
+  if (const auto* nodes = stored.value()) {
+    for (const letters::Node* node : *nodes) expect_aligned(node->shape());
+  }
+  stored.UnPackTo(&letter_.head);
   Value& value = letter_.value = {.nodes = std::move(letter_.head.value)};
   check_nesting(value.nodes);
   for (const ValueNode& node : value.nodes) {
