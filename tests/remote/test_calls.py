@@ -211,7 +211,8 @@ def test_a_busy_host_leaves_the_waiting_calls_with_their_caller(place, call, tmp
 def test_a_script_may_end_while_a_daemon_thread_serves(host, place):
     script = (
         "import shardstep, threading;"
-        "threading.Thread(target=lambda: shardstep.serve('f', abs, callers=2), daemon=True).start();"
+        "serve = lambda: shardstep.serve('f', abs, callers=2);"
+        "threading.Thread(target=serve, daemon=True).start();"
         "print(shardstep.RemoteModule('f')(-3))"
     )
     assert host.start(sys.executable, "-c", script, **place.variables()).succeeds() == "3\n"
