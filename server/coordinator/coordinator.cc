@@ -72,6 +72,11 @@ void Coordinator::on_register(Peer from, const msg::Register& request) {
     return out().send(
         from, to_failure(PeerLostError(out().labelled("it has started without this server."))));
   }
+  if (crew_.shards.at(request.shard).value_or(from) != from) {
+    // Its first connection has broken, which this server is about to notice.
+    return out().send(
+        from, to_failure(PeerLostError(out().labelled("this server was cut off at its start."))));
+  }
   if (crew_.shards.seat_of(from) != request.shard) crew_.shards.seat(request.shard, from);
   if (request.workers == crew_.founders()) ready_shards_.insert(request.shard);
   if (crew_.workers.seated() < crew_.founders() || ready_shards_.size() < crew_.shard_count())

@@ -25,6 +25,10 @@ TEST(Simulation, ReplaysExactly) {
   }
 }
 
+TEST(Simulation, AShardThatRegistersAgainBeforeItIsMissedBreaksNoProtocol) {
+  for (const uint64_t seed : {16197, 48342}) EXPECT_EQ(simulate(plan_for(seed)).violation, "");
+}
+
 TEST(Simulation, CatchesEachPlantedBug) {
   for (const Bug bug :
        {Bug::kNoEpochCheck, Bug::kNoDuplicateCheck, Bug::kEarlyRetirement, Bug::kReplyBeforeSync}) {
