@@ -110,16 +110,12 @@ class Rehearsal {
     return uploaded;
   }
 
-  /// Each chunk's segments without the gaps between them, copied when it is sent.
+  /// Each chunk with the gaps between its segments, copied when it is sent.
   std::vector<std::string> pack_all(Packer& packer, std::vector<TensorView> tensors) {
     std::vector<std::string> sent(placement_->chunks().size());
     for (uint32_t chunk = 0; chunk < sent.size(); ++chunk) {
       packer.pack(chunk, 1, tensors, [&](const OutgoingChunk& outgoing) {
-        for (const Segment& segment : placement_->chunks()[outgoing.chunk].segments) {
-          const size_t width = dtype_size(wire_dtype(spec_.tensors[segment.tensor]));
-          sent[outgoing.chunk].append(outgoing.payload.at<char>(segment.offset),
-                                      segment.count * width);
-        }
+        sent[outgoing.chunk].assign(outgoing.payload.at<char>(), outgoing.payload.size());
       });
     }
     tensors.clear();  // As zero_grad() does, with the copies still to run.

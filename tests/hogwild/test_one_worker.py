@@ -50,7 +50,7 @@ def train(model, optimizer, clip=None, scaler=None, parts=1, samples=False):
 def compare(settings, kind, scaled=False, **how):
     torch.manual_seed(0)
     local = nn.Sequential(
-        nn.Linear(80, 128, bias=False), nn.BatchNorm1d(128), nn.Tanh(), nn.Linear(128, 3)
+        nn.Linear(80, 127, bias=False), nn.BatchNorm1d(127), nn.Tanh(), nn.Linear(127, 3)
     )
     model, first = copy.deepcopy(local), local[0].weight.clone()
     scaling = {"growth_interval": 4, "enabled": scaled}
@@ -78,6 +78,11 @@ def test_the_staleness_settings_change_nothing(settings, extra):
 @pytest.mark.parametrize("how", [{}, {"scaled": True}, {"samples": True}, {"parts": 3}], ids=str)
 def test_clipping(settings, how):
     assert min(compare(settings, "sgd", clip=0.5, **how)) > 0.5
+
+
+def test_clipping_on_a_device(settings, monkeypatch):
+    monkeypatch.setenv("SHARDSTEP_TEST_DEVICE", "1")
+    assert min(compare(settings, "sgd", clip=0.5)) > 0.5
 
 
 def test_a_grad_scaler(settings):

@@ -22,9 +22,9 @@ class Packer {
 
   const Placement& placement() const { return *placement_; }
 
-  /// Packs a chunk, with zeros for null tensors, and calls `send`: at once, or later and on another
-  /// thread, but in order. The payload is only good until the chunk is packed again, or its
-  /// tensors change.
+  /// Packs a chunk, with zeros for null tensors and in gaps, and calls `send`: at once, or later
+  /// and on another thread, but in order. The payload is only good until the chunk is packed again,
+  /// or its tensors change.
   virtual void pack(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
                     const Send& send) = 0;
   /// Gives a block to pack a chunk into, or an empty one if it has no wish.

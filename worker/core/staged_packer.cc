@@ -95,9 +95,14 @@ void StagedPacker::pack(uint32_t chunk, uint32_t revision, std::span<const Tenso
   std::vector<std::shared_ptr<void>> held;
   std::set<Device::Stream> streams;
   const uint64_t count = ++packs_[chunk];
+  uint32_t end = 0;
   for (const Segment& segment : layout(chunk).segments) {
     const TensorView& tensor = tensors[segment.tensor];
+    // The gap before an aligned segment would otherwise hold what the lane packed last.
+    if (segment.offset > end)
+      runs.push_back({.count = segment.offset - end, .offset = end, .width = 1});
     runs.push_back(run_of(tensor, segment, flat_dtype(chunk, tensor)));
+    end = segment.offset + segment.count * runs.back().width;
     if (!layout(chunk).is_buffer) runs.back().alarm = count << 32U | segment.tensor;
     if (!tensor) continue;
     held.push_back(tensor.owner);
