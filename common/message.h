@@ -13,6 +13,7 @@ namespace shardstep {
 
 constexpr uint32_t kWireVersion = 1;
 
+using wire::GradientFate;
 using wire::Operation;
 using wire::Origin;
 
@@ -123,6 +124,10 @@ class Message {
   Body* as() {
     const bool matches = type() == wire::BodyUnionTraits<Body>::enum_value;
     return matches ? static_cast<Body*>(envelope_.body.value) : nullptr;
+  }
+  template <typename Body>
+  const Body* as() const {
+    return const_cast<Message*>(this)->as<Body>();
   }
 
  private:

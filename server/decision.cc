@@ -77,6 +77,42 @@ class Comparison {
   size_t second_;
 };
 
+/// Under DDP a script sees the averaged gradient, so all its ranks keep it or all discard it.
+void require_same_discards(const JobSpec& spec, std::span<const msg::Commit> commits) {
+  constexpr std::string_view kWayOut =
+      "Under DDP every rank decides that from the same averaged gradient, and here .grad is only "
+      "the rank's own. Call optimizer.average_gradients() before looking at it. Run a backward "
+      "that only some ranks make inside optimizer.no_sync().";
+  std::vector<size_t> ranks;
+  for (size_t rank = 0; rank < commits.size(); ++rank) {
+    if (is_active(commits[rank]) && !commits[rank].fates.empty()) ranks.push_back(rank);
+  }
+  const auto batches = [&](size_t rank) { return commits[rank].discarded_batches; };
+  for (const size_t rank : ranks) {
+    if (batches(rank) == batches(ranks[0])) continue;
+    const bool has_more = batches(rank) > batches(ranks[0]);
+    const size_t more = has_more ? rank : ranks[0];
+    const size_t fewer = has_more ? ranks[0] : rank;
+    throw MismatchError(
+        fmt::format("rank {} has discarded the gradients of more backward passes than rank {}: {} "
+                    "against {}. {}",
+                    more, fewer, batches(more), batches(fewer), kWayOut));
+  }
+  for (size_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
+    const auto first_with = [&](GradientFate fate) {
+      return std::find_if(ranks.begin(), ranks.end(),
+                          [&](size_t rank) { return commits[rank].fates[tensor] == fate; });
+    };
+    const auto discarder = first_with(GradientFate::Discarded);
+    if (discarder == ranks.end()) continue;
+    if (const auto other = first_with(GradientFate::Kept); other != ranks.end()) {
+      throw MismatchError(
+          fmt::format("rank {} has discarded the gradient of {}, and rank {} has not. {}",
+                      *discarder, quote(spec.tensors[tensor].name), *other, kWayOut));
+    }
+  }
+}
+
 /// Sets what the sum is divided by, and whether the step is skipped.
 void weigh(const JobSpec& spec, std::span<const msg::Commit> commits, const msg::Commit& lead,
            msg::Decision& decision) {
@@ -137,6 +173,8 @@ void check_commit(const JobSpec& spec, const Placement& placement, const msg::Co
   if (!is_active(commit)) return;
   expect(commit.revisions.size() == placement.chunks().size() &&
              commit.present.size() == spec.tensors.size() &&
+             (commit.fates.empty() || commit.fates.size() == spec.tensors.size()) &&
+             commit.resized_buffers.size() <= limits::kStateBytes / spec.world_size &&
              commit.non_finite < static_cast<int64_t>(spec.tensors.size()),
          "a commit does not fit the job");
   expect(std::isnormal(static_cast<float>(commit.loss_scale)) && !std::isnan(commit.max_norm) &&
@@ -167,6 +205,7 @@ msg::Decision decide(const JobSpec& spec, const Placement& placement,
   for (size_t slot = 0; slot < commits.size(); ++slot) {
     Comparison(spec, commits, first, slot).require_agreement();
   }
+  require_same_discards(spec, commits);
 
   const msg::Commit& lead = commits[first];
   decision.operation = lead.operation;
@@ -174,6 +213,7 @@ msg::Decision decide(const JobSpec& spec, const Placement& placement,
   decision.groups = lead.groups;
   decision.max_norm = lead.max_norm;
   decision.array = lead.array;
+  decision.resized_buffers = lead.resized_buffers;
   if (lead.index) decision.index = std::make_unique<StateIndex>(*lead.index);
   if (sends_gradients(lead.operation)) weigh(spec, commits, lead, decision);
 
@@ -197,6 +237,7 @@ msg::Decision decide(const JobSpec& spec, const Placement& placement,
 msg::Decision narrow_to_shard(const msg::Decision& decision, const Placement& placement,
                               uint32_t shard) {
   msg::Decision narrowed = decision;
+  if (shard != 0) narrowed.resized_buffers = {};
   for (msg::Contribution& contribution : narrowed.contributions) {
     std::vector<uint32_t> revisions;
     for (const uint32_t chunk : placement.of_shard(shard)) {

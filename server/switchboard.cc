@@ -34,14 +34,15 @@ Route route_of(Peer peer) {
 }
 
 /// Whether a peer sends this only once it has read all that it asked for before.
-bool is_question(wire::Body type) {
+bool is_question(const Message& message) {
   using wire::Body;
+  // A deferred lookup follows a step's pushes, while their weights are already on the way back.
+  if (const auto* lookup = message.as<msg::Lookup>()) return !lookup->deferred;
   constexpr std::array kQuestions = {
-      Body::Hello,    Body::Attach,     Body::Open,      Body::Fetch,
-      Body::Lookup,   Body::Flush,      Body::Apply,     Body::Request,
-      Body::Accept,   Body::Checkpoint, Body::NextTurn,  Body::Register,
-      Body::ListJobs, Body::DeleteJob,  Body::AskStatus, Body::Seek};
-  return std::find(kQuestions.begin(), kQuestions.end(), type) != kQuestions.end();
+      Body::Hello,    Body::Attach,   Body::Open,      Body::Fetch,      Body::Flush,
+      Body::Apply,    Body::Request,  Body::Accept,    Body::Checkpoint, Body::NextTurn,
+      Body::Register, Body::ListJobs, Body::DeleteJob, Body::AskStatus,  Body::Seek};
+  return std::find(kQuestions.begin(), kQuestions.end(), message.type()) != kQuestions.end();
 }
 
 }  // namespace
@@ -124,7 +125,7 @@ bool Switchboard::may_speak(Peer connection, const Message* message, Node& node)
   if (found == outgoing_.end()) return true;
   Outgoing& outgoing = found->second;
   if (outgoing.is_cut_off) return false;
-  const bool asks = message == nullptr || is_question(message->type());
+  const bool asks = message == nullptr || is_question(*message);
   outgoing.is_cut_off = outgoing.backlog->messages > kMostUnreadMessages ||
                         (asks && outgoing.backlog->bytes > kMostUnreadBytes);
   if (outgoing.is_cut_off) {

@@ -134,6 +134,7 @@ void SyncStore::on_decision(msg::Decision decision) {
   outcome_.round = round_;
   outcome_.operation = decision.operation;
   outcome_.skipped = decision.skip;
+  outcome_.resized_buffers = std::exchange(decision.resized_buffers, {});
   if (decision.keep) {
     restore_point_.emplace(version_, contents_);
     rows_.keep_version();

@@ -36,6 +36,9 @@ ElasticRounds::Slot* ElasticRounds::release(uint32_t worker) {
 void ElasticRounds::on_departure(uint32_t worker, bool is_lost) {
   std::erase_if(applicants_, [&](const Applicant& each) { return each.worker == worker; });
   told_.erase(worker);
+  if (auto loader = loaders_.extract(worker); loader && is_lost) {
+    lost_loader_ = std::move(loader.mapped());
+  }
   for (Slot& slot : slots_) {
     if (is_lost && slot.given_back_by == worker && slot.holder != worker) ++slot.losses;
   }
@@ -66,8 +69,9 @@ void ElasticRounds::on_turn_message(uint32_t worker, Message& message) {
   const auto is_own = [&](const Applicant& each) { return each.worker == worker; };
   expect(request != nullptr && std::none_of(applicants_.begin(), applicants_.end(), is_own),
          "a worker's message is out of turn");
+  expect(request->batching.size() <= limits::kNameBytes, "a loader's description is too long");
   release(worker);
-  applicants_.push_back({worker, request->until});
+  applicants_.push_back({worker, request->until, printable(request->batching)});
 }
 
 void ElasticRounds::on_commit(uint32_t worker, msg::Commit commit) {
@@ -95,6 +99,7 @@ void ElasticRounds::give_turns() {
   for (const Applicant& applicant : std::exchange(applicants_, {})) {
     std::optional<uint32_t> slot;
     if (keeper().steps() < applicant.until) {
+      if (!admit_batching(applicant)) continue;
       if (has_slots) slot = slot_to_lease();
       has_slots = slot.has_value();
       if (!has_slots) {
@@ -104,6 +109,35 @@ void ElasticRounds::give_turns() {
     }
     lease(applicant.worker, slot);
   }
+}
+
+bool ElasticRounds::admit_batching(const Applicant& applicant) {
+  const auto is_running = [&](const Applicant& loader) { return keeper().steps() < loader.until; };
+  // A worker that leaves a running loader for another does so on purpose, and the rest will follow.
+  const auto own = loaders_.find(applicant.worker);
+  const bool is_newcomer = own == loaders_.end() || !is_running(own->second);
+  if (is_newcomer && !applicant.batching.empty()) {
+    const Applicant* other = nullptr;
+    for (const auto& [seat, loader] : loaders_) {
+      if (!is_running(loader) || loader.batching.empty()) continue;
+      other = &loader;
+      if (loader.batching == applicant.batching) break;
+    }
+    if (other == nullptr && lost_loader_ && is_running(*lost_loader_)) other = &*lost_loader_;
+    if (other != nullptr && !other->batching.empty() && other->batching != applicant.batching) {
+      turn_away(
+          applicant.worker,
+          MismatchError(crew().out.labelled(fmt::format(
+              "at step {}, the job's loader() takes {}, and that of {} takes {}. Give every "
+              "worker the same data set and batch size. To change them, stop all workers "
+              "and wait until the job is idle.",
+              keeper().steps(), other->batching, name(applicant.worker), applicant.batching))));
+      return false;
+    }
+  }
+  loaders_[applicant.worker] = applicant;
+  lost_loader_.reset();
+  return true;
 }
 
 void ElasticRounds::decide_step() {

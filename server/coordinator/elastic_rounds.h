@@ -42,6 +42,7 @@ class ElasticRounds final : public OpenRounds {
   struct Applicant {
     uint32_t worker;
     uint64_t until;
+    std::string batching;
   };
 
   void on_arrival(uint32_t /*worker*/, msg::Started& /*started*/) override {}
@@ -54,6 +55,8 @@ class ElasticRounds final : public OpenRounds {
   Slot* held_by(uint32_t worker);
   Slot* release(uint32_t worker);
   void decide_step();
+  /// Turns the applicant away, and returns false, if it cuts its data unlike the others.
+  bool admit_batching(const Applicant& applicant);
   /// The lowest that is free, else one whose holder is overdue.
   std::optional<uint32_t> slot_to_lease();
   void lease(uint32_t worker, std::optional<uint32_t> slot);
@@ -65,6 +68,10 @@ class ElasticRounds final : public OpenRounds {
   std::deque<Applicant> applicants_;
   /// By seat: the round whose progress the worker has.
   std::map<uint32_t, uint64_t> told_;
+  /// By seat: the loader that each worker was last admitted with.
+  std::map<uint32_t, Applicant> loaders_;
+  /// That of the last worker that was lost, which its replacement must match.
+  std::optional<Applicant> lost_loader_;
 };
 
 }  // namespace shardstep

@@ -79,8 +79,7 @@ void Keeper::finish(uint64_t version) {
   if (decided > safe + 2) {
     crew_.out.warn(
         fmt::format("the steps from {} to {} cannot be saved, since the workers' registered state "
-                    "is too large to "
-                    "come with every step. Save more often, or keep it smaller.",
+                    "is too large to come with every step. Save more often, or keep it smaller.",
                     safe, decided));
   }
   due_ = true;

@@ -66,6 +66,12 @@ void OpenRounds::on_worker_lost(uint32_t worker, const std::string& what) {
   keeper_.request();
 }
 
+void OpenRounds::turn_away(uint32_t worker, const Error& why) {
+  crew_.out.log(why);
+  crew_.tell(crew_.workers, worker, to_failure(why));
+  remove(worker, false);
+}
+
 void OpenRounds::remove(uint32_t worker, bool is_lost) {
   on_departure(worker, is_lost);
   crew_.workers.vacate(worker);

@@ -37,6 +37,8 @@ class OpenRounds : public Rounds {
   Keeper& keeper() const { return keeper_; }
   uint64_t identity(uint32_t worker) const { return members_.at(worker).identity; }
   std::string name(uint32_t worker) const;
+  /// Tells the worker why it cannot take part, and goes on without it.
+  void turn_away(uint32_t worker, const Error& why);
   Progress progress_from(const msg::Report& report) const;
 
  private:

@@ -21,6 +21,8 @@ SCHEDULES = {
     "one cycle": lambda o: optim.lr_scheduler.OneCycleLR(o, 0.05, total_steps=30),
     "warm-up": lambda o: optim.lr_scheduler.LambdaLR(o, lambda step: min(1, (step + 1) / 15)),
 }
+LARGE = 3_000_000
+"""Bytes of state that come with only every sixteenth step."""
 
 
 class Box:
@@ -42,6 +44,7 @@ def run(job, until, schedule, ballast=0, fail=False, **settings):
         optim.AdamW(model.parameters(), lr=0.01),
         job=os.environ["SHARDSTEP_JOB"] + job,
         chunk_bytes=CHUNK_BYTES,
+        resume="allow",
         **settings,
     )
     scheduler = SCHEDULES[schedule](optimizer)
@@ -80,10 +83,12 @@ def stop_and_resume(schedule, ballast, fail, settings, expected_step):
     ("schedule", "ballast", "fail", "settings", "expected_step"),
     [
         *((schedule, 0, False, {}, 10) for schedule in SCHEDULES),
-        ("recursive", 200_000, False, {}, 10),
-        # What goes with step 10 was never told, and large state is told only for a checkpoint.
-        ("recursive", 0, True, {}, 9),
-        ("one cycle", 200_000, True, {"checkpoint_every": 4}, 8),
+        ("recursive", LARGE, False, {}, 10),
+        # What goes with step 10 was never told. Large state is told after 1, 2, 4 and 8 steps, and
+        # for a checkpoint.
+        ("recursive", 200_000, True, {}, 9),
+        ("recursive", LARGE, True, {}, 8),
+        ("one cycle", LARGE, True, {"checkpoint_every": 9}, 9),
     ],
 )
 def test_registered_state_resumes_to_the_bit(
@@ -110,7 +115,7 @@ def checkpoint_from_rank_0_alone(ballast):
                 dist.barrier()
 
 
-@pytest.mark.parametrize("ballast", [None, 10, 200_000])
+@pytest.mark.parametrize("ballast", [None, 10, LARGE])
 def test_one_rank_alone_may_ask_for_a_checkpoint(pair, ballast):
     pair.run(checkpoint_from_rank_0_alone, ballast)
 
@@ -120,6 +125,7 @@ def wrap(two):
     def make(model, stock=None, **settings):
         stock = stock or optim.Adam(model.parameters())
         servers = [server.address for server in two]
+        settings = {"resume": "allow"} | settings
         return shardstep.DistributedOptimizer(model, stock, servers=servers, **settings)
 
     return make

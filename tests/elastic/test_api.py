@@ -63,8 +63,101 @@ def test_the_loader_of_a_resumed_job_goes_on_at_its_place(wrap):
     whole = batches(wrap(name="whole")[1], range(26), 4, 5)
     with wrap(name="split")[1] as optimizer:
         first = batches(optimizer, range(26), 4, 3)
-    assert first + batches(wrap(name="split")[1], range(26), 4, 5) == whole
+    assert first + batches(wrap(name="split", resume="must")[1], range(26), 4, 5) == whole
     assert batches(wrap(name="other", seed=1)[1], range(26), 4, 5) != whole
+
+
+def test_a_loader_that_is_run_again_takes_as_many_more_steps(wrap):
+    whole = batches(wrap(name="whole")[1], range(26), 4, 6)
+    with wrap(name="epochs")[1] as optimizer:
+        taken = [batch for _ in range(2) for batch in batches(optimizer, range(26), 4, 2)]
+    optimizer = wrap(name="epochs", resume="must")[1]
+    taken += [batch for _ in range(3) for batch in batches(optimizer, range(26), 4, 2)]
+    assert taken == whole
+    with pytest.raises(UsageError, match=r"ran to step 6.*Pass the total: 9"):
+        batches(optimizer, range(26), 4, 3)
+
+
+@pytest.mark.parametrize(
+    ("examples", "size", "shuffle"), [(27, 4, True), (26, 2, True), (26, 4, False)]
+)
+def test_a_worker_with_other_batches_is_turned_away_and_the_job_goes_on(
+    wrap, examples, size, shuffle
+):
+    optimizer = wrap()[1]
+    for number, _ in enumerate(optimizer.job.loader(range(26), 4, 2)):
+        if number in (0, SLOTS):
+            with (
+                pytest.raises(shardstep.MismatchError, match="takes batches of 4 from 26 examples"),
+                wrap(rank=1, world_size=2)[1] as other,
+            ):
+                batches(other, range(examples), size, 2, shuffle=shuffle)
+        optimizer.step()
+    assert (number + 1, optimizer.job.step) == (2 * SLOTS, 2)
+
+
+def test_batches_may_change_with_the_loop_and_a_resumed_run_says_so(wrap, capfd):
+    with wrap()[1] as optimizer:
+        batches(optimizer, range(26), 4, 1)
+        next(optimizer.job.loader(range(26), 3, 9))
+        assert len(batches(optimizer, range(30), 2, 2)[0]) == 2
+    assert "warning" not in capfd.readouterr().err
+    batches(wrap(resume="must")[1], range(30), 5, 3)
+    assert "took batches of 2 from 30 examples" in capfd.readouterr().err
+
+
+class Counter:
+    def __init__(self):
+        self.count = 0
+
+    def state_dict(self):
+        return self.count
+
+    def load_state_dict(self, count):
+        self.count = count
+
+
+class Clock(Counter):
+    def state_dict(self):
+        self.count += 1
+        return self.count
+
+
+@pytest.mark.parametrize("with_scaler", [False, True])
+@pytest.mark.parametrize(
+    "what", ["lr of parameter group 0", 'state "counter"', 'buffer "1.running_mean"']
+)
+def test_a_change_after_step_is_refused(wrap, what, with_scaler):
+    model, optimizer = wrap()
+    scheduler, counter = optim.lr_scheduler.StepLR(optimizer, 1, 0.9), Counter()
+    optimizer.job.register_state("counter", counter)
+    scaler = shardstep.GradScaler("cpu") if with_scaler else None
+    with pytest.raises(UsageError, match=f"{what} was changed after step.*scheduler=.*each_step="):
+        for _ in optimizer.job.slots(3, scaler=scaler):
+            learn(model, optimizer)
+            if what.startswith("lr"):
+                scheduler.step()
+            counter.count += "counter" in what
+            model[1].running_mean += "buffer" in what
+    assert optimizer.job.step <= 1
+
+
+def test_a_change_between_loops_is_refused(wrap):
+    _, optimizer = wrap()
+    batches(optimizer, range(26), 4, 1)
+    optimizer.param_groups[0]["lr"] /= 10
+    with pytest.raises(UsageError, match="lr of parameter group 0 was changed between two loops"):
+        batches(optimizer, range(26), 4, 2)
+
+
+def test_a_change_that_the_job_makes_too_is_no_loss(wrap):
+    model, optimizer = wrap()
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    optimizer.job.register_state("clock", Clock())
+    for _ in optimizer.job.slots(4, scheduler=scheduler):
+        learn(model, optimizer)
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 0.025
 
 
 def test_every_generator_is_seeded_for_each_slot(wrap):
@@ -154,9 +247,11 @@ MISUSES = {
     "average_gradients.. needs every rank": lambda o: o.average_gradients(),
     "push_weights.. needs every rank": lambda o: o.job.push_weights(),
     "0.weight": edit_the_weights,
+    "editing optimizer.state needs every rank": lambda o: (setattr(o, "state", {}), o.step()),
 }
 
 
+@pytest.mark.filterwarnings("ignore:optimizer.state was edited")
 @pytest.mark.parametrize("message", MISUSES)
 def test_misuse_is_named(wrap, message):
     with pytest.raises(UsageError, match=message):

@@ -7,6 +7,9 @@ import subprocess
 
 import pytest
 
+from shardstep._state import StateBridge
+from tests.elastic import script
+from tests.elastic.cluster import result
 from tests.processes import BIN, reserved_port, wait_until
 
 BAD_DATA, RUN_AGAIN = 65, 75
@@ -33,6 +36,28 @@ def test_a_server_that_is_stopped_in_good_order_costs_no_whole_step(cluster, alo
     assert int(cluster.servers[0].expect(r"resumed at step (\d+):")[1]) >= reached - 1
     steps, outcome = cluster.finish(workers)
     assert outcome == alone(steps, "table")
+
+
+def train_with_a_pause(folder):
+    """Stops in the middle of the job's creation, between its weights and its optimizer state."""
+    upload = StateBridge._upload
+
+    def pause(*arguments):
+        print("paused")
+        wait_until((folder / "go").exists, "the server to be back")
+        upload(*arguments)
+
+    StateBridge._upload = pause
+    script.train(3, "table", resume="never")
+
+
+@pytest.mark.parametrize("shard", [0, 1])
+def test_a_server_may_be_lost_while_the_job_is_created(cluster, alone, tmp_path, shard):
+    worker = cluster.start(train_with_a_pause, tmp_path)
+    worker.expect("paused")
+    cluster.restart_server(shard)
+    (tmp_path / "go").touch()
+    assert result(worker) == alone(3, "table")
 
 
 @pytest.mark.parametrize("shards", [[0], [1], [0, 1]], ids=str)

@@ -132,3 +132,16 @@ def test_fetched_rows_need_no_server(host, mode, ahead):
             assert [rows_of(table)[:, 0].tolist() for table in tables] == [[-2, -1, -1, -2]] * 2
         finally:
             server.signal(signal.SIGCONT)
+
+
+def test_a_prefetch_may_follow_a_step_whose_weights_are_already_on_their_way(settings):
+    model = nn.ParameterDict({"dense": torch.zeros(32 << 20)})
+    model.table = table = shardstep.Embedding("table", 2, optimizer="sgd", lr=1, init_std=0)
+    stock = optim.SGD(model.parameters())
+    with shardstep.DistributedOptimizer(model, stock, shared_memory=0, **settings) as optimizer:
+        for _ in range(10):
+            optimizer.zero_grad()
+            (table(IDS).sum() + model["dense"].sum()).backward()
+            optimizer.prefetch_rows({table: IDS})
+            optimizer.step()
+        assert rows_of(table)[:, 0].tolist() == [-20, -10, -10, -20]

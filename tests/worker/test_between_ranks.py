@@ -1,5 +1,6 @@
 """What takes two ranks to go wrong."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -27,6 +28,23 @@ def step(model, optimizer):
 def wrap_a_ddp_model():
     with pytest.raises(shardstep.UsageError, match="Pass the plain model"):
         wrap(nn.parallel.DistributedDataParallel(nn.Linear(2, 2)))
+
+
+def wrap_in_ddp_afterwards():
+    model = nn.Linear(2, 2)
+    with wrap(model) as optimizer, pytest.raises(shardstep.UsageError, match="Leave that wrap out"):
+        step(nn.parallel.DistributedDataParallel(model), optimizer)
+
+
+def resize_a_buffer_differently():
+    model = nn.Linear(2, 2)
+    model.register_buffer("cache", torch.zeros(0))
+    with wrap(model) as optimizer:
+        model.cache = torch.zeros(1 + dist.get_rank())
+        error = pytest.raises(shardstep.MismatchError, match=r'"cache".*not alike on every rank')
+        with error if dist.get_rank() else contextlib.nullcontext():
+            step(model, optimizer)
+        model.cache = torch.zeros(1)
 
 
 def differ_in_a_local_tensor():
@@ -89,6 +107,8 @@ def let_rank_0_run_out_first():
     "scenario",
     [
         wrap_a_ddp_model,
+        wrap_in_ddp_afterwards,
+        resize_a_buffer_differently,
         differ_in_a_local_tensor,
         make_different_calls,
         raise_on_one_rank,
@@ -99,6 +119,47 @@ def let_rank_0_run_out_first():
 )
 def test_two_ranks_that(pair, scenario):
     assert pair.run(scenario) == [None, None]
+
+
+def backward(model):
+    model(torch.ones(2)).sum().backward()
+
+
+DISCARDS = {
+    "skipping the step": lambda m, o: (o.zero_grad(), backward(m)),
+    "skipping it through the model": lambda m, o: (m.zero_grad(), backward(m)),
+    "stepping without gradients": lambda m, o: o.zero_grad(),
+    "zeroing all": lambda m, o: m.zero_grad(set_to_none=False),
+    "dropping one": lambda m, o: setattr(m.bias, "grad", None),
+}
+
+
+def discard_gradients(how):
+    model = nn.Linear(2, 2)
+    optimizer = wrap(model)
+    backward(model)
+    DISCARDS[how](model, optimizer)  # On every rank, which is fine.
+    optimizer.step()
+
+    optimizer.zero_grad()
+    if dist.get_rank() == 1:
+        with optimizer.no_sync():
+            backward(model)
+    step(model, optimizer)
+
+    optimizer.zero_grad()
+    backward(model)
+    if dist.get_rank() == 1:
+        DISCARDS[how](model, optimizer)
+    with pytest.raises(
+        shardstep.MismatchError, match=r"step 2, rank 1 has disc.*average_gradients"
+    ):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("how", DISCARDS)
+def test_one_rank_alone_may_not_discard_gradients(ranks, how):
+    ranks.run(discard_gradients, how)
 
 
 def script(host, servers, name, **variables):
@@ -137,6 +198,20 @@ def test_a_wait_for_a_live_rank_is_told_outlasts_the_timeout_and_yields_to_ctrl_
     waiting.expect("the handler was refused")
     waiting.signal(signal.SIGINT)
     waiting.fails(-signal.SIGINT, "KeyboardInterrupt")
+
+
+def fail_under_torchs_excepthook():
+    model = nn.Linear(2, 2)
+    optimizer = wrap(model)
+    with contextlib.suppress(shardstep.UsageError):
+        optimizer.clip_grad_norm_(-2)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    optimizer.clip_grad_norm_(-1)
+
+
+def test_an_uncaught_error_is_printed_and_has_its_code_whatever_hooks_come_later(host, servers):
+    for process in script(host, servers, "fail_under_torchs_excepthook", GLOO_SOCKET_IFNAME="lo"):
+        process.fails(64, "[rank0]: shardstep.UsageError: max_norm is -1")
 
 
 def leave_early_without_close():

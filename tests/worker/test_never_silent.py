@@ -1,5 +1,6 @@
 """What would differ from DDP raises an error that names the way out, and loses nothing."""
 
+import contextlib
 import copy
 import itertools
 import os
@@ -147,10 +148,58 @@ def test_two_parameters_in_one_memory_are_refused(wrap, model):
         wrap(model)
 
 
-def test_ddps_ignore_list_is_refused(wrap, model):
+def test_an_ignored_parameter_needs_a_plain_optimizer(wrap, model):
     model._ddp_params_and_buffers_to_ignore = ["bias"]
-    with refused("ignore.*bias"):
+    with refused('"bias" is in _ddp_params_and_buffers_to_ignore.*plain optimizer'):
         wrap(model)
+    plain, first = optim.SGD([model.bias], lr=0.1), model.bias.clone()
+    with wrap(model, optim.SGD([model.weight], lr=0.1)) as optimizer:
+        for _ in range(2):
+            train(model, optimizer)
+            plain.step()
+    assert not torch.equal(model.bias, first)
+
+
+def test_an_edit_among_gradients_that_share_memory_is_still_refused(wrap):
+    halves = nn.ParameterList([torch.zeros(5000), torch.zeros(5000)])
+    with wrap(halves) as optimizer:
+        for step in range(4):  # By then only the version count can tell.
+            optimizer.zero_grad()
+            for part in range(2):
+                torch.cat(list(halves)).exp().sum().backward()
+                if (step, part) == (3, 0):
+                    halves[0].grad[1234] = 0
+            with refused("was edited") if step == 3 else contextlib.nullcontext():
+                optimizer.step()
+
+
+REPLACEMENTS = {
+    "assign": lambda m: m.load_state_dict(copy.deepcopy(m.state_dict()), assign=True),
+    "layer": lambda m: m.__setitem__(0, nn.Linear(100, 50)),
+    "parameter": lambda m: setattr(m[0], "weight", nn.Parameter(m[0].weight.clone())),
+}
+
+
+@pytest.mark.parametrize("how", REPLACEMENTS)
+def test_a_replaced_parameter_is_refused(wrap, model, how, capfd):
+    whole = nn.Sequential(model)
+    with wrap(whole) as optimizer:
+        train(model, optimizer)
+        REPLACEMENTS[how](whole)
+        for call in (optimizer.step, optimizer.job.push_weights, optimizer.job.checkpoint):
+            with refused('"0.weight" was replaced'):
+                call()
+    assert '"0.weight" was replaced after the last step' in capfd.readouterr().err
+
+
+def test_a_layer_may_be_wrapped_or_removed(wrap, model):
+    whole = nn.ModuleList([model, nn.Linear(2, 2)])
+    with wrap(whole) as optimizer:
+        whole[0] = nn.Sequential(model)
+        train(model, optimizer)
+        whole[1] = nn.Identity()
+        train(model, optimizer)
+        assert optimizer.job.step == 2
 
 
 def test_a_second_optimizer_without_a_name_is_told_to_take_one(wrap, model):
@@ -329,20 +378,12 @@ def test_a_sparse_gradient_is_refused_by_name(wrap):
         table(torch.tensor([1])).sum().backward()
 
 
-def test_a_model_that_changes_shape_is_refused(wrap, model):
-    model.register_buffer("cache", torch.zeros(3))
+def test_a_parameter_that_changes_shape_is_refused(wrap, model):
     with wrap(model) as optimizer:
-        model.cache = torch.zeros(4)
-        with refused('"cache".*broadcast_buffers'):
-            train(model, optimizer)
-        model.cache = torch.zeros(3)
-        model.register_buffer("extra", torch.zeros(1))
-        with refused("gained or lost a buffer"):
-            train(model, optimizer)
-        del model.extra
-    with wrap(model, broadcast_buffers=False) as optimizer:
-        model.cache = torch.zeros(9)
-        train(model, optimizer)
+        bias, model.bias.data = model.bias.data, torch.zeros(4)
+        with refused('"bias".*resize the model before'):
+            optimizer.step()
+        model.bias.data = bias
 
 
 def test_local_frozen_tensors_stay_off_the_servers_and_cannot_be_trained(host, wrap):

@@ -7,7 +7,7 @@ add_custom_command(
 
 add_library(shardstep_core STATIC
   async_stepping.cc bulk_copy.cc client.cc client_calls.cc data_order.cc elastic_stepping.cc
-  fixed_stepping.cc gradient_narrower.cc gradient_pusher.cc greeting.cc job_checks.cc line.cc
+  fixed_stepping.cc gradient_narrower.cc gradient_pusher.cc greeting.cc job_checks.cc late_changes.cc line.cc
   membership.cc model.cc neighbours.cc network.cc open_step.cc optimizer_state.cc packer.cc
   packer_choice.cc push_queue.cc replica.cc row_client.cc row_packing.cc script_state.cc session.cc
   settings.cc staged_packer.cc table_settings.cc tensor_view.cc test_device.cc weight_guard.cc

@@ -215,6 +215,7 @@ void Client::on_done(size_t shard, msg::Done done) {
   links_[shard].owes_done = false;
   done.gone = done.gone || outcome_.gone;
   done.staleness = std::max(done.staleness, outcome_.staleness);
+  if (done.resized_buffers.empty()) done.resized_buffers = std::move(outcome_.resized_buffers);
   // In an asynchronous job each shard counts only the steps of its own tensors.
   for (size_t i = 0; done.index && outcome_.index && i < spec_.tensors.size(); ++i) {
     done.index->steps[i] = std::max(done.index->steps[i], outcome_.index->steps[i]);

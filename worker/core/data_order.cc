@@ -15,6 +15,11 @@ DataOrder::DataOrder(const Plan& plan) : plan_(plan) {
   }
 }
 
+std::string DataOrder::describe() const {
+  return fmt::format("batches of {} from {} examples, {}", plan_.batch_size, plan_.examples,
+                     plan_.seed ? "shuffled" : "in order");
+}
+
 std::vector<int64_t> DataOrder::indices(int64_t step, int64_t slot) {
   if (const int64_t epoch = step / steps_per_epoch(); epoch != epoch_) {
     epoch_ = epoch;

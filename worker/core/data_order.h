@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "common/arithmetic.h"
@@ -30,6 +31,8 @@ class DataOrder {
   explicit DataOrder(const Plan& plan);
 
   const Plan& plan() const { return plan_; }
+  /// The plan in words, which workers compare. Checkpoints hold them.
+  std::string describe() const;
   int64_t samples_per_step() const { return plan_.batch_size * plan_.slots; }
   int64_t steps_per_epoch() const { return plan_.examples / samples_per_step(); }
   std::vector<int64_t> indices(int64_t step, int64_t slot);

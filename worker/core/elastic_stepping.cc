@@ -1,10 +1,14 @@
 #include "worker/core/elastic_stepping.h"
 
+#include <fmt/format.h>
+
+#include "common/text.h"
 #include "worker/core/data_order.h"
 
 namespace shardstep {
 
 void ElasticStepping::begin(bool /*created*/) {
+  installed_.reset();
   set_state(State::kNoSlot);
   worker_.membership->allow_rejoining([this](const msg::Started&) {
     installed_.reset();
@@ -22,7 +26,8 @@ void ElasticStepping::set_state(State state) {
 }
 
 bool ElasticStepping::lease_and_install(uint64_t until) {
-  lease_ = worker_.session().ask<msg::Lease>(msg::Request{.until = until});
+  lease_ =
+      worker_.session().ask<msg::Lease>(msg::Request{.until = until, .batching = loop_.batching});
   worker_.membership->confirm();
   if (lease_.progress) progress_ = std::move(*lease_.progress);
   if (installed_ == lease_.round) return true;
@@ -42,6 +47,32 @@ bool ElasticStepping::lease_and_install(uint64_t until) {
   return true;
 }
 
+int64_t ElasticStepping::begin_loop(int64_t steps, std::string batching) {
+  const Loop& last = finished_loop_;
+  const bool repeats = !batching.empty() && !last.batching.empty() && steps == last.steps;
+  if (!repeats && steps > 0 && steps <= last.end) {
+    throw UsageError(fmt::format(
+        "this loop is to end at step {}, and the one before ran to step {}, so it would do "
+        "nothing. The steps of slots() and loader() count from the start of the job. Pass the "
+        "total: {} for {} more.",
+        steps, last.end, last.end + steps, steps));
+  }
+  batchings_.insert(batching);
+  worker_.script.keep(ScriptState::kBatching, batching);
+  loop_ = {steps, repeats ? last.end + steps : steps, std::move(batching)};
+  return loop_.end;
+}
+
+// The coordinator holds the workers of one run to one batching. A new run may change it.
+void ElasticStepping::tell_of_new_batching() {
+  const std::string& saved = find_state(progress_, ScriptState::kBatching);
+  if (saved.empty() || loop_.batching.empty() || !batchings_.insert(saved).second) return;
+  say(fmt::format(
+      "{}: warning: up to step {} its loader() took {}, and it now takes {}. The order of the "
+      "data changes with that, so examples of this epoch may be repeated or left out.",
+      job_label(worker_.spec), progress_.steps, printable(saved), loop_.batching));
+}
+
 std::optional<Slot> ElasticStepping::next_slot(int64_t total_steps,
                                                const std::function<void(bool)>& advance) {
   if (state_ == State::kComputing || state_ == State::kInVain) {
@@ -52,6 +83,7 @@ std::optional<Slot> ElasticStepping::next_slot(int64_t total_steps,
   }
   worker_.unedited_values(worker_.groups());
   set_state(State::kNoSlot);
+  late_changes_.check(advance != nullptr);
   for (bool ready = false; !ready;) {
     worker_.membership->attempt([&] {
       if (!lease_and_install(static_cast<uint64_t>(std::max<int64_t>(total_steps, 0)))) return;
@@ -63,12 +95,18 @@ std::optional<Slot> ElasticStepping::next_slot(int64_t total_steps,
       ready = true;
     });
   }
+  if (lease_.attempt != 0) set_state(State::kComputing);
   restore_buffers();
   worker_.script.restore(progress_);
   // The job has the state that slot 0 began the last step with.
-  if (progress_.steps > 0 && advance) advance(progress_.skipped);
-  if (lease_.attempt == 0) return std::nullopt;
-  set_state(State::kComputing);
+  if (progress_.steps > 0 && advance)
+    late_changes_.advance(progress_.steps, [&] { advance(progress_.skipped); });
+  if (lease_.attempt == 0) {
+    finished_loop_ = loop_;
+    late_changes_.on_loop_end();
+    return std::nullopt;
+  }
+  tell_of_new_batching();
   worker_.pusher.start_round();
   return Slot{static_cast<int64_t>(lease_.step), static_cast<int>(lease_.slot)};
 }
@@ -84,6 +122,7 @@ void ElasticStepping::begin_slot() {
 }
 
 void ElasticStepping::restore_buffers() {
+  worker_.model.unpack_resized_buffers(find_state(progress_, ScriptState::kResizedBuffers), true);
   if (buffers_.empty()) return;
   const std::vector<TensorView> values = worker_.values();
   for (const auto& [id, chunk] : buffers_) worker_.packer->unpack(chunk, values);
@@ -99,6 +138,7 @@ void ElasticStepping::prepare_step() {
 
 float ElasticStepping::step(Gradient gradient) {
   overflow_is_expected_ = gradient.overflow_is_expected;
+  late_changes_.on_step(lease_.step, *gradient.commit.report, gradient.values);
   if (state_ == State::kComputing) {
     if (lease_.slot == 0) {
       worker_.pack_buffers(gradient.values, gradient.commit, worker_.to_session);
@@ -126,6 +166,7 @@ void ElasticStepping::give_back() {
 
 void ElasticStepping::close() {
   give_back();
+  late_changes_.warn();
   save_and_leave(worker_);
 }
 

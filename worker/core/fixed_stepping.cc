@@ -6,7 +6,12 @@ namespace shardstep {
 
 void FixedStepping::begin(bool created) {
   if (created) return;
-  worker_.pull_weights();
+  // Of a parameter that another optimizer trains, this job has only the value from its start.
+  const std::vector<TensorView> values = worker_.values();
+  const Groups groups = worker_.groups();
+  worker_.pull_weights([&](uint32_t tensor) {
+    return groups.of_tensor[tensor] < 0 && worker_.neighbours.another_trains(values[tensor].data);
+  });
   worker_.script.resume(*worker_.session().start().progress);
 }
 
@@ -29,7 +34,7 @@ float FixedStepping::step(Gradient gradient) {
 }
 
 void FixedStepping::join() {
-  if (worker_.settings.world_size > 1 && worker_.neighbours.has_sibling()) {
+  if (worker_.settings.world_size > 1 && !worker_.neighbours.siblings().empty()) {
     throw UsageError(
         "join() cannot follow two optimizers at once: the other ranks would wait for the second "
         "for ever. Give every rank the same number of steps, or close() the other optimizer "

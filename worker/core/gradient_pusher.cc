@@ -18,10 +18,15 @@ GradientPusher::GradientPusher(const JobSpec& spec, Packer& packer, Packer::Send
       chunks_(packer.placement().chunks().size()),
       gradients_(spec.tensors.size()),
       stamps_(spec.tensors.size()),
+      stamped_at_(spec.tensors.size()),
       fresh_(spec.tensors.size()),
       edited_(spec.tensors.size()) {}
 
 bool GradientPusher::before_gradient(uint32_t tensor, const TensorView& gradient) {
+  if (const auto storage = storages_.find(gradient.owner.get());
+      storage != storages_.end() && storage->second.version != gradient.version) {
+    storage->second.untouched_since = hooks_;
+  }
   if (!stamps_[tensor] || is_as_backward_left_it(tensor, gradient)) return false;
   edited_[tensor] = !is_cleared(gradient);
   return !edited_[tensor];
@@ -34,6 +39,8 @@ bool GradientPusher::is_cleared(const TensorView& gradient) const {
 
 void GradientPusher::on_gradient(uint32_t tensor, TensorView gradient, bool hold, int64_t step) {
   stamps_[tensor] = Stamp(packer_, gradient, step);
+  stamped_at_[tensor] = hooks_++;
+  storages_[gradient.owner.get()].version = gradient.version;
   replace(tensor, std::move(gradient));
   if (hold || fresh_[tensor]) return;
   fresh_[tensor] = true;
@@ -60,11 +67,16 @@ void GradientPusher::push(uint32_t chunk) {
 
 bool GradientPusher::is_as_backward_left_it(uint32_t tensor, const TensorView& gradient) const {
   const auto& stamp = stamps_[tensor];
-  return stamp && gradient && gradient.data == gradients_[tensor].data &&
-         stamp->matches(packer_, gradient);
+  if (!stamp || !gradient || gradient.data != gradients_[tensor].data) return false;
+  if (stamp->matches(packer_, gradient)) return true;
+  const auto storage = storages_.find(gradient.owner.get());
+  return storage != storages_.end() && storage->second.version == gradient.version &&
+         storage->second.untouched_since <= stamped_at_[tensor] &&
+         stamp->has_same_values(packer_, gradient);
 }
 
-void GradientPusher::complete(std::span<const TensorView> gradients, msg::Commit& commit) {
+std::vector<uint32_t> GradientPusher::complete(std::span<const TensorView> gradients,
+                                               msg::Commit& commit) {
   std::vector<uint32_t> changed;
   for (uint32_t tensor = 0; tensor < gradients.size(); ++tensor) {
     const TensorView& gradient = gradients[tensor];
@@ -96,6 +108,7 @@ void GradientPusher::complete(std::span<const TensorView> gradients, msg::Commit
   for (uint32_t chunk = 0; chunk < chunks_.size() && commit.non_finite < 0; ++chunk) {
     if (commit.revisions[chunk] != 0) commit.non_finite = packer_.non_finite(chunk);
   }
+  return changed;
 }
 
 void GradientPusher::forget() {
@@ -103,6 +116,7 @@ void GradientPusher::forget() {
   std::fill(gradients_.begin(), gradients_.end(), TensorView());
   std::fill(stamps_.begin(), stamps_.end(), std::nullopt);
   std::fill(edited_.begin(), edited_.end(), false);
+  storages_.clear();
   std::fill(fresh_.begin(), fresh_.end(), false);
 }
 

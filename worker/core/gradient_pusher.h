@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "worker/core/packer.h"
@@ -29,8 +30,9 @@ class GradientPusher {
   void on_gradient(uint32_t tensor, TensorView gradient, bool hold, int64_t step);
 
   /// Pushes whatever of `gradients` the shards lack, and describes them in `commit`. Throws
-  /// UsageError, and changes nothing, for a gradient that was edited after backward.
-  void complete(std::span<const TensorView> gradients, msg::Commit& commit);
+  /// UsageError, and changes nothing, for a gradient that was edited after backward. Returns the
+  /// tensors whose gradients the script has dropped, zeroed or set.
+  std::vector<uint32_t> complete(std::span<const TensorView> gradients, msg::Commit& commit);
 
   /// Forgets the gradients, and that they were pushed.
   void forget();
@@ -47,6 +49,15 @@ class GradientPusher {
     uint32_t fresh = 0;
   };
 
+  /// Gradients that are views of one tensor, as torch.cat's are, share a version count, which
+  /// backward raises for all of them when it adds to any.
+  struct Storage {
+    /// As backward last left it.
+    int64_t version = 0;
+    /// Only backward has raised it since this many hooks had run.
+    uint64_t untouched_since = 0;
+  };
+
   void push(uint32_t chunk);
   void replace(uint32_t tensor, TensorView gradient);
   bool is_as_backward_left_it(uint32_t tensor, const TensorView& gradient) const;
@@ -60,9 +71,13 @@ class GradientPusher {
   // Per tensor. Holding a gradient also keeps a later one from taking its address.
   std::vector<TensorView> gradients_;
   std::vector<std::optional<Stamp>> stamps_;
+  /// The value of `hooks_` when each was stamped.
+  std::vector<uint64_t> stamped_at_;
   std::vector<bool> fresh_;
   /// Whether it was edited between two backward passes.
   std::vector<bool> edited_;
+  uint64_t hooks_ = 0;
+  std::unordered_map<const void*, Storage> storages_;
 };
 
 }  // namespace shardstep

@@ -16,10 +16,11 @@ Membership::Membership(Network& network, const Settings& settings, msg::Attach r
       request_(std::move(request)),
       placement_(std::move(placement)),
       hooks_(std::move(hooks)),
-      session_(connect()) {
-  // Starting afresh from this worker's weights would pass for the job going on.
-  request_.spec->resume = Resume::Must;
-  confirmed_ = session_->start().origin == Origin::Resumed || session_->start().progress->steps > 0;
+      session_(connect()),
+      confirmed_(has_checkpoint()) {}
+
+bool Membership::has_checkpoint() const {
+  return session_->start().origin == Origin::Resumed || session_->start().progress->steps > 0;
 }
 
 std::unique_ptr<Session> Membership::connect() const {
@@ -35,6 +36,17 @@ std::unique_ptr<Session> Membership::connect() const {
   }
 }
 
+void Membership::reconnect(const PeerLostError& cause, Resume resume) {
+  say(fmt::format("{} Rank {} joins the job again.", cause.what(), settings_.rank));
+  request_.spec->resume = resume;
+  try {
+    hooks_.settle();
+    session_ = connect();
+  } catch (const UnavailableError& absence) {
+    throw PeerLostError(fmt::format("{} Then {}", cause.what(), absence.what()));
+  }
+}
+
 bool Membership::attempt(const std::function<void()>& work) {
   session_->check_open();
   try {
@@ -42,15 +54,23 @@ bool Membership::attempt(const std::function<void()>& work) {
     return true;
   } catch (const PeerLostError& error) {
     if (!on_rejoin_ || !confirmed_ || !session_->is_over()) throw;
-    say(fmt::format("{} Rank {} joins the job again.", error.what(), settings_.rank));
-    try {
-      hooks_.settle();
-      session_ = connect();
-    } catch (const UnavailableError& absence) {
-      throw PeerLostError(fmt::format("{} Then {}", error.what(), absence.what()));
-    }
+    // Starting afresh from this worker's weights would pass for the job going on.
+    reconnect(error, Resume::Must);
   }
   on_rejoin_(session_->start());
+  return false;
+}
+
+bool Membership::attempt_creation(const std::function<void()>& work) {
+  try {
+    work();
+    return true;
+  } catch (const PeerLostError& error) {
+    if (!is_open(*request_.spec) || confirmed_ || !session_->is_over()) throw;
+    // A checkpoint that is there now is this job's own first, which "never" would refuse.
+    reconnect(error, settings_.resume == Resume::Must ? Resume::Must : Resume::Allow);
+  }
+  confirmed_ = has_checkpoint();
   return false;
 }
 

@@ -22,10 +22,13 @@ class Membership {
     on_rejoin_ = std::move(on_rejoin);
   }
   /// The worker has had a turn, so the job has a checkpoint. Until that is sure, a lost session may
-  /// have been the end of the job, which only a new start of the program can create again.
+  /// have been the end of the job, and attempt() throws.
   void confirm() { confirmed_ = true; }
   /// Runs `work`, and returns false if the session was lost during it and a new one has begun.
   bool attempt(const std::function<void()>& work);
+  /// Runs a part of the job's creation, and returns false if an open job's session was lost during
+  /// it. A new one has then begun, in which the job may have to be created again.
+  bool attempt_creation(const std::function<void()>& work);
   /// Attempts `work` until it succeeds.
   void insist(const std::function<void()>& work) {
     while (!attempt(work)) {
@@ -34,6 +37,8 @@ class Membership {
 
  private:
   std::unique_ptr<Session> connect() const;
+  void reconnect(const PeerLostError& cause, Resume resume);
+  bool has_checkpoint() const;
 
   Network& network_;
   const Settings& settings_;

@@ -65,8 +65,8 @@ UsageError listed_twice(const std::string& name) {
 
 UsageError buffers_changed() {
   return UsageError(
-      "the model has gained or lost a buffer since the optimizer was made. Register every buffer "
-      "first, or turn broadcast_buffers off.");
+      "the model has gained, lost or resized a buffer since the optimizer was made. Run one "
+      "forward pass first, or turn broadcast_buffers off.");
 }
 
 }  // namespace shardstep

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -56,6 +57,15 @@ class Model {
   virtual void set_group(size_t group, const Hyperparameters& settings) = 0;
 
   virtual std::vector<RemotePart> remote_parts() { return {}; }
+
+  /// The name of a parameter that the optimizer has, and that the model has replaced by another.
+  virtual std::optional<std::string> replaced_parameter() { return std::nullopt; }
+
+  // A front end may let buffers appear, go and change size. values() then has stand-ins for them,
+  // and they travel as one string, which is empty if there are none.
+  virtual std::string pack_resized_buffers() { return {}; }
+  /// With `rewind` this worker's own are dropped. Without, they must be of the same sizes.
+  virtual void unpack_resized_buffers(const std::string& /*packed*/, bool /*rewind*/) {}
 
   /// Gives a parameter that has no gradient one, of any contents.
   virtual TensorView create_gradient(uint32_t tensor) = 0;

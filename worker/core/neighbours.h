@@ -1,9 +1,14 @@
 #pragma once
 
+#include <atomic>
+#include <optional>
 #include <set>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "worker/core/settings.h"
+#include "worker/core/stamp.h"
 
 namespace shardstep {
 
@@ -11,8 +16,9 @@ namespace shardstep {
 /// others. A script with two optimizers has two. Thread-safe.
 class Neighbours {
  public:
-  /// Throws UsageError if this process already has this rank of this job.
-  explicit Neighbours(const Settings& settings);
+  /// Throws UsageError if this process already has this rank of this job. The arguments must
+  /// outlive it.
+  Neighbours(const Settings& settings, const std::atomic<int64_t>& steps);
   Neighbours(const Neighbours&) = delete;
   Neighbours& operator=(const Neighbours&) = delete;
   ~Neighbours() { leave(); }
@@ -22,14 +28,21 @@ class Neighbours {
   /// The addresses of the parameters that this Replica trains.
   void set_trained(std::set<const void*> parameters);
   bool another_trains(const void* parameter) const;
-  /// Whether there is another optimizer of the same run, as Options::name makes.
-  bool has_sibling() const;
+  /// The other optimizers of the same run, as Options::name makes: each one's job and step.
+  std::vector<std::pair<std::string, int64_t>> siblings() const;
+
+  /// What the model looked like when this process was last done with this rank of this job.
+  /// Nothing if it has not had the job, or if that run failed.
+  std::optional<std::vector<Stamp>> last_model() const;
+  void set_last_model(std::optional<std::vector<Stamp>> stamps) const;
 
  private:
+  std::string place() const;
   template <typename Test>
   bool any_other(Test test) const;
 
   const Settings& settings_;
+  const std::atomic<int64_t>& steps_;
   std::set<const void*> trained_;
 };
 

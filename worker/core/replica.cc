@@ -26,23 +26,46 @@ std::unique_ptr<Stepping> make_stepping(Worker& worker) {
 
 Replica::Replica(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
                  Model& model, Network& network)
-    : process_(getpid()), worker_(options, std::move(tensors), optimizer, model, network) {
+    : process_(getpid()),
+      worker_(options, std::move(tensors), optimizer, model, network),
+      shares_buffers_(options.broadcast_buffers),
+      discards_(worker_.spec.tensors.size()) {
   stepping_ = make_stepping(worker_);
-  const msg::Started& started = worker_.session().start();
-  resumed_ = started.origin == Origin::Resumed;
-  is_new_ = !resumed_ && !started.joined;
-  if (is_new_) {
-    if (started.origin == Origin::Imported && is_source()) pull_imported_weights();
+  const uint64_t steps = worker_.session().start().progress->steps;
+  if (steps > 0 && !worker_.settings.resume_is_given)
+    worker_.guard.require_last_model(worker_.values(), worker_.groups(),
+                                     static_cast<int64_t>(steps));
+  worker_.neighbours.set_last_model(std::nullopt);
+  start();
+  warn_of_siblings();
+}
+
+void Replica::start() {
+  const auto begin = [this] {
+    const msg::Started& started = worker_.session().start();
+    resumed_ = started.origin == Origin::Resumed;
+    is_new_ = !resumed_ && !started.joined;
+    worker_.pusher.start_round();
+    if (!is_new_) return take_up(started);
+    if (started.origin == Origin::Imported && is_source()) {
+      say(job_label(worker_.spec) + " starts from its imported weights.");
+      // The file has no transient buffers.
+      worker_.pull_weights([&](uint32_t tensor) { return worker_.spec.tensors[tensor].transient; });
+    }
     worker_.set_weights(is_source());
-    return;
+  };
+  while (!worker_.membership->attempt_creation(begin)) {
   }
+}
+
+void Replica::take_up(const msg::Started& started) {
   worker_.steps = static_cast<int64_t>(started.progress->steps);
   if (step() > 0 || !started.joined) {
     say(fmt::format("{}: rank {} {} step {}.", job_label(worker_.spec), rank(),
                     started.joined ? "joins the running job at" : "resumes from the checkpoint of",
                     step()));
   }
-  if (resumed_ && !options.broadcast_buffers && rank() == 0) {
+  if (resumed_ && !shares_buffers_ && rank() == 0) {
     say(job_label(worker_.spec) +
         ": with broadcast_buffers off, buffers are in no checkpoint, and start afresh.");
   }
@@ -51,21 +74,21 @@ Replica::Replica(const Options& options, std::vector<TensorSpec> tensors, Optimi
   stepping_->begin(false);
 }
 
-// The file has no transient buffers, so the model keeps its own.
-void Replica::pull_imported_weights() {
-  say(job_label(worker_.spec) + " starts from its imported weights.");
-  worker_.install(worker_.values(), [&](const Session::OnChunk& on_chunk) {
-    return worker_.session().fetch(-1, [&](IncomingChunk chunk) {
-      for (const Segment& segment : worker_.placement->chunks()[chunk.data.chunk].segments) {
-        if (worker_.spec.tensors[segment.tensor].transient)
-          chunk.data.unchanged.push_back(segment.tensor);
-      }
-      on_chunk(chunk);
-    });
-  });
+// No error, since a script may well step one optimizer more often than another.
+void Replica::warn_of_siblings() {
+  if (!resumed_ || rank() != 0) return;
+  for (const auto& [job, its_step] : worker_.neighbours.siblings()) {
+    if (its_step == step()) continue;
+    say(fmt::format(
+        "warning: {} resumes at step {}, and job {} of the same script is at step {}. Each "
+        "optimizer has checkpoints of its own. If they step together, start the loop at the lower "
+        "step, and skip an optimizer's step() while its job.step is ahead.",
+        job_label(worker_.spec), step(), quote(job), its_step));
+  }
 }
 
 Replica::~Replica() {
+  drop();
   // A forked child has the sockets and streams but not their threads, and must leave all alone.
   if (!is_forked()) return;
   static_cast<void>(worker_.membership.release());
@@ -171,6 +194,7 @@ void Replica::before_gradient(uint32_t tensor, const TensorView& gradient) {
   if (!worker_.pusher.before_gradient(tensor, gradient)) return;
   // The script has given up a batch through the model's zero_grad().
   requests_ = {};
+  discards_.on_cleared(tensor);
   worker_.rows.forget_earlier_gradients();
 }
 
@@ -178,7 +202,7 @@ void Replica::on_gradient(uint32_t tensor, TensorView gradient) {
   const auto lock = enter_quietly();
   if (!lock || !gradient) return;
   check_gradient(worker_.spec.tensors.at(tensor), gradient, worker_.device);
-  note_backward();
+  note_backward(tensor);
   worker_.pusher.on_gradient(tensor, std::move(gradient), holding_ || !stepping_->pushes_early(),
                              step());
 }
@@ -186,22 +210,36 @@ void Replica::on_gradient(uint32_t tensor, TensorView gradient) {
 void Replica::on_row_gradient(uint32_t table, RowGradient gradient) {
   const auto lock = enter_quietly();
   if (!lock) return;
-  note_backward();
+  note_backward(table);
   worker_.rows.add_gradient(table, std::move(gradient));
 }
 
 void Replica::on_sparse_gradient(uint32_t tensor, int64_t version) {
   const auto lock = enter_quietly();
   if (!lock) return;
-  note_backward();
+  note_backward(tensor);
   worker_.rows.stamp(tensor, version);
 }
 
 void Replica::forget_row_gradients(uint32_t table) {
-  if (const auto lock = enter_quietly()) worker_.rows.forget_gradients(table);
+  const auto lock = enter_quietly();
+  if (!lock) return;
+  worker_.rows.forget_gradients(table);
+  discards_.on_cleared(table);
 }
 
-void Replica::note_backward() {
+bool Replica::has_run_backward() {
+  const auto lock = lock_in_parent();
+  return requests_.has_run_backward;
+}
+
+void Replica::on_group_added() {
+  if (const auto lock = enter_quietly()) worker_.script.on_group_added();
+}
+
+void Replica::note_backward(uint32_t tensor) {
+  if (!holding_) discards_.on_backward(tensor);
+  requests_.has_run_backward = true;
   requests_.averaged = false;
   requests_.overflowed = -1;
   requests_.backward_came_after = requests_.max_norm || requests_.loss_scale;
@@ -213,6 +251,7 @@ void Replica::forget_gradients(bool set_to_none) {
   worker_.remotes.zero_gradients(set_to_none);
   worker_.pusher.forget();
   worker_.rows.forget_gradients();
+  discards_.on_all_cleared();
   requests_ = {};
 }
 
@@ -258,12 +297,13 @@ bool Replica::take_step(std::optional<int64_t> samples) {
   Groups groups = worker_.groups();
   Gradient gradient{.values = worker_.unedited_values(groups),
                     .overflow_is_expected = requests_.loss_scale.has_value()};
-  worker_.script.end_resumption();
-  auto report = std::make_unique<msg::Report>(worker_.script.report(groups, false));
-  msg::Commit& commit = gradient.commit =
-      commit_gradients(Operation::Step, worker_.model.gradients(), samples);
-  gradient.rows = worker_.rows.pack_gradients(worker_.model, commit);
-  commit.report = std::move(report);
+  if (Stamp::is_thorough(step()))
+    worker_.guard.warn_of_frozen_edits(gradient.values, groups, worker_.referee());
+  worker_.script.end_resumption(groups);
+  commit_gradients(Operation::Step, worker_.model.gradients(), samples, gradient);
+  msg::Commit& commit = gradient.commit;
+  share_resized_buffers(commit);
+  commit.report = std::make_unique<msg::Report>(worker_.script.report(groups, step()));
   commit.groups = std::move(groups.settings);
   commit.group_of = std::move(groups.of_tensor);
   worker_.remotes.push(commit, step());
@@ -272,9 +312,10 @@ bool Replica::take_step(std::optional<int64_t> samples) {
   if (requests_.loss_scale && commit.non_finite < 0) commit.non_finite = requests_.overflowed;
 
   // Clipping and a scaler need the outcome at once, and state that is withheld may be asked for.
-  const bool stays_open =
-      worker_.overlaps && !requests_.max_norm && !requests_.loss_scale && !commit.report->withheld;
+  const bool stays_open = worker_.overlaps && !requests_.max_norm && !requests_.loss_scale &&
+                          !commit.report->withheld && commit.resized_buffers.empty();
   requests_ = {};
+  discards_.reset();
   float clip_factor = 1;
   if (stays_open) {
     open_step_ = std::make_unique<OpenStep>(worker_, std::move(gradient));
@@ -300,8 +341,10 @@ void Replica::average_gradients(std::optional<int64_t> samples) {
     throw UsageError("call average_gradients() before clip_grad_norm_(), not after it.");
   }
   std::vector<TensorView> gradients = worker_.model.gradients();
-  msg::Commit commit = commit_gradients(Operation::Average, gradients, samples);
-  worker_.run_round(std::move(commit), {}, [&](const IncomingChunk& chunk) {
+  Gradient own;
+  commit_gradients(Operation::Average, gradients, samples, own);
+  discards_.reset();
+  worker_.run_round(std::move(own.commit), {}, [&](const IncomingChunk& chunk) {
     for (const Segment& segment : worker_.packer->changed_segments(chunk)) {
       if (!all_finite({chunk.payload.at<float>(segment.offset), segment.count})) {
         requests_.overflowed = static_cast<int32_t>(segment.tensor);
@@ -318,8 +361,8 @@ void Replica::average_gradients(std::optional<int64_t> samples) {
   if (requests_.loss_scale) requests_.loss_scale = 1;
 }
 
-msg::Commit Replica::commit_gradients(Operation operation, std::span<const TensorView> gradients,
-                                      std::optional<int64_t> samples) {
+void Replica::commit_gradients(Operation operation, std::span<const TensorView> gradients,
+                               std::optional<int64_t> samples, Gradient& gradient) {
   if (samples.value_or(0) < 0) {
     throw UsageError(fmt::format("samples is {}, and it must be 0 or more.", samples.value_or(0)));
   }
@@ -336,14 +379,33 @@ msg::Commit Replica::commit_gradients(Operation operation, std::span<const Tenso
                        " has a dense gradient, which SparseAdam cannot apply.");
     }
   }
-  msg::Commit commit = worker_.new_commit(operation);
+  msg::Commit& commit = gradient.commit = worker_.new_commit(operation);
   commit.averaged = requests_.averaged;
   commit.samples = samples.value_or(-1);
   commit.loss_scale = requests_.loss_scale.value_or(1);
   // What an attempt that threw has packed may be gone.
   if (!stepping_->pushes_early()) worker_.pusher.start_round();
-  worker_.pusher.complete(gradients, commit);
-  return commit;
+  const std::vector<uint32_t> changed = worker_.pusher.complete(gradients, commit);
+  gradient.rows = worker_.rows.pack_gradients(worker_.model, commit);
+  if (!is_open(worker_.spec)) discards_.describe(changed, commit);
+}
+
+// A fixed job's step returns those of its first rank. An open job has them as a state.
+void Replica::share_resized_buffers(msg::Commit& commit) {
+  std::string packed = worker_.model.pack_resized_buffers();
+  // A commit has them twice: as they are, and in its report as the last step left them.
+  if (const size_t limit = limits::kStateBytes / worker_.spec.world_size / 2;
+      packed.size() > limit) {
+    throw UsageError(fmt::format(
+        "the buffers that have changed size take {}, and may have {}. Run one forward pass before "
+        "making the optimizer, or turn broadcast_buffers off.",
+        format_bytes(packed.size()), format_bytes(limit)));
+  }
+  if (is_open(worker_.spec)) {
+    worker_.script.keep(ScriptState::kResizedBuffers, std::move(packed));
+  } else {
+    commit.resized_buffers = std::move(packed);
+  }
 }
 
 // ---- Slots ----
@@ -359,6 +421,16 @@ ElasticStepping& Replica::elastic() {
 
 uint64_t Replica::slot_seed(int64_t step, int slot) const {
   return shardstep::slot_seed(worker_.settings.seed, step, slot);
+}
+
+int64_t Replica::begin_slots(int64_t steps) {
+  const auto lock = enter();
+  return elastic().begin_loop(steps, {});
+}
+
+int64_t Replica::begin_loader(int64_t steps, int64_t examples, int64_t batch_size, bool shuffle) {
+  const auto lock = enter();
+  return elastic().begin_loop(steps, data_order(examples, batch_size, shuffle).describe());
 }
 
 std::optional<Slot> Replica::next_slot(int64_t total_steps,
@@ -383,11 +455,13 @@ void Replica::leave_slots() noexcept {
 std::vector<int64_t> Replica::batch_indices(int64_t examples, int64_t batch_size, bool shuffle,
                                             Slot slot) {
   const auto lock = lock_in_parent();
+  return data_order(examples, batch_size, shuffle).indices(slot.step, slot.slot);
+}
+
+DataOrder& Replica::data_order(int64_t examples, int64_t batch_size, bool shuffle) {
   const DataOrder::Plan plan{examples, batch_size, slot_count(),
                              shuffle ? std::optional(worker_.settings.seed) : std::nullopt};
-  DataOrder& order =
-      data_order_ && data_order_->plan() == plan ? *data_order_ : data_order_.emplace(plan);
-  return order.indices(slot.step, slot.slot);
+  return data_order_ && data_order_->plan() == plan ? *data_order_ : data_order_.emplace(plan);
 }
 
 // ---- The job as a whole ----
@@ -395,6 +469,7 @@ std::vector<int64_t> Replica::batch_indices(int64_t examples, int64_t batch_size
 void Replica::push_weights() {
   const auto lock = enter();
   require_fixed("push_weights()");
+  worker_.require_same_parameters();
   worker_.set_weights(is_source());
 }
 
@@ -405,14 +480,22 @@ std::vector<uint64_t> Replica::read_state(const CreateState& create) {
 
 void Replica::write_state(const OptimizerState& state) {
   const auto lock = enter();
-  if (!is_new_) require_whole("load_state_dict()");
-  send_state(worker_, state, is_source());
-  if (std::exchange(is_new_, false)) stepping_->begin(true);
+  if (!is_new_) {
+    require_whole("load_state_dict()");
+    return send_state(worker_, state, is_source());
+  }
+  const auto create = [&] {
+    send_state(worker_, state, is_source());
+    is_new_ = false;
+    stepping_->begin(true);
+  };
+  while (is_new_ && !worker_.membership->attempt_creation(create)) start();
 }
 
 void Replica::checkpoint() {
   const auto lock = enter();
-  worker_.unedited_values(worker_.groups());
+  const Groups groups = worker_.groups();
+  worker_.guard.warn_of_frozen_edits(worker_.unedited_values(groups), groups, worker_.referee());
   worker_.membership->insist([&] { worker_.session().checkpoint(); });
 }
 
@@ -431,12 +514,29 @@ void Replica::join() {
 void Replica::close() {
   if (closed_) return;
   const auto lock = enter();
+  // No error: the script may have meant the edit for its own use, and the job is still to be saved.
+  if (const auto name = worker_.model.replaced_parameter()) {
+    say(
+        fmt::format("{}: warning: {} was replaced after the last step, and the checkpoint has the "
+                    "old one.",
+                    job_label(worker_.spec), quote(*name)));
+  }
+  worker_.guard.warn_of_last_edits(worker_.values(), worker_.groups(), worker_.referee(),
+                                   rank() == 0);
   stepping_->close();
+  worker_.guard.remember_model();
   worker_.remotes.dismiss(step());
   closed_ = true;
   worker_.neighbours.leave();
   worker_.pusher.forget();
   worker_.rows.forget_gradients();
+}
+
+void Replica::drop() noexcept {
+  if (is_forked()) return;
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock && !worker_.session().is_over())
+    worker_.guard.remember_model();
+  abandon("exited without calling close()");
 }
 
 void Replica::abandon(const std::string& did) noexcept {

@@ -12,6 +12,7 @@
 #include "shardstep/job.h"
 #include "worker/core/call_mutex.h"
 #include "worker/core/data_order.h"
+#include "worker/core/discard_tracker.h"
 #include "worker/core/open_step.h"
 #include "worker/core/optimizer_state.h"
 #include "worker/core/stepping.h"
@@ -54,6 +55,8 @@ class Replica final : public Job {
 
   int slot_count() const override { return static_cast<int>(worker_.spec.world_size); }
   uint64_t slot_seed(int64_t step, int slot) const override;
+  int64_t begin_slots(int64_t steps) override;
+  int64_t begin_loader(int64_t steps, int64_t examples, int64_t batch_size, bool shuffle) override;
   std::optional<Slot> next_slot(int64_t total_steps,
                                 const std::function<void(bool)>& advance) override;
   void begin_slot() override;
@@ -72,6 +75,10 @@ class Replica final : public Job {
   bool hold_gradients(bool hold) { return holding_.exchange(hold); }
   /// The gradients are about to be zeroed.
   void forget_gradients(bool set_to_none = true);
+  /// Whether a backward has run since the gradients were last zeroed or applied.
+  bool has_run_backward();
+  /// The optimizer has just been given one more parameter group.
+  void on_group_added();
 
   // As those of RowClient.
   void read_rows(uint32_t table, std::span<const int64_t> ids, float* out);
@@ -105,6 +112,8 @@ class Replica final : public Job {
   void close();
   /// Leaves without joining: see Session::abandon().
   void abandon(const std::string& did) noexcept;
+  /// The same, for a script that has simply let go of its optimizer.
+  void drop() noexcept;
 
  private:
   /// What the script has asked for since the gradients were last zeroed or applied.
@@ -112,6 +121,7 @@ class Replica final : public Job {
     std::optional<double> max_norm;
     std::optional<double> loss_scale;
     bool averaged = false;
+    bool has_run_backward = false;
     bool backward_came_after = false;
     /// A tensor whose average was not finite, whatever the script has made of it since, or -1.
     int32_t overflowed = -1;
@@ -129,19 +139,28 @@ class Replica final : public Job {
   bool is_source() const { return rank() == 0 || is_open(worker_.spec); }
   ElasticStepping& elastic();
 
-  void pull_imported_weights();
-  void note_backward();
-  msg::Commit commit_gradients(Operation operation, std::span<const TensorView> gradients,
-                               std::optional<int64_t> samples);
+  DataOrder& data_order(int64_t examples, int64_t batch_size, bool shuffle);
+
+  /// Gives a new job this worker's weights, or takes up one that exists.
+  void start();
+  void take_up(const msg::Started& started);
+  void warn_of_siblings();
+  void note_backward(uint32_t tensor);
+  /// Fills in the commit and the rows of `gradient`.
+  void commit_gradients(Operation operation, std::span<const TensorView> gradients,
+                        std::optional<int64_t> samples, Gradient& gradient);
+  void share_resized_buffers(msg::Commit& commit);
 
   const pid_t process_;
   CallMutex mutex_;
   /// Outlives `worker_`, whose packer may send to it.
   std::unique_ptr<Stepping> stepping_;
   Worker worker_;
+  const bool shares_buffers_;
   bool is_new_ = false;
   bool resumed_ = false;
   Requests requests_;
+  DiscardTracker discards_;
   std::optional<DataOrder> data_order_;
   std::unique_ptr<OpenStep> open_step_;
 

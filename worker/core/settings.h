@@ -28,6 +28,7 @@ struct Settings {
   uint32_t timeout_ms = 0;
   uint32_t chunk_bytes = 0;
   Resume resume = Resume::Allow;
+  bool resume_is_given = false;
   uint64_t checkpoint_every = 0;
   double checkpoint_seconds = 0;
   uint32_t checkpoint_keep = 0;

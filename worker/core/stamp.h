@@ -14,14 +14,20 @@ class Stamp {
  public:
   Stamp() = default;
   /// Loops do the same at every step, so it is enough to be thorough before the first few and then
-  /// now and again. Each step samples other elements.
+  /// now and again.
+  static bool is_thorough(int64_t step) { return step < 3 || step % 100 == 0; }
+
+  /// Each step samples other elements.
   Stamp(Packer& packer, const TensorView& tensor, std::optional<int64_t> step)
       : version_(tensor.version), salt_(step.value_or(0)), sample_(sample(packer, tensor)) {
-    if (step && (*step < 3 || *step % 100 == 0)) whole_ = hash_all(packer.whole_on_host(tensor));
+    if (step && is_thorough(*step)) whole_ = hash_all(packer.whole_on_host(tensor));
   }
 
   bool matches(Packer& packer, const TensorView& tensor) const {
-    return tensor.version == version_ && sample(packer, tensor) == sample_ &&
+    return tensor.version == version_ && has_same_values(packer, tensor);
+  }
+  bool has_same_values(Packer& packer, const TensorView& tensor) const {
+    return sample(packer, tensor) == sample_ &&
            (!whole_ || hash_all(packer.whole_on_host(tensor)) == *whole_);
   }
 

@@ -12,7 +12,8 @@ namespace shardstep {
 /// All that the core knows of a front end's tensor. Whatever its strides, its elements are
 /// numbered in row-major order, which is the order on the wire.
 struct TensorView {
-  /// Keeps the memory alive, and may be released on any thread. Null for "no tensor".
+  /// Keeps the memory alive, and may be released on any thread. Null for "no tensor". Views of one
+  /// storage have the same get().
   std::shared_ptr<void> owner;
   void* data = nullptr;
   DType dtype = DType::Float32;

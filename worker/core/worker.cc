@@ -14,7 +14,7 @@ namespace shardstep {
 Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
                Model& its_model, Network& network)
     : settings(options),
-      neighbours(settings),
+      neighbours(settings, steps),
       model(its_model),
       remotes(model, settings, options.broadcast_buffers, tensors.size()),
       spec(describe_job(settings, options.local_frozen, remotes.add_tensors(std::move(tensors)),
@@ -53,7 +53,7 @@ Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, Optimize
   membership = std::make_unique<Membership>(
       network, settings, std::move(request), placement,
       Session::Hooks{.check_interrupt = [this] { model.check_interrupt(); },
-                     .full_report = [this] { return script.report(groups(), true); },
+                     .full_report = [this] { return script.full_report(groups()); },
                      .on_rows = [this](const IncomingRows& incoming) { on_rows(incoming); },
                      .settle = [this] { packer->flush(); }});
   packer->set_room([this](const Chunk& chunk) { return room_for(chunk); });
@@ -91,10 +91,20 @@ Groups Worker::groups() {
 }
 
 std::vector<TensorView> Worker::unedited_values(const Groups& now) {
+  require_same_parameters();
   std::vector<TensorView> all = values();
-  // An open job's servers may have moved on, so their weights cannot settle a doubt.
-  guard.check(all, now, is_open(spec) ? nullptr : &session());
+  guard.check(all, now, referee());
   return all;
+}
+
+void Worker::require_same_parameters() {
+  const auto name = model.replaced_parameter();
+  if (!name) return;
+  throw UsageError(fmt::format(
+      "the model's {} was replaced by another parameter after the optimizer was made. The job "
+      "has only the old one, so the new one would never be trained or saved. Change the model "
+      "before making the optimizer, and load weights without assign=True.",
+      quote(*name)));
 }
 
 // ---- Sending ----
@@ -151,7 +161,7 @@ void Worker::push_whole(Packer& with, std::span<const TensorView> tensors, msg::
 // ---- Rounds ----
 
 Connection::Command Worker::commit_command(msg::Commit commit, std::vector<OutgoingChunk> buffers) {
-  if (!commit.report) commit.report = std::make_unique<msg::Report>(script.report(groups(), false));
+  if (!commit.report) commit.report = std::make_unique<msg::Report>(script.report(groups(), steps));
   packer->flush();  // A push that came after the commit would count towards the next round.
   rows.expire();
   return
@@ -224,10 +234,17 @@ void Worker::on_rows(const IncomingRows& incoming) {
   }
 }
 
-msg::Done Worker::pull_weights() {
+msg::Done Worker::pull_weights(const std::function<bool(uint32_t)>& leaves_out) {
   rows.expire();
-  return install(values(),
-                 [&](const Session::OnChunk& on_chunk) { return session().fetch(-1, on_chunk); });
+  return install(values(), [&](const Session::OnChunk& on_chunk) {
+    return session().fetch(-1, [&](IncomingChunk chunk) {
+      for (const Segment& segment : placement->chunks()[chunk.data.chunk].segments) {
+        if (leaves_out && leaves_out(segment.tensor))
+          chunk.data.unchanged.push_back(segment.tensor);
+      }
+      on_chunk(chunk);
+    });
+  });
 }
 
 void Worker::set_weights(bool source) {
@@ -246,6 +263,10 @@ void Worker::set_weights(bool source) {
 void Worker::record_step(const msg::Done& done, bool overflow_is_expected) {
   skipped = !done.skipped.empty();
   grad_norm = done.grad_norm;
+  if (!done.resized_buffers.empty()) {
+    script.keep(ScriptState::kResizedBuffers, done.resized_buffers);
+    model.unpack_resized_buffers(done.resized_buffers, false);
+  }
   // DDP would have applied it, so say so: at the 1st, 2nd, 4th, 8th time and so on.
   if (skipped && !overflow_is_expected && std::has_single_bit(++unexpected_skips_)) {
     say(fmt::format("{}: step {} was skipped, because {}. Steps skipped so far: {}.",

@@ -28,6 +28,11 @@ struct Worker {
   Groups groups();
   /// The values, once it is sure that only the job has changed them.
   std::vector<TensorView> unedited_values(const Groups& now);
+  /// Throws UsageError if the model no longer has a parameter that the job trains for it.
+  void require_same_parameters();
+  /// The session that can tell an edit from one that was undone. An open job has none, since its
+  /// servers may have moved on.
+  Session* referee() const { return is_open(spec) ? nullptr : &session(); }
 
   msg::Commit new_commit(Operation operation) const;
   /// Packs the chunks that have any of `tensors`, and enters them in `commit`.
@@ -48,12 +53,14 @@ struct Worker {
   /// values() are `all`.
   msg::Done install(std::span<const TensorView> all,
                     const std::function<msg::Done(const Session::OnChunk&)>& wait);
-  msg::Done pull_weights();
+  /// The model keeps its own values of the tensors that `leaves_out` picks.
+  msg::Done pull_weights(const std::function<bool(uint32_t)>& leaves_out = {});
   /// Takes part in the round that makes the weights of the `source` everybody's.
   void set_weights(bool source);
   void record_step(const msg::Done& done, bool overflow_is_expected);
 
   const Settings settings;
+  std::atomic<int64_t> steps = 0;
   Neighbours neighbours;
   Model& model;
   RemoteParts remotes;
@@ -78,7 +85,6 @@ struct Worker {
   /// Set while a state array is being fetched.
   std::function<void(const RowBlock&)> on_state_rows;
 
-  std::atomic<int64_t> steps = 0;
   std::atomic<bool> skipped = false;
   /// Negative if the last step did not clip.
   std::atomic<double> grad_norm = -1;

@@ -73,13 +73,16 @@ class PythonReplica {
         });
   }
 
-  std::optional<std::pair<int64_t, int>> next_slot(int64_t total_steps,
-                                                   const nb::callable& advance) const {
+  std::optional<std::pair<int64_t, int>> next_slot(int64_t total_steps, nb::handle advance) const {
+    std::function<void(bool)> hook;
+    if (!advance.is_none()) {
+      hook = [advance](bool skipped) {
+        const nb::gil_scoped_acquire gil;
+        advance(skipped);
+      };
+    }
     const WithoutGil released;
-    const auto slot = replica_->next_slot(total_steps, [&](bool skipped) {
-      const nb::gil_scoped_acquire gil;
-      advance(skipped);
-    });
+    const auto slot = replica_->next_slot(total_steps, hook);
     return slot ? std::optional(std::pair(slot->step, slot->slot)) : std::nullopt;
   }
 
@@ -217,7 +220,9 @@ void define(nb::module_& module) {
            [](const PythonReplica& self, const char* call) { self.core().require_whole(call); })
       .def("slot_seed", [](const PythonReplica& self, int64_t step,
                            int slot) { return self.core().slot_seed(step, slot); })
-      .def("next_slot", &PythonReplica::next_slot)
+      .def("begin_slots", forward(&Replica::begin_slots))
+      .def("begin_loader", forward(&Replica::begin_loader))
+      .def("next_slot", &PythonReplica::next_slot, nb::arg(), nb::arg().none())
       .def("begin_slot", forward(&Replica::begin_slot))
       .def("leave_slots", forward(&Replica::leave_slots))
       .def("batch_indices",
@@ -236,6 +241,8 @@ void define(nb::module_& module) {
       .def("on_gradient", &PythonReplica::on_gradient)
       .def("hold_gradients", forward(&Replica::hold_gradients))
       .def("forget_gradients", forward(&Replica::forget_gradients))
+      .def("has_run_backward", forward(&Replica::has_run_backward))
+      .def("on_group_added", forward(&Replica::on_group_added))
       .def("clip", forward(&Replica::clip))
       .def("unscale", forward(&Replica::unscale))
       .def("take_step", forward(&Replica::take_step), nb::arg("samples").none())
@@ -246,6 +253,7 @@ void define(nb::module_& module) {
       .def("read_state", &PythonReplica::read_state)
       .def("write_state", &PythonReplica::write_state)
       .def("close", forward(&Replica::close))
+      .def("drop", forward(&Replica::drop))
       .def("abandon", forward(&Replica::abandon));
   define_remote(module);
 }

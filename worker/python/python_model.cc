@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -179,6 +180,22 @@ std::vector<RemotePart> PythonModel::remote_parts() {
   for (const nb::handle part : model_.attr("remote_parts"))
     parts.push_back({nb::cast<std::string>(part[0]), nb::cast<PythonCaller&>(part[1]).core});
   return parts;
+}
+
+std::optional<std::string> PythonModel::replaced_parameter() {
+  const nb::gil_scoped_acquire gil;
+  return nb::cast<std::optional<std::string>>(model_.attr("replaced_parameter")());
+}
+
+std::string PythonModel::pack_resized_buffers() {
+  const nb::gil_scoped_acquire gil;
+  const auto packed = nb::cast<nb::bytes>(model_.attr("buffers").attr("pack_resized")());
+  return {packed.c_str(), packed.size()};
+}
+
+void PythonModel::unpack_resized_buffers(const std::string& packed, bool rewind) {
+  const nb::gil_scoped_acquire gil;
+  model_.attr("buffers").attr("unpack_resized")(nb::bytes(packed.data(), packed.size()), rewind);
 }
 
 TensorView PythonModel::create_gradient(uint32_t tensor) {

@@ -31,6 +31,9 @@ class PythonModel final : public Model {
   Groups groups() override;
   void set_group(size_t group, const Hyperparameters& settings) override;
   std::vector<RemotePart> remote_parts() override;
+  std::optional<std::string> replaced_parameter() override;
+  std::string pack_resized_buffers() override;
+  void unpack_resized_buffers(const std::string& packed, bool rewind) override;
   TensorView create_gradient(uint32_t tensor) override;
   void scale_gradients(double factor) override;
   void mark_written(std::span<const uint32_t> tensors) override;

@@ -47,6 +47,7 @@ struct DistributedOptimizer::Parts {
 ModelTensors tensors_of(const torch::nn::Module& model) {
   ModelTensors tensors{model.named_parameters().pairs(),
                        [&model] { return model.named_buffers().pairs(); }};
+  tensors.current_parameters = [&model] { return model.parameters(); };
   const auto add_if_sparse = [&](const std::string& name, const auto* embedding) {
     if (embedding == nullptr || !embedding->options.sparse()) return;
     if (embedding->options.max_norm()) throw unsupported_embedding_option(name, "max_norm");

@@ -38,10 +38,15 @@ DType checked_dtype(const at::Tensor& tensor, const std::string& name) {
   return *dtype;
 }
 
+std::shared_ptr<void> owner_of(const at::Tensor& tensor) {
+  return {std::make_shared<c10::Storage>(tensor.storage()),
+          tensor.storage().unsafeGetStorageImpl()};
+}
+
 }  // namespace
 
 TensorView plain_view(const at::Tensor& of) {
-  return {.owner = std::make_shared<c10::Storage>(of.storage()),
+  return {.owner = owner_of(of),
           .data = of.data_ptr(),
           .dtype = checked_dtype(of, "rows"),
           .elements = static_cast<uint64_t>(of.numel())};
@@ -49,7 +54,9 @@ TensorView plain_view(const at::Tensor& of) {
 
 TorchModel::TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Optimizer& optimizer,
                        const StockOptimizer& stock)
-    : optimizer_(optimizer), stock_(stock) {
+    : optimizer_(optimizer),
+      stock_(stock),
+      list_parameters_(std::move(tensors.current_parameters)) {
   for (const auto& [name, tensor] : tensors.parameters) {
     if (add(name, tensor, tensor.requires_grad() ? TensorKind::Parameter : TensorKind::Frozen)) {
       parameters_.push_back(tensor);
@@ -119,7 +126,7 @@ uint32_t TorchModel::index_of(const at::Tensor& parameter) const {
 TensorView TorchModel::view(const at::Tensor& of, size_t tensor) const {
   if (!of.defined()) return {};
   const DType dtype = checked_dtype(of, manifest_[tensor].name);
-  TensorView view{.owner = std::make_shared<c10::Storage>(of.storage()),
+  TensorView view{.owner = owner_of(of),
                   .data = of.data_ptr(),
                   .dtype = dtype,
                   .elements = static_cast<uint64_t>(of.numel()),
@@ -187,6 +194,24 @@ Groups TorchModel::groups() {
     if (groups.of_tensor[i] < 0 && parameters_[i].grad().defined()) groups.strays.push_back(i);
   }
   return groups;
+}
+
+std::optional<std::string> TorchModel::replaced_parameter() {
+  if (!list_parameters_) return std::nullopt;
+  std::vector<bool> is_there(manifest_.size());
+  bool has_new_one = false;
+  for (const at::Tensor& parameter : list_parameters_()) {
+    const auto found = indices_.find(parameter.unsafeGetTensorImpl());
+    has_new_one = has_new_one || found == indices_.end();
+    if (found != indices_.end()) is_there[found->second] = true;
+  }
+  if (!has_new_one) return std::nullopt;  // A layer that was only removed is merely unused.
+  for (const auto& group : optimizer_.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      if (const uint32_t i = index_of(parameter); !is_there[i]) return manifest_[i].name;
+    }
+  }
+  return std::nullopt;
 }
 
 void TorchModel::set_group(size_t group, const Hyperparameters& settings) {

@@ -40,6 +40,7 @@ class TorchModel final : public Model {
   Groups groups() override;
   void set_group(size_t group, const Hyperparameters& settings) override;
   std::vector<RemotePart> remote_parts() override { return remotes_; }
+  std::optional<std::string> replaced_parameter() override;
   TensorView create_gradient(uint32_t tensor) override;
   void scale_gradients(double factor) override;
   void mark_written(std::span<const uint32_t> tensors) override;
@@ -59,6 +60,7 @@ class TorchModel final : public Model {
   torch::optim::Optimizer& optimizer_;
   const StockOptimizer& stock_;
   std::function<NamedTensors()> list_buffers_;
+  std::function<std::vector<at::Tensor>()> list_parameters_;
   std::vector<TensorSpec> manifest_;
   std::unordered_map<const void*, uint32_t> indices_;
   std::vector<at::Tensor> parameters_;

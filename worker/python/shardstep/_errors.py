@@ -1,8 +1,9 @@
 """The errors that Shardstep raises, and the exit codes that go with them."""
 
-import functools
 import sys
+from collections.abc import Callable
 from types import TracebackType
+from typing import Any
 
 
 class Error(Exception):
@@ -12,6 +13,11 @@ class Error(Exception):
     """
 
     exit_code = 70
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if not isinstance(sys.excepthook, _ExitWithCode):
+            sys.excepthook = _ExitWithCode(sys.excepthook)
 
 
 class UsageError(Error):
@@ -67,15 +73,20 @@ def type_for(exit_code: int) -> type[Error]:
     return next((cls for cls in Error.__subclasses__() if cls.exit_code == exit_code), Error)
 
 
-@functools.cache
-def exit_with_error_codes() -> None:
-    """Makes an uncaught Error end the process with its own code, after the usual traceback."""
-    previous = sys.excepthook
+class _ExitWithCode:
+    """A sys.excepthook that ends the process with an Error's own code, after the usual traceback.
 
-    def hook(cls: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        previous(cls, error, trace)
+    Each Error puts one around the hooks that are there. An exit from within another library's hook
+    would cut that short, and torch.distributed's prints only when the inner ones have returned.
+    """
+
+    def __init__(self, inner: Callable[..., Any]) -> None:
+        self._inner = inner
+
+    def __call__(
+        self, cls: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        self._inner(cls, error, trace)
         interactive = hasattr(sys, "ps1") or sys.flags.inspect
-        if isinstance(error, Error) and not interactive:
+        if isinstance(error, Error) and sys.excepthook is self and not interactive:
             raise SystemExit(error.exit_code)
-
-    sys.excepthook = hook

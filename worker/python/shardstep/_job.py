@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 
 from . import _core, _plain_data
 from ._errors import UsageError
+from ._state import UNSENT_EDIT, StateBridge
 
 
 class Stateful(Protocol):
@@ -30,8 +31,9 @@ def world_size() -> int:
 class Job:
     """One worker's view of the job that it trains in. It is ``DistributedOptimizer.job``."""
 
-    def __init__(self, replica: _core.Replica) -> None:
+    def __init__(self, replica: _core.Replica, state: StateBridge) -> None:
         self._replica = replica
+        self._state = state
         self._registered: dict[str, Stateful] = {}
         self._scheduler: Any = None
         self._scaler: Any = None
@@ -92,6 +94,8 @@ class Job:
 
         One rank alone may call it. With registered state it then waits for the others' next call.
         """
+        if self._state.is_edited():
+            warnings.warn(UNSENT_EDIT, stacklevel=2)
         self._replica.checkpoint()
 
     def register_state(self, name: str, obj: Stateful) -> None:
@@ -156,7 +160,8 @@ class Job:
 
         The body of the loop calls ``step()`` once. Before it, the weights, buffers, registered
         state and random generators are put as that slot needs them. After the loop the model has
-        the final weights, and they are checkpointed.
+        the final weights, and they are checkpointed. A change that the body makes after ``step()``
+        would be undone, and raises UsageError.
 
         Args:
             total_steps: Of the job, restored ones included.
@@ -165,9 +170,21 @@ class Job:
             each_step: For logging and evaluation. It gets the step, with that step's weights in
                 the model, on the worker that takes slot 0, and again if that slot is repeated.
         """
+        end = self._replica.begin_slots(int(total_steps))
+        yield from self._slots(end, scheduler=scheduler, scaler=scaler, each_step=each_step)
+
+    def _slots(
+        self,
+        end: int,
+        *,
+        scheduler: Any = None,
+        scaler: Any = None,
+        each_step: Callable[[int], object] | None = None,
+    ) -> Iterator[tuple[int, int]]:
         self._follow(scheduler, scaler)
+        advance = None if scheduler is None and scaler is None else self._advance
         try:
-            while (lease := self._replica.next_slot(int(total_steps), self._advance)) is not None:
+            while (lease := self._replica.next_slot(end, advance)) is not None:
                 if each_step is not None and lease[1] == 0:
                     each_step(lease[0])
                 self._replica.begin_slot()
@@ -188,16 +205,17 @@ class Job:
         """``slots(steps, **keywords)`` over a map-style dataset, giving each slot's batch.
 
         Each epoch is a new shuffle, and leaves out the examples that would not fill a last step.
+        Running it again with the same ``steps``, as a loop over epochs does, takes that many more.
         """
-        self._replica.batch_indices(len(dataset), batch_size, shuffle, self.step, 0)  # To check.
-        for step, slot in self.slots(steps, **keywords):
+        end = self._replica.begin_loader(int(steps), len(dataset), batch_size, shuffle)
+        for step, slot in self._slots(end, **keywords):
             indices = self._replica.batch_indices(len(dataset), batch_size, shuffle, step, slot)
             several = getattr(dataset, "__getitems__", None)
             yield collate_fn(several(indices) if several else [dataset[i] for i in indices])
 
     def _follow(self, scheduler: Any, scaler: Any) -> None:
-        if self._has_begun_slots or not self._replica.is_elastic:
-            if self._has_begun_slots and (scheduler, scaler) != (self._scheduler, self._scaler):
+        if self._has_begun_slots:
+            if (scheduler, scaler) != (self._scheduler, self._scaler):
                 raise UsageError("give every slots() of a job the same scheduler and scaler.")
             return
         if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau):

@@ -1,8 +1,10 @@
 """A model and its optimizer, as the core sees them."""
 
 import functools
+import gc
 import random
 import sys
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor, nn, optim
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from . import _core
+from ._buffers import Buffers, plain_name
 from ._errors import UsageError
 from ._overlap import Overlap
 from ._reach import reach_parts
@@ -53,11 +56,6 @@ def _check_modules(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(
             f"the model must be a torch.nn.Module, and it is a {type(model).__name__}."
-        )
-    if ignored := getattr(model, "_ddp_params_and_buffers_to_ignore", None):
-        raise UsageError(
-            f"the model tells DDP to ignore {sorted(ignored)}, and Shardstep has no such list. "
-            "Pass a module that does not hold them."
         )
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -105,45 +103,66 @@ def _unshare(tensor: Tensor) -> None:
             each.data = each.data.clone()
 
 
+def _children_of(model: nn.Module) -> list[tuple[Any, str, object]]:
+    """Each parameter and submodule, with the dict and the key that hold it. TorchScript's are not
+    in a dict, and are left out."""
+    tables: list[Any] = [t for each in model.modules() for t in (each._parameters, each._modules)]
+    return [
+        (table, key, child)
+        for table in tables
+        if type(table) in (dict, OrderedDict)
+        for key, child in table.items()
+    ]
+
+
 class Model:
     """Numbers a model's tensors, and answers the core's questions about them.
 
     Parameters come first, then buffers, then tables, each in module order.
     """
 
-    def __init__(self, model: nn.Module, optimizer: optim.Optimizer, with_buffers: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer,
+        with_buffers: bool,
+        may_resize: bool = True,
+    ) -> None:
         _check_modules(model)
+        self._module = model
         self._optimizer = optimizer
+        self._may_resize = may_resize
+        ignored = set(map(plain_name, getattr(model, "_ddp_params_and_buffers_to_ignore", ())))
+        named = [(plain_name(n), p) for n, p in model.named_parameters(remove_duplicate=False)]
+        self._ignored = {id(p): (name, p) for name, p in named if name in ignored}
         self._sparse = _sparse_weights(model) & set(map(id, self.optimized()))
         self.tables = [module for module in model.modules() if isinstance(module, Table)]
         for table in self.tables:
             if table._binding.replica is not None:
                 raise UsageError(_core.table_in_use(table.name))
         self.remote_parts = [
-            (f"{name}.".replace("_orig_mod.", "").removeprefix("."), module._caller)
+            (plain_name(f"{name}.").removeprefix("."), module._caller)
             for name, module in model.named_modules(remove_duplicate=False)
             if isinstance(module, RemoteModule)
         ]
         reach_parts(model)
         self.entries: list[Entry] = []
         self._indices: dict[int, int] = {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            self._add(name, parameter, is_buffer=False)
+        for name, parameter in named:
+            if id(parameter) not in self._ignored:
+                self._add(name, parameter, is_buffer=False)
         self.parameters = [entry.tensor for entry in self.entries]
+        self._children = _children_of(model)
 
-        # A module may rebind a buffer, so they are looked up again at each step.
-        modules = list(model.named_modules()) if with_buffers else []
-        self._buffer_tables = [module._buffers for _, module in modules]
-        self._is_first_name = [
-            self._add(
-                f"{prefix}.{key}".removeprefix("."),
-                buffer,
-                is_buffer=True,
-                transient=key in module._non_persistent_buffers_set,
-            )
-            for prefix, module in modules
-            for key, buffer in module._buffers.items()
-            if buffer is not None
+        for name, buffer in model.named_buffers() if with_buffers else ():
+            if plain_name(name) not in ignored:
+                _check_tensor(plain_name(name), buffer)
+        device = self.parameters[0].device if self.parameters else torch.device("cpu")
+        self.buffers = Buffers(model if with_buffers else None, ignored, device)
+        self._buffer_names = [
+            name
+            for name, buffer in self.buffers.now().items()
+            if self._add(name, buffer, is_buffer=True, transient=self.buffers.is_transient(name))
         ]
         self._replica: _core.Replica | None = None
         self._hooks: dict[int, list[RemovableHandle]] = {}
@@ -151,7 +170,6 @@ class Model:
 
     def _add(self, name: str, tensor: Tensor, is_buffer: bool, transient: bool = False) -> bool:
         """Returns False for a further name of a tensor that is already there."""
-        name = name.replace("_orig_mod.", "")  # From torch.compile.
         if id(tensor) in self._indices:
             self.entries[self._indices[id(tensor)]].names.append(name)
             return False
@@ -172,8 +190,29 @@ class Model:
         return index
 
     def optimized(self) -> list[Tensor]:
-        """The optimizer's parameters, in its own order."""
-        return [p for group in self._optimizer.param_groups for p in group["params"]]
+        """The optimizer's parameters, in its own order, but for those that the job ignores."""
+        return [p for group in self._optimizer.param_groups for p in self._members(group)]
+
+    def _members(self, group: dict[str, Any]) -> list[Tensor]:
+        members: list[Tensor] = group["params"]
+        if not self._ignored:
+            return members
+        for parameter in members:
+            if id(parameter) in self._ignored and parameter.requires_grad:
+                raise UsageError(
+                    f'"{self._ignored[id(parameter)][0]}" is in _ddp_params_and_buffers_to_ignore, '
+                    "so each rank trains its own, and the servers cannot. Give it to a plain "
+                    "optimizer, beside this one."
+                )
+        return [parameter for parameter in members if id(parameter) not in self._ignored]
+
+    def is_inside_ddp(self) -> bool:
+        """Slow. Nothing leads from a module to its wrapper, so it looks at every object."""
+        return any(
+            issubclass(type(each), nn.parallel.DistributedDataParallel)
+            and any(id(parameter) in self._indices for parameter in each.parameters())
+            for each in gc.get_objects()
+        )
 
     def hook(self, replica: _core.Replica) -> None:
         """Reports the gradients of the optimizer's parameters, also of later ones."""
@@ -207,12 +246,10 @@ class Model:
     # The core calls the rest: see worker/core/model.h.
 
     def values(self) -> list[Tensor] | None:
-        """None if the model has gained or lost a buffer."""
-        buffers = [b for table in self._buffer_tables for b in table.values() if b is not None]
-        if len(buffers) != len(self._is_first_name):
+        """None if a buffer has changed that may not."""
+        if not self._may_resize and self.buffers.resized():
             return None
-        pairs = zip(buffers, self._is_first_name, strict=True)
-        return self.parameters + [buffer for buffer, is_first in pairs if is_first]
+        return self.parameters + self.buffers.for_manifest(self._buffer_names)
 
     def gradients(self) -> list[Tensor | None]:
         gradients: list[Tensor | None] = [None] * (len(self.entries) + len(self.tables))
@@ -223,7 +260,7 @@ class Model:
 
     def groups(self) -> list[Group]:
         groups = [
-            Group([self.index_of(p) for p in group["params"]], self._settings(group))
+            Group([self.index_of(p) for p in self._members(group)], self._settings(group))
             for group in self._optimizer.param_groups
         ]
         if self._replica is not None:
@@ -232,6 +269,20 @@ class Model:
                     self._hook_parameter(self._replica, index)
         numbered = enumerate(self.tables, len(self.entries))
         return groups + [Group([index], table._settings()) for index, table in numbered]
+
+    def replaced_parameter(self) -> str | None:
+        if all(table.get(key) is child for table, key, child in self._children):
+            return None
+        present = set(map(id, self._module.parameters()))
+        # A layer that was only removed is merely unused, and one that was wrapped is still there.
+        if not present <= self._indices.keys() | self._ignored.keys():
+            for parameter in self.optimized():
+                if id(parameter) not in present:
+                    return self.entries[self.index_of(parameter)].names[0]
+        if present >= set(map(id, self.optimized())):
+            self._children = _children_of(self._module)
+        self.buffers.follow_replacements(self._module)
+        return None
 
     def is_scheduled(self) -> bool:
         return any("initial_lr" in group for group in self._optimizer.param_groups)

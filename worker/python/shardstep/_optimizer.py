@@ -1,7 +1,9 @@
 """The optimizer that a training script switches to."""
 
 import contextlib
+import functools
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace, TracebackType
@@ -11,22 +13,32 @@ import torch
 from torch import Tensor, nn, optim
 
 from . import _core
-from ._errors import Error, UsageError, exit_with_error_codes
+from ._errors import Error, UsageError
 from ._job import Job
 from ._model import Model, optimizer_name
 from ._options import make_options
 from ._overlap import check_for_overlap
-from ._state import StateBridge, StateDict
+from ._state import UNSENT_EDIT, StateBridge, StateDict
 from ._tables import Table
 
 
-def _leave(replica: _core.Replica, model: Model, state: StateBridge) -> None:
+def _leave(
+    replica: _core.Replica, stock: optim.Optimizer, model: Model, state: StateBridge
+) -> None:
     if model.overlap.is_guarding():  # The script may go on to use the model.
         with contextlib.suppress(Error):
             replica.finish_step()
-    replica.abandon("exited without calling close()")
+    replica.drop()
     model.unhook()
     state.unhook()
+    vars(stock).pop("add_param_group", None)
+
+
+def _add_param_group(
+    stock: optim.Optimizer, replica: _core.Replica, param_group: dict[str, Any]
+) -> None:
+    type(stock).add_param_group(stock, param_group)
+    replica.on_group_added()
 
 
 class DistributedOptimizer(optim.Optimizer):
@@ -57,7 +69,7 @@ class DistributedOptimizer(optim.Optimizer):
             compare hashes of them, and they can never be trained.
         resume: If the servers have a checkpoint of the job, "allow" resumes from it and says so,
             and "never" refuses to. "must" refuses to start without one.
-            Default: SHARDSTEP_RESUME, or "allow".
+            Default: SHARDSTEP_RESUME, or "allow" but for a second model of this process.
         checkpoint_every: Steps between checkpoints; 0 is never.
             Default: SHARDSTEP_CHECKPOINT_EVERY, or 0.
         checkpoint_seconds: The most seconds between checkpoints; 0 is no limit.
@@ -115,7 +127,6 @@ class DistributedOptimizer(optim.Optimizer):
         wire: str | None = None,
         overlap: bool = False,
     ) -> None:
-        exit_with_error_codes()
         if optimizer is None:
             if any(parameter.requires_grad for parameter in model.parameters()):
                 raise UsageError("the model has parameters to train, so it needs an optimizer.")
@@ -157,11 +168,13 @@ class DistributedOptimizer(optim.Optimizer):
             wire=wire,
         )
         self._replica = _core.Replica(options, kind, adapter)
-        self.job = Job(self._replica)
+        self._state = StateBridge(optimizer, adapter, self._replica)
+        self.job = Job(self._replica, self._state)
         """This worker's view of the job."""
-        state = StateBridge(optimizer, adapter, self._replica)
         adapter.hook(self._replica)
-        self._leave = weakref.finalize(self, _leave, self._replica, adapter, state)
+        add = functools.partial(_add_param_group, optimizer, self._replica)
+        vars(self)["add_param_group"] = vars(optimizer)["add_param_group"] = add
+        self._leave = weakref.finalize(self, _leave, self._replica, optimizer, adapter, self._state)
         self._adapter = adapter
         if overlap:
             self._replica.allow_overlap()
@@ -175,6 +188,18 @@ class DistributedOptimizer(optim.Optimizer):
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
         self._stock.param_groups = groups
+
+    @property
+    def state(self) -> Any:
+        """The servers' state, fetched when it is first read in a step.
+
+        The next step sends an edit to the servers, so every rank must make it.
+        """
+        return self._stock.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._stock.state = state
 
     def step(self, closure: Callable[[], Any] | None = None, *, samples: int | None = None) -> Any:
         """Steps with the gradients averaged over all ranks, and installs the new weights.
@@ -192,11 +217,31 @@ class DistributedOptimizer(optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._replica.take_step(None if samples is None else int(samples)):
+        if self._state.is_only_initializing():
+            self._state.initialize()
+            return loss
+        self._state.send_edits()
+        with self._blaming_ddp():
+            stays_open = self._replica.take_step(None if samples is None else int(samples))
+        if stays_open:
             model = self._adapter
             model.overlap.guard(self._replica, ((model.index_of(p), p) for p in model.optimized()))
         self._stock._opt_called = True  # Or a scheduler built on it warns that it never stepped.
         return loss
+
+    @contextlib.contextmanager
+    def _blaming_ddp(self) -> Iterator[None]:
+        """To the core, DDP's averaging looks like the script's edit of the gradients."""
+        try:
+            yield
+        except UsageError:
+            if not self._adapter.is_inside_ddp():
+                raise
+            raise UsageError(
+                "the model was wrapped in DistributedDataParallel after the optimizer was made, "
+                "and both would average its gradients. Leave that wrap out, or the setting that "
+                "has a framework make it."
+            ) from None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._replica.forget_gradients(set_to_none)
@@ -221,7 +266,8 @@ class DistributedOptimizer(optim.Optimizer):
         The next step applies them as the script then leaves them, so any tool for gradients works,
         for one more round trip. ``samples`` is as for ``step()``; give it to one of the two.
         """
-        self._replica.average_gradients(None if samples is None else int(samples))
+        with self._blaming_ddp():
+            self._replica.average_gradients(None if samples is None else int(samples))
 
     def fetch_rows(self, ids: Mapping[Any, Tensor]) -> None:
         """Brings these ids' rows of these tables in one round trip, for use until the next step."""
@@ -255,6 +301,8 @@ class DistributedOptimizer(optim.Optimizer):
     def close(self) -> None:
         """Returns once the final weights are saved and in the model. In a fixed job it joins."""
         if self._leave.alive:
+            if self._state.is_edited():
+                warnings.warn(UNSENT_EDIT, stacklevel=2)
             self._replica.close()
             self._leave()
 

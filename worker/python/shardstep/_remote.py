@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from . import _core
-from ._errors import Error, UsageError, exit_with_error_codes
+from ._errors import Error, UsageError
 from ._options import make_options
 from ._values import Gradients, bridge, build, flatten, make_anchor
 
@@ -113,7 +113,6 @@ class RemoteModule(nn.Module):
         shared_memory: int | None = None,
     ) -> None:
         super().__init__()
-        exit_with_error_codes()
         if not isinstance(name, str):
             raise UsageError(f"a remote module's name is text, and not a {type(name).__name__}.")
         options = make_options(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from . import _core
-from ._errors import UsageError, exit_with_error_codes
+from ._errors import UsageError
 from ._model import Model, optimizer_name
 from ._options import make_options
 from ._values import Gradients, Node, bridge, build, flatten, make_anchor
@@ -57,7 +57,7 @@ class Served:
         self.model = None
         if optimizer is not None:
             self.optimizer_name = optimizer_name(optimizer)
-            self.model = Model(self._module, optimizer, with_buffers=True)
+            self.model = Model(self._module, optimizer, with_buffers=True, may_resize=False)
         self._parameters = list(self._module.parameters())
         self._buffer_tables = [module._buffers for module in self._module.modules()]
         self._own_modes = [(module, module.training) for module in self._module.modules()]
@@ -185,7 +185,6 @@ def serve(
         max_graphs: How many calls of one caller may be waiting for their backward pass.
         servers, job, timeout, token_file, key_file, shared_memory: As for DistributedOptimizer.
     """
-    exit_with_error_codes()
     if not (isinstance(name, str) and callable(module)):
         raise UsageError("serve() takes a name, and then a module or a function.")
     if scheduler is not None and scheduler.optimizer is not optimizer:

@@ -72,19 +72,22 @@ class Job {
   /// are put as that slot needs them. After the loop the model has the final weights, and they are
   /// durable.
   SlotRange<Slot> slots(int64_t total_steps, SlotHooks hooks = {}) {
-    return {[this, total_steps, hooks = std::move(hooks)] { return take_slot(total_steps, hooks); },
+    const int64_t end = begin_slots(total_steps);
+    return {[this, end, hooks = std::move(hooks)] { return take_slot(end, hooks); },
             [this] { leave_slots(); }};
   }
 
   /// slots() over a map-style dataset such as a torch::data::Dataset, giving each slot's batch.
   /// Each epoch is a new shuffle, and leaves out the examples that would not fill a last step.
+  /// Running it again with the same number of steps takes that many more.
   template <typename Dataset>
   auto loader(Dataset& dataset, int64_t batch_size, int64_t total_steps, SlotHooks hooks = {},
               bool shuffle = true) {
     using Batch = decltype(dataset.get_batch(std::vector<size_t>()));
     const auto examples = static_cast<int64_t>(dataset.size().value());
+    const int64_t end = begin_loader(total_steps, examples, batch_size, shuffle);
     auto next = [=, this, &dataset, hooks = std::move(hooks)]() -> std::optional<Batch> {
-      const auto slot = take_slot(total_steps, hooks);
+      const auto slot = take_slot(end, hooks);
       if (!slot) return std::nullopt;
       const auto indices = batch_indices(examples, batch_size, shuffle, *slot);
       return dataset.get_batch(std::vector<size_t>(indices.begin(), indices.end()));
@@ -93,6 +96,12 @@ class Job {
   }
 
  protected:
+  // These two return the step at which the loop ends.
+  virtual int64_t begin_slots(int64_t steps) { return steps; }
+  virtual int64_t begin_loader(int64_t steps, int64_t /*examples*/, int64_t /*batch_size*/,
+                               bool /*shuffle*/) {
+    return steps;
+  }
   virtual std::optional<Slot> next_slot(int64_t total_steps,
                                         const std::function<void(bool)>& advance) = 0;
   virtual void begin_slot() = 0;

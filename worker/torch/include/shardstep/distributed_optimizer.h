@@ -33,6 +33,8 @@ struct ModelTensors {
   std::vector<Table*> tables;
   /// Each with the name that it has in the model.
   std::vector<std::pair<std::string, const RemoteModuleImpl*>> remotes;
+  /// Called at every step, to notice a parameter that has been replaced. May be empty.
+  std::function<std::vector<at::Tensor>()> current_parameters;
 };
 
 /// `model` must outlive the result.
