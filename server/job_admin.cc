@@ -23,17 +23,19 @@ void answer_with(Host& host, Peer from, std::string lane, Work work) {
 
 }  // namespace
 
-void list_jobs(Host& host, Peer from, std::set<std::string> running) {
-  answer_with<msg::Jobs>(host, from, "listing",
-                         [dir = host.data_dir, running = std::move(running)] {
-                           msg::Jobs list{.jobs = describe_jobs({dir})};
-                           auto unsaved = running;
-                           for (msg::JobInfo& job : list.jobs)
-                             job.running = unsaved.erase(job.name) > 0;
-                           for (const std::string& name : unsaved)
-                             list.jobs.push_back({.name = name, .running = true});
-                           return list;
-                         });
+void list_jobs(Host& host, Peer from, std::map<std::string, msg::JobInfo> running) {
+  auto list = [dir = host.data_dir, running = std::move(running)] {
+    msg::Jobs answer{.jobs = describe_jobs({dir})};
+    auto unsaved = running;
+    for (msg::JobInfo& job : answer.jobs) {
+      const auto live = unsaved.extract(job.name);
+      job.running = !live.empty();
+      job.in_use = job.running && live.mapped().in_use;
+    }
+    for (const auto& [name, job] : unsaved) answer.jobs.push_back(job);
+    return answer;
+  };
+  answer_with<msg::Jobs>(host, from, "listing", std::move(list));
 }
 
 void delete_job(Host& host, Peer from, const std::string& name) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <set>
+#include <map>
 #include <string>
 
 #include "server/outbox.h"
@@ -9,7 +9,8 @@
 
 namespace shardstep {
 
-void list_jobs(Host& host, Peer from, std::set<std::string> running);
+/// `running` has, by name, what is known of the jobs in memory.
+void list_jobs(Host& host, Peer from, std::map<std::string, msg::JobInfo> running);
 void delete_job(Host& host, Peer from, const std::string& name);
 
 }  // namespace shardstep

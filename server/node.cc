@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <new>
-#include <set>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "common/text.h"
 #include "server/job_admin.h"
+#include "server/job_list.h"
 
 namespace shardstep {
 namespace {
@@ -37,10 +37,6 @@ bool is_for_coordinator(wire::Body type) {
 Error shutdown_error(const JobSpec& spec, size_t shard) {
   return PeerLostError(fmt::format("{}: server {} is shutting down, and is saving the last step.",
                                    job_label(spec), printable(spec.addresses[shard])));
-}
-
-UnavailableError still_running(const JobSpec& spec) {
-  return UnavailableError(job_label(spec) + " is running. Stop its workers first.");
 }
 
 const JobSpec& checked_spec(const std::unique_ptr<JobSpec>& spec, uint32_t rank) {
@@ -78,11 +74,7 @@ void Node::dispatch(Peer from, Message& message) try {
   if (const auto* attach = message.as<msg::Attach>()) return on_attach(from, *attach);
   if (const auto* open = message.as<msg::Open>()) return on_open(from, message.epoch(), *open);
   if (const auto* request = message.as<msg::DeleteJob>()) return on_delete(from, request->name);
-  if (message.as<msg::ListJobs>() != nullptr) {
-    std::set<std::string> running;
-    for (const JobRole* role : live_roles()) running.insert(role->spec().name);
-    return list_jobs(host_, from, std::move(running));
-  }
+  if (message.as<msg::ListJobs>() != nullptr) return list_jobs(host_, from, running_jobs());
 
   JobRole* role = find_role(shards_, message.epoch());
   if (is_for_coordinator(message.type())) role = find_role(coordinators_, message.epoch());
@@ -164,17 +156,31 @@ void Node::drop_older_runs(const Shard& newest) {
   }
 }
 
+std::map<std::string, msg::JobInfo> Node::running_jobs() const {
+  std::map<std::string, msg::JobInfo> jobs;
+  const auto add = [&](const JobRole& role, uint32_t shard, bool in_use) {
+    if (role.finished()) return;
+    msg::JobInfo& job = jobs[role.spec().name];
+    job.name = role.spec().name;
+    job.running = true;
+    job.shards = static_cast<uint32_t>(role.spec().addresses.size());
+    job.held = {shard};
+    job.in_use = job.in_use || in_use;
+  };
+  for (const auto& [epoch, coordinator] : coordinators_)
+    add(*coordinator, 0, !coordinator->stuck() && !coordinator->deserted());
+  for (const auto& [epoch, shard] : shards_) add(*shard, shard->index(), shard->in_use());
+  return jobs;
+}
+
 void Node::on_delete(Peer from, const std::string& name) {
+  if (running_jobs()[name].in_use) throw still_running(name);
   for (const auto& [epoch, coordinator] : coordinators_) {
     if (coordinator->spec().name != name) continue;
-    if (!coordinator->stuck() && !coordinator->deserted()) {
-      throw still_running(coordinator->spec());
-    }
     coordinator->abandon(DataError(job_label(coordinator->spec()) + " was deleted."));
   }
   for (const auto& [epoch, shard] : shards_) {
     if (shard->spec().name != name || shard->finished()) continue;
-    if (shard->in_use()) throw still_running(shard->spec());
     shard->abandon(DataError(job_label(shard->spec()) + " was deleted."));
   }
   delete_job(host_, from, name);

@@ -67,6 +67,8 @@ class Node {
   void dispatch(Peer from, Message& message);
   void on_attach(Peer from, const msg::Attach& request);
   void on_open(Peer from, Epoch epoch, const msg::Open& request);
+  /// By name.
+  std::map<std::string, msg::JobInfo> running_jobs() const;
   void on_delete(Peer from, const std::string& name);
   void refuse_other_server_list(const JobSpec& spec);
   /// These throw UnavailableError unless there is room.

@@ -125,7 +125,7 @@ bool Shard::on_checkpoint_message(Message& message) {
     started_ = true;
     archivist_.survey();
   } else if (const auto* load = message.as<msg::Load>()) {
-    archivist_.load(*load, rows_.make_engine());
+    load->continues ? archivist_.load_more(*load) : archivist_.load(*load, rows_.make_engine());
   } else if (const auto* move = message.as<msg::Move>()) {
     archivist_.add(*move, message.payload());
   } else if (message.as<msg::Seal>() != nullptr) {
@@ -158,8 +158,15 @@ void Shard::save_when_ready() {
   pending_save_.reset();
   rows_.snapshot(sync_.is_restore_point(request.version),
                  [this, request, contents = *contents](std::shared_ptr<RowSnapshot> rows) mutable {
-                   archivist_.save(request, std::move(contents), std::move(rows));
+                   archivist_.save(request, std::move(contents), std::move(rows),
+                                   [this](const Error& why) { on_rows_lost(why); });
                  });
+}
+
+void Shard::on_rows_lost(const Error& why) {
+  abandon(DataError(out().labelled(
+      fmt::format("server {} has lost rows, so the next run resumes from the newest checkpoint: {}",
+                  address(), why.what()))));
 }
 
 void Shard::stop_working() {

@@ -56,6 +56,7 @@ class Shard final : public JobRole {
   void on_worker_message(uint32_t seat, Message& message);
   void guarded(const std::function<void()>& work);
   void save_when_ready();
+  void on_rows_lost(const Error& why);
   void abort(const Error& error, bool can_go_on = false);
   /// Also tells the hosts of remote modules, whom the coordinator does not know.
   void stop_working();

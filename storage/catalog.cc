@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <set>
-#include <tuple>
 
 #include <fmt/format.h>
 
@@ -16,23 +15,41 @@ namespace {
 namespace fs = std::filesystem;
 using Status = StoredCheckpoint::Status;
 
+using Warn = std::function<void(const std::string&)>;
+
+/// Throws IoError if it cannot tell.
 bool is_data_dir(const fs::path& path) {
-  std::error_code ignored;
-  return exists(path / "server.json", ignored) || is_directory(path / "jobs", ignored);
+  std::error_code error;
+  if (exists(symlink_status(path / "server.json", error))) return true;
+  const fs::file_status jobs = status(path / "jobs", error);
+  if (status_known(jobs)) return is_directory(jobs);
+  throw IoError(
+      fmt::format("cannot read the folder {}: {}.", quote(path.string()), error.message()));
 }
 
 /// `path` and the folders in it, as far as they are data folders.
-std::vector<fs::path> data_dirs_at(const fs::path& path) {
+std::vector<fs::path> data_dirs_at(const fs::path& path, const Warn& warn) {
   std::vector<fs::path> found;
   if (is_data_dir(path)) found.push_back(path);
+  std::vector<std::string> closed;
   std::error_code error;
   for (fs::directory_iterator entry(path, error), end; !error && entry != end;
        entry.increment(error)) {
-    if (is_data_dir(entry->path())) found.push_back(entry->path());
+    const std::string name = entry->path().filename();
+    try {
+      if (is_data_dir(entry->path())) found.push_back(entry->path());
+    } catch (const IoError& failure) {
+      if (name.starts_with("server-")) throw;
+      if (name != "lost+found") closed.emplace_back(failure.what());
+    }
   }
   if (error) {
-    throw DataError(
+    throw IoError(
         fmt::format("cannot read the folder {}: {}.", quote(path.string()), error.message()));
+  }
+  if (found.empty() && !closed.empty()) throw IoError(closed.front());
+  for (const std::string& failure : closed) {
+    if (warn) warn(failure + " Any checkpoints in it are left out.");
   }
   if (found.empty()) {
     throw DataError(
@@ -47,11 +64,11 @@ std::vector<fs::path> data_dirs_at(const fs::path& path) {
 
 }  // namespace
 
-std::vector<fs::path> find_data_dirs(std::span<const fs::path> paths) {
+std::vector<fs::path> find_data_dirs(std::span<const fs::path> paths, const Warn& warn) {
   std::vector<fs::path> data_dirs;
   std::set<fs::path> seen;
   for (const fs::path& path : paths) {
-    for (const fs::path& found : data_dirs_at(path)) {
+    for (const fs::path& found : data_dirs_at(path, warn)) {
       std::error_code error;
       const fs::path real = canonical(found, error);
       if (seen.insert(error ? found : real).second) data_dirs.push_back(found);
@@ -80,22 +97,28 @@ std::vector<uint32_t> StoredCheckpoint::missing_shards() const {
   return missing;
 }
 
-std::optional<int64_t> StoredCheckpoint::time_ms() const {
+StoredCheckpoint::Headers StoredCheckpoint::read_headers() const {
+  Headers headers;
   for (const Part& part : parts) {
     try {
-      return PartReader(part.folder, name, part.shard, PartReader::States::kSkip).header().time_ms;
+      const PartReader reader(part.folder, name, part.shard, PartReader::States::kSkip);
+      if (headers.job) continue;
+      headers.job = reader.header().spec.name;
+      headers.time_ms = reader.header().time_ms;
+      headers.job_id = reader.header().job_id;
+    } catch (const IoError& error) {
+      if (!headers.read_error) headers.read_error = error.what();
     } catch (const DataError&) {
       continue;
     }
   }
-  return std::nullopt;
+  return headers;
 }
 
 StoredJob::StoredJob(std::vector<JobFolder> job_folders) : folders(std::move(job_folders)) {
-  std::map<std::tuple<uint64_t, uint64_t, uint32_t>, StoredCheckpoint, std::greater<>> by_name;
+  std::map<CheckpointName, StoredCheckpoint, std::greater<>> by_name;
   const auto entry = [&](const CheckpointName& name) -> StoredCheckpoint& {
-    return by_name.try_emplace({name.serial, name.step, name.shards}, StoredCheckpoint{name})
-        .first->second;
+    return by_name.try_emplace(name, StoredCheckpoint{name}).first->second;
   };
   for (const JobFolder& folder : folders) {
     const JobFolder::Listing listing = folder.list();
@@ -131,11 +154,15 @@ std::optional<std::string> StoredJob::name() const {
   return std::nullopt;
 }
 
+std::string StoredJob::shown_name() const {
+  return name().value_or(placeholder_name(folders.at(0)));
+}
+
 const StoredCheckpoint* StoredJob::find(const CheckpointName& name) const {
-  for (const StoredCheckpoint& checkpoint : checkpoints) {
-    if (checkpoint.name == name) return &checkpoint;
-  }
-  return nullptr;
+  const auto found =
+      std::partition_point(checkpoints.begin(), checkpoints.end(),
+                           [&](const StoredCheckpoint& each) { return each.name > name; });
+  return found != checkpoints.end() && found->name == name ? &*found : nullptr;
 }
 
 const StoredCheckpoint* StoredJob::newest(std::optional<uint64_t> step) const {
@@ -169,27 +196,8 @@ std::vector<StoredJob> find_jobs(std::span<const fs::path> data_dirs, rocksdb::E
   return jobs;
 }
 
-JobSummary summarize(const StoredJob& job) {
-  JobSummary summary{
-      job.name().value_or(fmt::format("[{}]", job.folders.at(0).path().filename().string()))};
-  for (const StoredCheckpoint& checkpoint : job.checkpoints) {
-    summary.bytes += checkpoint.bytes();
-    if (!checkpoint.complete() || ++summary.checkpoints > 1) continue;
-    summary.step = checkpoint.name.step;
-    summary.time_ms = checkpoint.time_ms().value_or(0);
-    summary.shards = checkpoint.name.shards;
-  }
-  return summary;
-}
-
-std::vector<JobSummary> summarize_jobs(std::span<const fs::path> data_dirs) {
-  std::vector<JobSummary> summaries;
-  for (const StoredJob& job : find_jobs(data_dirs)) {
-    if (!job.checkpoints.empty()) summaries.push_back(summarize(job));
-  }
-  std::sort(summaries.begin(), summaries.end(),
-            [](const JobSummary& a, const JobSummary& b) { return a.name < b.name; });
-  return summaries;
+std::string placeholder_name(const JobFolder& folder) {
+  return fmt::format("[{}]", folder.path().filename().string());
 }
 
 }  // namespace shardstep

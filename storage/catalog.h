@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,7 +16,10 @@
 namespace shardstep {
 
 /// Each path is a data folder or the folder above some. The result has each data folder once.
-std::vector<std::filesystem::path> find_data_dirs(std::span<const std::filesystem::path> paths);
+/// `warn` hears of each folder that is left out because it cannot be entered.
+std::vector<std::filesystem::path> find_data_dirs(
+    std::span<const std::filesystem::path> paths,
+    const std::function<void(const std::string&)>& warn = nullptr);
 
 /// The data folder that `shardstep run` gives to a server.
 std::filesystem::path server_dir(const std::filesystem::path& parent, uint32_t shard);
@@ -38,6 +42,15 @@ struct StoredCheckpoint {
     uint64_t bytes = 0;
   };
 
+  struct Headers {
+    /// From the first part whose header can be read.
+    std::optional<std::string> job;
+    std::optional<int64_t> time_ms;
+    uint64_t job_id = 0;
+    /// The first IoError's text, if a part gave one.
+    std::optional<std::string> read_error;
+  };
+
   CheckpointName name;
   Status status = Status::kUnfinished;
   size_t marks = 0;
@@ -49,8 +62,8 @@ struct StoredCheckpoint {
   bool retained() const { return complete() || status == Status::kMissingShards; }
   uint64_t bytes() const;
   std::vector<uint32_t> missing_shards() const;
-  /// From the first part whose header can be read.
-  std::optional<int64_t> time_ms() const;
+  /// Opens every part. It does not throw.
+  Headers read_headers() const;
 };
 
 /// One job's checkpoints, from all data folders.
@@ -60,6 +73,9 @@ struct StoredJob {
 
   /// Nothing if no header can be read.
   std::optional<std::string> name() const;
+  /// name(), or else placeholder_name().
+  std::string shown_name() const;
+  /// May be null.
   const StoredCheckpoint* find(const CheckpointName& name) const;
   /// The newest retained checkpoint, of `step` if that is given. May be null.
   const StoredCheckpoint* newest(std::optional<uint64_t> step = {}) const;
@@ -77,22 +93,7 @@ StoredJob find_job(std::span<const std::filesystem::path> data_dirs, const std::
 std::vector<StoredJob> find_jobs(std::span<const std::filesystem::path> data_dirs,
                                  rocksdb::Env* env = nullptr);
 
-struct JobSummary {
-  /// The name of its folder, in brackets, if no header can be read.
-  std::string name;
-  /// Of the newest complete checkpoint. If there is none, `step` is empty and the others are 0.
-  std::optional<uint64_t> step;
-  int64_t time_ms = 0;
-  uint32_t shards = 0;
-  /// Of all its parts.
-  uint64_t bytes = 0;
-  /// The complete ones.
-  size_t checkpoints = 0;
-};
-
-JobSummary summarize(const StoredJob& job);
-
-/// The jobs that have a part or a mark, in order of name.
-std::vector<JobSummary> summarize_jobs(std::span<const std::filesystem::path> data_dirs);
+/// What a listing calls a job if no header can be read: the name of its folder, in brackets.
+std::string placeholder_name(const JobFolder& folder);
 
 }  // namespace shardstep

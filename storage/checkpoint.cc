@@ -16,9 +16,8 @@ namespace {
 void require_all_shards(const StoredCheckpoint& stored) {
   const std::vector<uint32_t> missing = stored.missing_shards();
   if (missing.empty()) return;
-  const std::optional<std::string> job =
-      stored.parts.empty() ? std::nullopt : stored.parts.front().folder.job_name();
-  throw DataError(
+  const std::optional<std::string> job = stored.read_headers().job;
+  throw DamageError(
       fmt::format("the checkpoint{} at step {} lacks shard{} {} of {}. It needs the data folder of "
                   "every server.",
                   job ? " of job " + quote(*job) : "", stored.name.step,
@@ -134,9 +133,9 @@ std::vector<int> CheckpointReader::arrays(uint32_t tensor) const {
 Run CheckpointReader::fill_gap(uint32_t tensor, int array, uint64_t first, uint64_t end) const {
   if (array == kWeights || header_.spec.mode != wire::Mode::Async ||
       wire_dtype(tensors()[tensor]) != DType::Float32) {
-    throw DataError(fmt::format("{} is damaged: no shard holds elements {} to {} of tensor {}{}.",
-                                label(), first, end - 1, quote(tensors()[tensor].name),
-                                array == kWeights ? "" : " in its optimizer state"));
+    throw DamageError(fmt::format("{} is damaged: no shard holds elements {} to {} of tensor {}{}.",
+                                  label(), first, end - 1, quote(tensors()[tensor].name),
+                                  array == kWeights ? "" : " in its optimizer state"));
   }
   // The first push had reached some chunks of the tensor, and these not yet.
   const Progress& progress = header_.progress;
@@ -166,8 +165,8 @@ Stream<Run> CheckpointReader::runs(uint32_t tensor, int array) const {
     const TensorSpec& spec = tensors()[tensor];
     const uint64_t next = heads.empty() ? element_count(spec) : heads.begin()->first;
     if (next < position) {
-      throw DataError(fmt::format("{} is damaged: two shards hold element {} of tensor {}.",
-                                  label(), next, quote(spec.name)));
+      throw DamageError(fmt::format("{} is damaged: two shards hold element {} of tensor {}.",
+                                    label(), next, quote(spec.name)));
     }
     Run run;
     if (next > position) {
@@ -196,8 +195,9 @@ Stream<StoredRows> CheckpointReader::rows(uint32_t tensor) const {
   const TensorSpec& spec = tensors().at(tensor);
   if (spec.kind == TensorKind::Sparse &&
       row_count(tensor) != static_cast<uint64_t>(spec.shape.front())) {
-    throw DataError(fmt::format("{} is damaged: it holds {} of the {} rows of tensor {}.", label(),
-                                row_count(tensor), spec.shape.front(), quote(spec.name)));
+    throw DamageError(fmt::format("{} is damaged: it holds {} of the {} rows of tensor {}.",
+                                  label(), row_count(tensor), spec.shape.front(),
+                                  quote(spec.name)));
   }
   std::vector<Stream<StoredRows>> streams;
   streams.reserve(parts_.size());

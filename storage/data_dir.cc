@@ -65,7 +65,9 @@ DataDir::DataDir(const std::filesystem::path& path) {
             : fmt::format("cannot lock the data folder {}: {}.", name, errno_text()));
   }
   const std::filesystem::path file = path / "server.json";
-  if (!exists(file)) {
+  // Any other trouble is for the read to name: a new id would make this another server.
+  if (std::error_code error;
+      symlink_status(file, error).type() == std::filesystem::file_type::not_found) {
     const nlohmann::json json = {{"format", kFormatVersion},
                                  {"server_id", fmt::format("{:016x}", random_id())}};
     const std::string text = json.dump() + "\n";

@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 
 #include "common/text.h"
-#include "shardstep/error.h"
+#include "storage/errors.h"
 
 namespace shardstep {
 
@@ -18,18 +18,32 @@ void require_ok(const rocksdb::Status& status, std::string_view verb, const fs::
   std::string reason = status.ToString();
   const size_t colon = reason.rfind(": ");
   if (status.IsIOError() && colon != std::string::npos) reason.erase(0, colon + 2);
-  throw DataError(fmt::format("cannot {} {}: {}.", verb, quote(path.string()), printable(reason)));
+  throw IoError(fmt::format("cannot {} {}: {}.", verb, quote(path.string()), printable(reason)));
+}
+
+bool is_broken_link(const fs::path& path) {
+  std::error_code ignored;
+  return is_symlink(path, ignored) && !exists(path, ignored);
 }
 
 std::vector<std::string> names_in(rocksdb::Env& env, const fs::path& folder) {
   std::vector<std::string> names;
-  const rocksdb::Status status = env.GetChildren(folder, &names);
+  rocksdb::Status status = env.GetChildren(folder, &names);
   if (status.IsNotFound()) {
     // RocksDB says the same of a folder that may not be read, which must not pass for an empty one.
     std::error_code error;
     const fs::directory_iterator probe(folder, error);
-    if (!error || error == std::errc::no_such_file_or_directory) return {};
-    throw DataError(fmt::format("cannot list {}: {}.", quote(folder.string()), error.message()));
+    if (error && error != std::errc::no_such_file_or_directory) {
+      throw IoError(fmt::format("cannot list {}: {}.", quote(folder.string()), error.message()));
+    }
+    for (const fs::path& level : {folder, folder.parent_path()}) {
+      if (!is_broken_link(level)) continue;
+      throw IoError(fmt::format("cannot list {}: it is a link to a folder that is not there.",
+                                quote(level.string())));
+    }
+    if (error || probe == fs::directory_iterator()) return {};
+    // It has been made, or has become readable, just now.
+    status = env.GetChildren(folder, &names);
   }
   require_ok(status, "list", folder);
   std::erase_if(names, [](const std::string& name) { return name == "." || name == ".."; });

@@ -8,13 +8,16 @@
 #include <rocksdb/env.h>
 
 // File operations through a rocksdb::Env, so that a test can lose what was not synced. Each throws
-// DataError, naming the file.
+// IoError, naming the file.
 
 namespace shardstep {
 
 /// Throws "cannot `verb` `path`: reason" unless `status` is fine.
 void require_ok(const rocksdb::Status& status, std::string_view verb,
                 const std::filesystem::path& path);
+
+/// A symbolic link that leads nowhere, as into a disk that is not mounted.
+bool is_broken_link(const std::filesystem::path& path);
 
 /// Sorted. A folder that does not exist has none.
 std::vector<std::string> names_in(rocksdb::Env& env, const std::filesystem::path& folder);

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
-#include <tuple>
+#include <set>
 
 #include <fmt/format.h>
 
@@ -71,13 +71,9 @@ std::optional<JobFolder::Part> parse_part(std::string_view file) {
   return part;
 }
 
-bool is_newer(const CheckpointName& a, const CheckpointName& b) {
-  return std::tie(a.serial, a.step, a.shards) > std::tie(b.serial, b.step, b.shards);
-}
-
-bool is_unwanted(const CheckpointName& name, std::span<const CheckpointName> keep,
+bool is_unwanted(const CheckpointName& name, const std::set<CheckpointName>& keep,
                  uint64_t newest) {
-  return name.serial <= newest && std::find(keep.begin(), keep.end(), name) == keep.end();
+  return name.serial <= newest && !keep.contains(name);
 }
 
 /// Deletes the folders that remove() has renamed, also those of a remove() that was interrupted.
@@ -127,14 +123,17 @@ JobFolder::Listing JobFolder::list() const {
     if (const auto name = parse_mark(file)) listing.marks.push_back(*name);
     if (auto part = parse_part(file)) {
       const rocksdb::Status status = env_->GetFileSize(path_ / file, &part->bytes);
-      if (status.IsPathNotFound()) continue;  // Pruned just now.
-      require_ok(status, "read", path_ / file);
+      if (!status.IsPathNotFound()) {
+        require_ok(status, "read", path_ / file);
+      } else if (!is_broken_link(path_ / file)) {
+        continue;  // Pruned just now.
+      }
       listing.parts.push_back(*part);
     }
   }
-  std::sort(listing.marks.begin(), listing.marks.end(), is_newer);
+  std::sort(listing.marks.begin(), listing.marks.end(), std::greater<>());
   std::stable_sort(listing.parts.begin(), listing.parts.end(),
-                   [](const Part& a, const Part& b) { return is_newer(a.name, b.name); });
+                   [](const Part& a, const Part& b) { return a.name > b.name; });
   return listing;
 }
 
@@ -159,11 +158,18 @@ void JobFolder::mark(const CheckpointName& name) const {
   sync_folder(*env_, path_);
 }
 
+void JobFolder::unmark(const CheckpointName& name) const {
+  if (env_->FileExists(path_).IsNotFound()) return;
+  remove_file(*env_, path_ / mark_file(name));
+  sync_folder(*env_, path_);
+}
+
 void JobFolder::unmark_others(std::span<const CheckpointName> keep, uint64_t newest) const {
+  const std::set<CheckpointName> kept(keep.begin(), keep.end());
   const std::vector<std::string> files = names_in(*env_, path_);
   for (const std::string& file : files) {
     const auto name = parse_mark(file);
-    if (name && is_unwanted(*name, keep, newest)) remove_file(*env_, path_ / file);
+    if (name && is_unwanted(*name, kept, newest)) remove_file(*env_, path_ / file);
   }
   // Also if none went now: an earlier process may have died before its own sync.
   if (!files.empty()) sync_folder(*env_, path_);
@@ -171,10 +177,11 @@ void JobFolder::unmark_others(std::span<const CheckpointName> keep, uint64_t new
 
 void JobFolder::prune(std::span<const CheckpointName> keep, uint64_t newest) const {
   unmark_others(keep, newest);
+  const std::set<CheckpointName> kept(keep.begin(), keep.end());
   for (const std::string& file : names_in(*env_, path_)) {
     const bool partial = file.ends_with(kPartialSuffix);
     const auto part = parse_part(partial ? fs::path(file).stem().string() : file);
-    if (part && (partial ? part->name.serial <= newest : is_unwanted(part->name, keep, newest))) {
+    if (part && (partial ? part->name.serial <= newest : is_unwanted(part->name, kept, newest))) {
       remove_file(*env_, path_ / file);
     }
   }

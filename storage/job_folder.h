@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -20,7 +21,8 @@ struct CheckpointName {
   uint64_t serial = 0;
   uint64_t step = 0;
   uint32_t shards = 0;
-  bool operator==(const CheckpointName&) const = default;
+  /// The newer is the greater.
+  auto operator<=>(const CheckpointName&) const = default;
 };
 
 /// One job's files in one server's data folder. Files are written once, under a temporary name, and
@@ -62,6 +64,8 @@ class JobFolder {
 
   /// Makes the folder if it is missing. Returns once the mark is durable.
   void mark(const CheckpointName& name) const;
+  /// Returns once the mark, if there is one, is durably gone.
+  void unmark(const CheckpointName& name) const;
   /// Removes, durably, the marks that are not in `keep` and have a serial of at most `newest`.
   void unmark_others(std::span<const CheckpointName> keep, uint64_t newest) const;
   /// As unmark_others(), and then removes those parts and what interrupted writers left. A

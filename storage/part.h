@@ -9,18 +9,12 @@
 #include "common/bytes.h"
 #include "common/hyperparameters.h"
 #include "common/rows.h"
-#include "shardstep/error.h"
+#include "storage/errors.h"
 #include "storage/job_folder.h"
 
 // One shard's part of a checkpoint: a RocksDB table file. docs/checkpoint-format.md has the format.
 
 namespace shardstep {
-
-/// A file is whole, but a later release wrote it. Falling back to an older one would lose work.
-class NewerFormatError : public DataError {
- public:
-  using DataError::DataError;
-};
 
 /// Every part has one. They differ only in `shard`, in `index` for an asynchronous job, and in
 /// that only shard 0 has `progress.states`.
@@ -100,8 +94,8 @@ class PartWriter {
 };
 
 /// Reads a part as a stream, and goes on working if the file is pruned meanwhile. Whatever it hands
-/// out has passed its checksum and fits the header. Throws DataError, naming the file and any
-/// tensor concerned.
+/// out has passed its checksum and fits the header. Throws one of the errors of errors.h, naming
+/// the file and any tensor concerned.
 class PartReader {
  public:
   /// `progress.states` may be large. With kSkip the header has their names and empty values.

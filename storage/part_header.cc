@@ -189,8 +189,8 @@ std::string encode_header(const PartHeader& header) {
 
 DecodedHeader decode_header(std::string_view text, const std::filesystem::path& file) {
   const auto damaged = [&](const std::exception& error) {
-    return DataError(fmt::format("{} has a malformed header: {}.", quote(file.string()),
-                                 printable(error.what())));
+    return DamageError(fmt::format("{} has a malformed header: {}.", quote(file.string()),
+                                   printable(error.what())));
   };
   try {
     const json stored = json::parse(text);

@@ -20,17 +20,25 @@ namespace {
 struct Table {
   Table(rocksdb::Env& env, std::filesystem::path file)
       : path(std::move(file)), reader(table_options(env)) {
-    if (const auto fault = footer_fault(env, path)) fail("its index", *fault);
-    check(reader.Open(path), "its index");
+    try {
+      if (const auto fault = footer_fault(env, path)) fail("its index", *fault);
+      check(reader.Open(path), "its index");
+    } catch (const IoError&) {
+      uint64_t size = 0;
+      if (!env.GetFileSize(path, &size).IsPathNotFound() || is_broken_link(path)) throw;
+      throw DamageError(fmt::format("{} is missing.", quote(path.string())));
+    }
   }
 
   [[noreturn]] void fail(std::string_view where, std::string_view why) const {
-    throw DataError(fmt::format("{} is damaged in {}: {}.", quote(path.string()), where, why));
+    throw DamageError(fmt::format("{} is damaged in {}: {}.", quote(path.string()), where, why));
   }
 
   void check(const rocksdb::Status& status, std::string_view where) const {
     if (status.ok()) return;
-    if (status.IsIOError()) require_ok(status, fmt::format("read {} of", where), path);
+    if (!status.IsCorruption() && !status.IsNotSupported() && !status.IsInvalidArgument()) {
+      require_ok(status, fmt::format("read {} of", where), path);
+    }
     const std::string text = status.ToString();
     fail(where, text.find("checksum mismatch") != std::string::npos ? "a checksum does not match"
                                                                     : printable(text));
@@ -139,11 +147,11 @@ PartReader::PartReader(const JobFolder& folder, const CheckpointName& name, uint
   s.state_bytes = std::move(decoded.state_bytes);
   s.table->salt = cursor.checksum();
   if (!folder.belongs_to(s.header.spec.name)) {
-    throw DataError(fmt::format("{} belongs to {}, and is in the folder of another job.",
-                                quote(path.string()), job_label(s.header.spec)));
+    throw DamageError(fmt::format("{} belongs to {}, and is in the folder of another job.",
+                                  quote(path.string()), job_label(s.header.spec)));
   }
   if (s.header.name != name || s.header.shard != shard) {
-    throw DataError(
+    throw DamageError(
         fmt::format("{} has been renamed: it was written as {}.", quote(path.string()),
                     folder.part_path(s.header.name, s.header.shard).filename().string()));
   }

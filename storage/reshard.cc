@@ -1,6 +1,7 @@
 #include "storage/reshard.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include <fmt/format.h>
@@ -51,10 +52,7 @@ class Resharder {
     stored_ = list();
 
     std::vector<std::string> faults;
-    for (const StoredCheckpoint& checkpoint : stored_.checkpoints) {
-      if (fits(checkpoint) || !checkpoint.retained()) continue;
-      if (auto fault = rewrite(checkpoint, say)) faults.push_back(*fault);
-    }
+    for (const auto& [original, digest] : read_originals(faults)) rewrite(*original, digest, say);
     stored_ = list();
     const std::optional<uint64_t> newest = newest_fitting();
     if (!newest && !faults.empty()) throw DataError(faults.front());
@@ -84,39 +82,56 @@ class Resharder {
     return std::nullopt;
   }
 
-  /// Leaves a marked copy of `stored`, or returns why it cannot be read.
-  std::optional<std::string> rewrite(const StoredCheckpoint& stored, const Say& say) const {
-    const CheckpointName name{stored.name.serial, stored.name.step, shards_};
-    std::optional<CheckpointReader> original;
-    uint64_t digest = 0;
-    try {
-      digest = digest_of(original.emplace(stored));
-    } catch (const NewerFormatError&) {
-      throw;
-    } catch (const DataError& error) {
-      // A folder that is not mounted is no reason to go back to an older step.
-      if (!stored.complete() && &stored == stored_.newest()) throw;
-      return error.what();
+  /// The whole checkpoints that need a copy, each with its digest. Adds what is wrong with each
+  /// damaged one to `faults`.
+  std::vector<std::pair<const StoredCheckpoint*, uint64_t>> read_originals(
+      std::vector<std::string>& faults) const {
+    std::vector<std::pair<const StoredCheckpoint*, uint64_t>> whole;
+    const StoredCheckpoint* newest = stored_.newest();
+    for (const StoredCheckpoint& stored : stored_.checkpoints) {
+      if (fits(stored) || !stored.retained()) continue;
+      try {
+        whole.emplace_back(&stored, digest_of(CheckpointReader(stored)));
+      } catch (const DamageError& error) {
+        // A folder that is not mounted is no reason to go back to an older step.
+        if (!stored.complete() && &stored == newest) throw;
+        faults.emplace_back(error.what());
+      }
     }
+    return whole;
+  }
 
-    const StoredJob now = list();
-    const StoredCheckpoint* earlier = now.find(name);
-    if (earlier == nullptr || !earlier->complete() || !find_damage(*earlier).empty()) {
-      say(fmt::format("resharding {} from {} to {} shards ({}).", original->label(),
+  /// Nothing unless a complete and whole checkpoint has that name.
+  std::optional<uint64_t> digest_of_copy(const CheckpointName& name) const {
+    if (const auto made = copies_.find(name); made != copies_.end()) return made->second;
+    const StoredCheckpoint* earlier = stored_.find(name);
+    if (earlier == nullptr || !earlier->complete()) return std::nullopt;
+    const std::vector<Fault> faults = find_faults(*earlier);
+    for (const Fault& fault : faults) {
+      if (fault.unreadable) throw DataError(fault.text);
+    }
+    if (!faults.empty()) return std::nullopt;
+    return digest_of(CheckpointReader(*earlier));
+  }
+
+  /// Leaves a marked copy of `stored`.
+  void rewrite(const StoredCheckpoint& stored, uint64_t digest, const Say& say) {
+    const CheckpointName name{stored.name.serial, stored.name.step, shards_};
+    const CheckpointReader original(stored);
+    const std::optional<uint64_t> earlier = digest_of_copy(name);
+    if (!earlier) {
+      say(fmt::format("resharding {} from {} to {} shards ({}).", original.label(),
                       stored.name.shards, shards_, format_bytes(stored.bytes())));
       // The parts of a marked checkpoint are never written to.
-      std::vector<CheckpointName> others;
-      for (const StoredCheckpoint& other : now.checkpoints) others.push_back(other.name);
-      std::erase(others, name);
-      for (const JobFolder& folder : now.folders) folder.unmark_others(others, name.serial);
-      copy_checkpoint(*original, digest, targets_);
-    } else if (digest_of(CheckpointReader(*earlier)) != digest) {
+      for (const JobFolder& folder : stored_.folders) folder.unmark(name);
+      copy_checkpoint(original, digest, targets_);
+    } else if (*earlier != digest) {
       throw DataError(fmt::format(
           "{} is in {} both for {} and for {} shards, and the two differ. Move one of them away.",
-          original->label(), quote(parent_.string()), stored.name.shards, shards_));
+          original.label(), quote(parent_.string()), stored.name.shards, shards_));
     }
     for (const JobFolder& folder : targets_) folder.mark(name);
-    return std::nullopt;
+    copies_[name] = digest;
   }
 
   /// Parts with a serial above `newest` stay, as nothing has replaced them.
@@ -139,6 +154,8 @@ class Resharder {
   rocksdb::Env* env_;
   StoredJob stored_;
   std::vector<JobFolder> targets_;
+  /// The digests of the copies that have been marked since `stored_` was listed.
+  std::map<CheckpointName, uint64_t> copies_;
 };
 
 }  // namespace

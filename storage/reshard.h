@@ -25,6 +25,7 @@ std::vector<std::filesystem::path> server_dirs_in(const std::filesystem::path& p
 /// marked. It may be killed at any moment, and run again with any number of shards.
 ///
 /// A damaged checkpoint is reported through `say` and loses its mark, as long as another is whole.
+/// One that cannot be read for any other reason stops it before it changes a file.
 /// Returns false, and takes no lock, if there is nothing to do.
 bool reshard_in_place(const std::filesystem::path& parent, const std::string& job, uint32_t shards,
                       const std::function<void(const std::string&)>& say,

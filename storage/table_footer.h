@@ -9,7 +9,7 @@
 namespace shardstep {
 
 /// What is wrong with the end of a table file written with table_options(), if anything. Throws
-/// DataError if the file cannot be read.
+/// IoError if the file cannot be read.
 ///
 /// It must pass before RocksDB opens the file. RocksDB believes the lengths in the footer, and
 /// parses the properties before it looks at their checksum, so one flipped bit can abort it.

@@ -27,13 +27,18 @@ void drain(const Stream<Piece>& next) {
   while (next()) continue;
 }
 
+bool means_unreadable(const DataError& error) {
+  return dynamic_cast<const IoError*>(&error) != nullptr ||
+         dynamic_cast<const NewerFormatError*>(&error) != nullptr;
+}
+
 void scan_part(const CheckpointName& name, const StoredCheckpoint::Part& part,
-               std::vector<Damage>& found) {
+               std::vector<Fault>& found) {
   const auto attempt = [&](const std::optional<std::string>& tensor, const auto& read) {
     try {
       read();
     } catch (const DataError& error) {
-      found.push_back({part.shard, tensor, error.what()});
+      found.push_back({part.shard, tensor, error.what(), means_unreadable(error)});
     }
   };
   attempt(std::nullopt, [&] {
@@ -69,23 +74,23 @@ uint64_t digest_of(const CheckpointReader& checkpoint) {
   return values.value() ^ mix_bits(ids.value());
 }
 
-std::vector<Damage> find_damage(const StoredCheckpoint& stored) {
-  std::optional<std::string> first_fault;
+std::vector<Fault> find_faults(const StoredCheckpoint& stored) {
+  std::optional<Fault> first;
   try {
     digest_of(CheckpointReader(stored));
     if (stored.parts.size() == stored.name.shards) return {};
   } catch (const DataError& error) {
-    first_fault = error.what();
+    first = Fault{.text = error.what(), .unreadable = means_unreadable(error)};
   }
   // Part by part finds every fault, also in the second copy of a shard.
-  std::vector<Damage> found;
+  std::vector<Fault> found;
   for (const StoredCheckpoint::Part& part : stored.parts) scan_part(stored.name, part, found);
-  const auto is_first = [&](const Damage& damage) { return damage.text == first_fault; };
-  if (first_fault && std::none_of(found.begin(), found.end(), is_first)) {
-    const std::vector<uint32_t> missing = stored.missing_shards();
-    found.push_back({missing.size() == 1 ? std::optional(missing[0]) : std::nullopt, std::nullopt,
-                     *first_fault});
+  if (!first) return found;
+  const auto is_first = [&text = first->text](const Fault& fault) { return fault.text == text; };
+  if (const std::vector<uint32_t> missing = stored.missing_shards(); missing.size() == 1) {
+    first->shard = missing[0];
   }
+  if (std::none_of(found.begin(), found.end(), is_first)) found.push_back(*first);
   return found;
 }
 

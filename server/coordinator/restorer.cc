@@ -1,6 +1,7 @@
 #include "server/coordinator/restorer.h"
 
 #include <algorithm>
+#include <set>
 
 #include <fmt/format.h>
 
@@ -21,12 +22,12 @@ bool Restorer::on_message(uint32_t shard, Message& message) {
     surveys_[shard] = std::move(*survey);
     if (surveys_.size() == crew_.shard_count()) choose();
   } else if (const auto* run = message.as<msg::Misplaced>()) {
-    expect(stage_ == Stage::kLoading, "values were moved out of turn");
+    expect(stage_ == Stage::kLoading || stage_ == Stage::kMoving, "values were moved out of turn");
     crew_.tell(crew_.shards, run->shard,
                msg::Move{.tensor = run->tensor, .array = run->array, .first = run->first},
                message.payload());
   } else if (auto* loaded = message.as<msg::Loaded>()) {
-    expect(stage_ == Stage::kLoading || stage_ == Stage::kSealing, "a load ended out of turn");
+    expect(stage_ >= Stage::kLoading && stage_ <= Stage::kSealing, "a load ended out of turn");
     answers_[shard] = std::move(*loaded);
     if (answers_.size() == crew_.shard_count()) on_all_loaded();
   } else {
@@ -36,20 +37,18 @@ bool Restorer::on_message(uint32_t shard, Message& message) {
 }
 
 void Restorer::choose() {
-  auto& marks = heritage_.checkpoints;
+  std::set<CheckpointName> marked;
   for (const auto& [shard, survey] : surveys_) {
     for (const auto& mark : survey.marks) {
-      if (std::find(marks.begin(), marks.end(), name_of(mark)) == marks.end()) {
-        marks.push_back(name_of(mark));
-      }
+      marked.insert(name_of(mark));
       heritage_.last_serial = std::max(heritage_.last_serial, mark.serial);
     }
     for (const msg::StoredPart& part : survey.parts) {
       heritage_.last_serial = std::max(heritage_.last_serial, part.name->serial);
     }
   }
-  std::stable_sort(marks.begin(), marks.end(),
-                   [](auto& a, auto& b) { return a.serial > b.serial; });
+  auto& marks = heritage_.checkpoints;
+  marks.assign(marked.rbegin(), marked.rend());
 
   if (marks.empty()) {
     if (const auto objection = objection_to_starting())
@@ -112,14 +111,15 @@ std::optional<std::string> Restorer::objection_to_folders() const {
     std::optional<uint32_t> held;
     for (const msg::StoredPart& part : survey.parts) {
       const bool complete =
-          std::find(marks.begin(), marks.end(), name_of(part.name)) != marks.end();
+          std::binary_search(marks.begin(), marks.end(), name_of(part.name), std::greater<>());
       if (complete && held != shard) held = part.shard;
       knows_newest = knows_newest || is_newest(part.name);
     }
     if (!held) {
       return fmt::format(
           "shard {} of {} is missing: {} has no part of the checkpoint of step {}, or of any "
-          "other. Start that server on the data folder that it had, or delete the job.",
+          "other. Start that server on the data folder that it had, or remove the job with "
+          "`shardstep jobs delete --force`.",
           shard, crew_.shard_count(), crew_.server(shard), marks.front().step);
     }
     if (held != shard) {
@@ -143,8 +143,18 @@ std::optional<std::string> Restorer::objection_to_folders() const {
 void Restorer::load_newest() {
   stage_ = Stage::kLoading;
   msg::Load load;
-  load.name = new_ref(heritage_.checkpoints.front());
+  load.name = new_ref(candidate());
+  load.window = window_for(crew_.shard_count());
   crew_.tell_all(crew_.shards, load);
+}
+
+// Values move in rounds. A shard answers a Load only once it has the Moves that were sent before
+// it, so no server ever holds more than two rounds' values, however slow a link is.
+uint64_t Restorer::window_for(uint32_t senders) const {
+  constexpr uint64_t kBytesPerRound = uint64_t{8} << 20U;
+  const bool all_know = std::all_of(surveys_.begin(), surveys_.end(),
+                                    [](const auto& entry) { return entry.second.windowed; });
+  return all_know ? kBytesPerRound / senders : 0;
 }
 
 void Restorer::on_all_loaded() {
@@ -153,29 +163,45 @@ void Restorer::on_all_loaded() {
   for (const auto& [shard, answer] : answers) {
     if (answer.damage.empty()) continue;
     const std::string what =
-        fmt::format("the checkpoint of step {} is damaged in shard {}, on {}: {}",
-                    checkpoints.front().step, shard, crew_.server(shard), printable(answer.damage));
-    checkpoints.erase(checkpoints.begin());
-    if (checkpoints.empty()) {
+        fmt::format("the checkpoint of step {} is damaged in shard {}, on {}: {}", candidate().step,
+                    shard, crew_.server(shard), printable(answer.damage));
+    if (damaged_ + 1 == checkpoints.size()) {
       return crew_.fail_with<DataError>(
           what + " There is no older one. Restore the folders from a backup, or delete the job.");
     }
-    crew_.alert(fmt::format("{} Falling back to step {}.", what, checkpoints.front().step));
+    ++damaged_;
+    crew_.alert(fmt::format("{} Falling back to step {}.", what, candidate().step));
     return load_newest();
   }
   if (stage_ == Stage::kSealing) {
+    checkpoints.erase(checkpoints.begin(), checkpoints.begin() + std::exchange(damaged_, 0));
     stage_ = Stage::kDone;
     return;
   }
+  if (stage_ == Stage::kLoading && !inherit(answers)) return;
+  const auto senders = std::count_if(answers.begin(), answers.end(),
+                                     [](const auto& entry) { return entry.second.more; });
+  if (senders == 0) {
+    stage_ = Stage::kSealing;
+    return crew_.tell_all(crew_.shards, msg::Seal{});
+  }
+  stage_ = Stage::kMoving;
+  msg::Load load;
+  load.window = window_for(senders);
+  load.continues = true;
+  crew_.tell_all(crew_.shards, load);
+}
 
+bool Restorer::inherit(const std::map<uint32_t, msg::Loaded>& answers) {
   const msg::Loaded& first = answers.begin()->second;
   for (const auto& [shard, answer] : answers) {
     if (answer.job_id == first.job_id && answer.checkpoint_id == first.checkpoint_id) continue;
-    return crew_.fail_with<DataError>(
+    crew_.fail_with<DataError>(
         fmt::format("the data folders of {} and {} are from {}. Use folders that belong together.",
                     crew_.server(0), crew_.server(shard),
                     answer.job_id == first.job_id ? "two copies of the job that have trained apart"
                                                   : "two different jobs of this name"));
+    return false;
   }
   expect(first.progress != nullptr, "a checkpoint came without its progress");
   check_state(crew_.spec, 0, first.index.get());
@@ -184,8 +210,7 @@ void Restorer::on_all_loaded() {
   heritage_.progress = *first.progress;
   heritage_.job_id = first.job_id;
   heritage_.runs = first.runs;
-  stage_ = Stage::kSealing;
-  crew_.tell_all(crew_.shards, msg::Seal{});
+  return true;
 }
 
 std::string Restorer::waiting_for() const {
@@ -193,9 +218,8 @@ std::string Restorer::waiting_for() const {
   uint32_t late = 0;
   while (surveying ? surveys_.contains(late) : answers_.contains(late)) ++late;
   if (late >= crew_.shard_count() || (!surveying && heritage_.checkpoints.empty())) return {};
-  return crew_.server(late) +
-         (surveying ? " is looking for checkpoints"
-                    : fmt::format(" is loading step {}", heritage_.checkpoints.front().step));
+  return crew_.server(late) + (surveying ? " is looking for checkpoints"
+                                         : fmt::format(" is loading step {}", candidate().step));
 }
 
 }  // namespace shardstep

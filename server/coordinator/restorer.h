@@ -39,21 +39,29 @@ class Restorer {
   std::string waiting_for() const;
 
  private:
-  enum class Stage { kUnstarted, kSurveying, kLoading, kSealing, kDone };
+  enum class Stage { kUnstarted, kSurveying, kLoading, kMoving, kSealing, kDone };
 
   void choose();
   /// Why the folders cannot be this job's, on these servers and in this order.
   std::optional<std::string> objection_to_folders() const;
   /// Why a job without a complete checkpoint may yet not be a new one.
   std::optional<std::string> objection_to_starting() const;
+  /// The newest that is not known to be damaged.
+  const CheckpointName& candidate() const { return heritage_.checkpoints.at(damaged_); }
   void load_newest();
+  /// What each may send as Misplaced, if that many shards have values to send.
+  uint64_t window_for(uint32_t senders) const;
   void on_all_loaded();
+  /// Returns false, having failed the job, if the parts were not saved together.
+  bool inherit(const std::map<uint32_t, msg::Loaded>& answers);
 
   Crew& crew_;
   Stage stage_ = Stage::kUnstarted;
   std::map<uint32_t, msg::Surveyed> surveys_;
   std::map<uint32_t, msg::Loaded> answers_;
   Heritage heritage_;
+  /// How many of the newest checkpoints have proved damaged. They leave `heritage_` at the end.
+  size_t damaged_ = 0;
 };
 
 }  // namespace shardstep

@@ -16,43 +16,78 @@ Assembler::Assembler(Share share, std::shared_ptr<RowEngine> rows)
       placed_(share_.spec->tensors.size()),
       stored_(share_.spec->tensors.size()) {}
 
-Assembler::Moves Assembler::read(const PartReader& part) {
-  const PartHeader& header = part.header();
-  const auto places = match_tensors(header, *share_.spec);
-  for (size_t i = 0; i < places.size(); ++i) {
-    const auto& place = places[i];
+void Assembler::open(std::shared_ptr<const PartReader> part) {
+  part_ = std::move(part);
+  const PartHeader& header = part_->header();
+  places_ = match_tensors(header, *share_.spec);
+  for (size_t i = 0; i < places_.size(); ++i) {
+    const auto& place = places_[i];
     if (!place) continue;
     stored_[*place] = true;
     if (header.imported) continue;
     contents_.index.steps[*place] = header.index.steps.at(i);
     contents_.index.arrays[*place] = header.index.arrays.at(i);
   }
-  Moves moves;
-  const auto on_run = [&](const Run& run) {
-    const auto& tensor = places.at(run.tensor);
-    if (!tensor) return;
-    const Bytes values = convert(run.data, wire_dtype(header.spec.tensors[run.tensor]),
-                                 wire_dtype(share_.spec->tensors[*tensor]));
-    place({*tensor, run.array, run.first, values}, moves);
-  };
-  part.read_all(on_run, [&](const RowSpan& rows) {
-    if (const auto& tensor = places.at(rows.tensor))
-      rows_->tables().write_rows({*tensor, rows.ids, rows.values});
-  });
   imported_ = header.imported;
-  return moves;
+  // Rows never move. They come first so that all shards read theirs at once, whatever the window.
+  for (const Section& section : part_->sections()) {
+    if (section.array != kRows) continue;
+    for (auto next = part_->rows(section.tensor); const auto batch = next();) {
+      if (const auto& tensor = places_.at(section.tensor))
+        rows_->tables().write_rows({*tensor, batch->ids, batch->values});
+    }
+  }
+}
+
+bool Assembler::read_run() {
+  while (part_) {
+    if (const std::optional<Run> run = runs_ ? runs_() : std::nullopt) {
+      const auto& tensor = places_.at(run->tensor);
+      if (!tensor) continue;
+      const Bytes values = convert(run->data, wire_dtype(part_->header().spec.tensors[run->tensor]),
+                                   wire_dtype(share_.spec->tensors[*tensor]));
+      place({*tensor, run->array, run->first, values});
+      return true;
+    }
+    runs_ = nullptr;
+    if (next_section_ == part_->sections().size()) {
+      part_.reset();
+    } else if (const Section& section = part_->sections()[next_section_++];
+               section.array != kRows) {
+      runs_ = part_->runs(section.tensor, section.array);
+    }
+  }
+  return false;
+}
+
+Assembler::Moves Assembler::read(uint64_t window) {
+  // What a message costs beside its values, and more than any element.
+  constexpr uint64_t kMessageBytes = 4096;
+  Moves moves;
+  for (uint64_t room = std::max(window, kMessageBytes);;) {
+    while (outgoing_.empty() && read_run()) continue;
+    if (outgoing_.empty() || room < kMessageBytes) return moves;
+    auto& [move, values] = outgoing_.front();
+    const size_t width = dtype_size(wire_dtype(share_.spec->tensors[move.tensor]));
+    const size_t size = std::min<uint64_t>(values.size(), room / width * width);
+    moves.emplace_back(move, values.slice(0, size));
+    room -= std::min(room, size + kMessageBytes);
+    move.first += size / width;
+    values = values.slice(size, values.size() - size);
+    if (values.empty()) outgoing_.pop_front();
+  }
 }
 
 void Assembler::add(const msg::Move& move, const Bytes& values) {
   expect(move.tensor < placed_.size() && move.array >= kWeights &&
              move.array < static_cast<int>(kStateArrays) && move.first < limits::kElements,
          "moved values do not fit the job");
-  Moves misplaced;
-  place({move.tensor, move.array, move.first, values}, misplaced);
-  expect(misplaced.empty(), "values were moved to the wrong shard");
+  const size_t waiting = outgoing_.size();
+  place({move.tensor, move.array, move.first, values});
+  expect(outgoing_.size() == waiting, "values were moved to the wrong shard");
 }
 
-void Assembler::place(const Run& run, Moves& moves) {
+void Assembler::place(const Run& run) {
   const size_t width = dtype_size(wire_dtype(share_.spec->tensors[run.tensor]));
   const uint64_t end = run.first + run.data.size() / width;
   const auto& chunks = share_.placement->chunks();
@@ -69,7 +104,7 @@ void Assembler::place(const Run& run, Moves& moves) {
     const uint64_t count = std::min(segment.first + segment.count, end) - first;
     const Bytes piece = run.data.slice((first - run.first) * width, count * width);
     if (chunk.shard != share_.shard) {
-      moves.emplace_back(
+      outgoing_.emplace_back(
           msg::Misplaced{
               .shard = chunk.shard, .tensor = run.tensor, .array = run.array, .first = first},
           Bytes::copy_of(piece.data(), piece.size()));
@@ -101,7 +136,7 @@ Restored Assembler::finish() {
       const bool exists =
           i == 0 ? stored_[tensor] : has_array(contents_.index.arrays[tensor], i - 1);
       if (!exists || placed_[tensor][i] == expected[tensor]) continue;
-      throw DataError(
+      throw DamageError(
           fmt::format("some values of {} are missing.", quote(share_.spec->tensors[tensor].name)));
     }
   }

@@ -8,17 +8,20 @@
 #include <rocksdb/version.h>
 #include <rocksdb/write_batch.h>
 
-#include "shardstep/error.h"
+#include "storage/errors.h"
 
 namespace shardstep {
 namespace {
 
 constexpr int64_t kLowestId = std::numeric_limits<int64_t>::min();
 
-void require(const rocksdb::Status& status, const char* action, const rocksdb::DB& db) {
+void require(const rocksdb::Status& status, std::string_view action, const rocksdb::DB& db) {
   if (status.ok()) return;
-  throw DataError(fmt::format("cannot {} table rows in {}: {}. Check that disk and its free space.",
-                              action, db.GetName(), status.ToString()));
+  const std::string text =
+      fmt::format("cannot {} table rows in {}: {}. Check that disk and its free space.", action,
+                  db.GetName(), status.ToString());
+  if (status.IsCorruption() && action == "read") throw DamageError(text);
+  throw IoError(text);
 }
 
 const void* row_in(const rocksdb::Slice& value, const Disk::Space& space, const rocksdb::DB& db) {
@@ -99,8 +102,8 @@ Database::Database(const std::filesystem::path& scratch, LiveSpaces& live)
   db_.reset(opened);
 #endif
   if (!status.ok()) {
-    throw DataError(fmt::format("cannot open {} for table rows: {}.", folder_.path().string(),
-                                status.ToString()));
+    throw IoError(fmt::format("cannot open {} for table rows: {}.", folder_.path().string(),
+                              status.ToString()));
   }
 }
 

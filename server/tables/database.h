@@ -14,7 +14,8 @@
 
 namespace shardstep {
 
-/// The open RocksDB behind a Disk. Thread-safe. Calls throw DataError.
+/// The open RocksDB behind a Disk. Thread-safe. Calls throw IoError, or DamageError if rows that it
+/// took cannot be had again. After a failed write it can still be read.
 class Database {
  public:
   Database(const std::filesystem::path& scratch, LiveSpaces& live);

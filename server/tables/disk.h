@@ -12,7 +12,10 @@ namespace shardstep {
 /// Rows in a scratch RocksDB, which is opened by the first write. Nothing in it survives a crash.
 ///
 /// One thread may call it, but any may call get_settled() and use a view.
-/// Calls throw DataError. It must outlive its spaces, views and cursors.
+/// Calls throw as Database's do. It must outlive its spaces, views and cursors.
+///
+/// Once a write has failed it takes no more, but loses nothing: the rows that it could not write
+/// stay in memory, and views show them.
 class Disk {
  public:
   explicit Disk(std::filesystem::path scratch);
@@ -32,9 +35,9 @@ class Disk {
   void flush();
   /// Flushes, and waits for the write.
   void settle();
-  /// Records that rows were lost, as a failed flush() does.
+  /// Takes no more rows, as after a failed flush().
   void fail(const std::string& text);
-  /// Throws if rows were lost.
+  /// Throws if it takes no more rows.
   void check() const;
 
   /// Gets a place in `ids` and the unaligned bytes of that row.
@@ -52,7 +55,7 @@ class Disk {
     virtual bool next() = 0;
 
     int64_t id = 0;
-    /// Unaligned, and valid until next().
+    /// Unaligned, and valid until next(). Null for a row that has been erased.
     const void* row = nullptr;
   };
 
@@ -63,7 +66,7 @@ class Disk {
     /// The view must outlive it.
     virtual std::unique_ptr<Cursor> cursor() const = 0;
   };
-  /// Something must have been flushed.
+  /// Something must have been put. It works whether or not writes do.
   std::unique_ptr<View> view(std::shared_ptr<const Space> space);
 
   /// A recent size of RocksDB's indexes and Bloom filters, which stay in memory.
@@ -73,5 +76,9 @@ class Disk {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+/// The rows of both. Where both have an id, the row is that of `over`.
+std::unique_ptr<Disk::Cursor> overlay(std::unique_ptr<Disk::Cursor> over,
+                                      std::unique_ptr<Disk::Cursor> under);
 
 }  // namespace shardstep

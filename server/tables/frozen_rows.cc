@@ -9,34 +9,6 @@ namespace {
 /// The floats that a reader copies while it holds the lock.
 constexpr size_t kBatchFloats = size_t{1} << 15U;
 
-class Overlay : public Disk::Cursor {
- public:
-  Overlay(std::unique_ptr<Cursor> over, std::unique_ptr<Cursor> under)
-      : over_{std::move(over)}, under_{std::move(under)} {}
-
-  bool next() override {
-    for (Side* side : {&over_, &under_}) {
-      if (std::exchange(side->taken, false) && !side->cursor->next()) side->cursor.reset();
-    }
-    if (!over_.cursor && !under_.cursor) return false;
-    over_.taken = over_.cursor && (!under_.cursor || over_.cursor->id <= under_.cursor->id);
-    under_.taken = under_.cursor && (!over_.cursor || under_.cursor->id <= over_.cursor->id);
-    const Cursor& source = over_.taken ? *over_.cursor : *under_.cursor;
-    id = source.id;
-    row = source.row;
-    return true;
-  }
-
- private:
-  struct Side {
-    /// Null once it has ended.
-    std::unique_ptr<Cursor> cursor;
-    bool taken = true;
-  };
-  Side over_;
-  Side under_;
-};
-
 }  // namespace
 
 class FrozenRows::MemoryCursor : public Disk::Cursor {
@@ -139,11 +111,6 @@ std::unique_ptr<Disk::Cursor> FrozenRows::cursor() {
   auto in_memory = std::make_unique<MemoryCursor>(*this);
   if (!view_) return in_memory;
   return overlay(std::move(in_memory), view_->cursor());
-}
-
-std::unique_ptr<Disk::Cursor> overlay(std::unique_ptr<Disk::Cursor> over,
-                                      std::unique_ptr<Disk::Cursor> under) {
-  return std::make_unique<Overlay>(std::move(over), std::move(under));
 }
 
 }  // namespace shardstep

@@ -59,8 +59,4 @@ class FrozenRows {
   std::shared_ptr<const Disk::Space> spilled_;
 };
 
-/// The rows of both. Where both have an id, the row is that of `over`.
-std::unique_ptr<Disk::Cursor> overlay(std::unique_ptr<Disk::Cursor> over,
-                                      std::unique_ptr<Disk::Cursor> under);
-
 }  // namespace shardstep

@@ -8,7 +8,7 @@
 
 #include <fmt/format.h>
 
-#include "shardstep/error.h"
+#include "storage/errors.h"
 
 namespace shardstep {
 namespace {
@@ -33,8 +33,8 @@ ScratchFolder::ScratchFolder(const fs::path& parent)
   if (error) fs::create_directories(path_, error);
   if (!error && !(lock_ = try_lock(path_))) error.assign(errno, std::generic_category());
   if (error) {
-    throw DataError(fmt::format("cannot make {} for the table rows that do not fit in memory: {}.",
-                                path_.string(), error.message()));
+    throw IoError(fmt::format("cannot make {} for the table rows that do not fit in memory: {}.",
+                              path_.string(), error.message()));
   }
 }
 

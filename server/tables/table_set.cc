@@ -37,6 +37,8 @@ struct TableSet::State {
   std::vector<RowMap*> maps;
   size_t hand = 0;
   bool keeping = false;
+  /// A roll_back() has failed, and left the rows of neither version.
+  bool torn = false;
 
   Table& table(uint32_t tensor) {
     storage->disk.check();
@@ -169,7 +171,8 @@ void TableSet::roll_back() {
         disk.flush();
       }
     } catch (const DataError& error) {
-      disk.fail(error.what());  // The rows are of neither version.
+      state_->torn = true;
+      disk.fail(error.what());
       throw;
     }
     disk.flush();
@@ -179,7 +182,7 @@ void TableSet::roll_back() {
 }
 
 std::unique_ptr<RowSnapshot> TableSet::snapshot(bool kept) {
-  state_->storage->disk.check();
+  if (state_->torn) state_->storage->disk.check();
   std::vector<FrozenTable> frozen;
   for (auto& [tensor, table] : state_->tables) frozen.push_back(table.freeze(kept));
   return make_snapshot(state_->storage, std::move(frozen));

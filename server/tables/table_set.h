@@ -26,7 +26,8 @@ class RowSnapshot {
 /// tensor's seed and its id.
 ///
 /// Tensors are numbered as in the manifest. One thread at a time may call it. Calls throw DataError
-/// if the disk fails. That call may be half done, and if rows were lost every later one throws too.
+/// if the disk fails. That call may have changed some of its rows, each of them wholly. After a
+/// failed write no row is read or changed any more, but snapshot() still has them all.
 class TableSet {
  public:
   struct Options {

@@ -12,15 +12,15 @@ namespace {
 // In the order of StoredCheckpoint::Status.
 constexpr std::array kStatusNames = {"complete", "unfinished", "partly pruned", "missing shards"};
 
-Json describe_files(const StoredCheckpoint& checkpoint) {
-  const std::optional<int64_t> time_ms = checkpoint.time_ms();
+Json describe_files(const StoredCheckpoint& checkpoint, const StoredCheckpoint::Headers& headers) {
+  const char* status = kStatusNames.at(static_cast<size_t>(checkpoint.status));
   return {{"step", checkpoint.name.step},
           {"serial", checkpoint.name.serial},
           {"shards", checkpoint.name.shards},
-          {"time", time_ms ? Json(format_time(*time_ms)) : Json()},
+          {"time", headers.time_ms ? Json(format_time(*headers.time_ms)) : Json()},
           {"bytes", checkpoint.bytes()},
           {"complete", checkpoint.complete()},
-          {"status", kStatusNames.at(static_cast<size_t>(checkpoint.status))},
+          {"status", headers.read_error ? "unreadable" : status},
           {"missing_shards", checkpoint.missing_shards()}};
 }
 
@@ -47,7 +47,9 @@ int list(const Options& options) {
   for (const NamedJob& job : select_jobs(options.selection)) {
     Json checkpoints = Json::array();
     for (const StoredCheckpoint& each : job.stored.checkpoints) {
-      checkpoints.push_back(describe_files(each));
+      const StoredCheckpoint::Headers headers = each.read_headers();
+      if (headers.read_error) say(*headers.read_error);
+      checkpoints.push_back(describe_files(each, headers));
     }
     jobs.push_back({{"job", job.name}, {"checkpoints", std::move(checkpoints)}});
   }

@@ -20,6 +20,8 @@ size_t characters_in(std::string_view text) {
 
 }  // namespace
 
+void say(const std::string& text) { fmt::print(stderr, "shardstep-ckpt: {}\n", text); }
+
 void print_json(const Json& report) {
   fmt::print("{}\n", report.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace));
 }

@@ -13,6 +13,9 @@ namespace shardstep::ckpt {
 
 using Json = nlohmann::ordered_json;
 
+/// A line on standard error.
+void say(const std::string& text);
+
 /// In ASCII, so that no name can reach a terminal as a control code.
 void print_json(const Json& report);
 

@@ -11,37 +11,66 @@
 namespace shardstep::ckpt {
 namespace {
 
-void say(const std::string& text) { fmt::print(stderr, "shardstep-ckpt: {}\n", text); }
+/// The checkpoints to copy, newest first.
+struct Originals {
+  StoredJob job;
+  /// Opened at once, so that a live server cannot prune one before its turn.
+  std::vector<CheckpointReader> opened;
+  /// The older ones, for which there may be no file descriptors.
+  std::vector<StoredCheckpoint> unopened;
+};
 
-/// Opens the chosen checkpoints at once, so that a live server cannot prune one before its turn.
-std::vector<CheckpointReader> open_all(const Selection& selection) {
+Originals open_originals(const Selection& selection) {
+  constexpr size_t kOpenFiles = 64;
   for (int attempt = 1;; ++attempt) {
     const NamedJob job = select_job(selection);
     const StoredCheckpoint* current = &select_checkpoint(job, selection.step);
     try {
-      std::vector<CheckpointReader> opened;
-      opened.emplace_back(*current);
+      Originals originals{job.stored};
+      originals.opened.emplace_back(*current);
+      size_t files = current->name.shards;
       for (const StoredCheckpoint& stored : job.stored.checkpoints) {
         if (selection.step || !stored.complete() || stored.name.serial >= current->name.serial)
           continue;
         current = &stored;
-        opened.emplace_back(stored);
+        files += stored.name.shards;
+        if (files <= kOpenFiles) {
+          originals.opened.emplace_back(stored);
+        } else {
+          originals.unopened.push_back(stored);
+        }
       }
-      return opened;
+      return originals;
     } catch (const DataError&) {
-      if (attempt == kAttempts || !has_changed(job.stored, *current)) throw;
+      if (attempt == kAttempts || !has_changed(*current, StoredJob(job.stored.folders))) throw;
     }
+  }
+}
+
+/// Nothing if it has been pruned since `job` was listed.
+std::optional<CheckpointReader> open_if_kept(const StoredJob& job, const StoredCheckpoint& stored) {
+  try {
+    return CheckpointReader(stored);
+  } catch (const DataError&) {
+    if (!has_changed(stored, StoredJob(job.folders))) throw;
+    return std::nullopt;
   }
 }
 
 /// Returns the job's new folders.
 StoredJob copy_out(const Options& options, const std::string& job) {
-  const std::vector<CheckpointReader> originals = open_all(options.selection);
+  const Originals originals = open_originals(options.selection);
   const Destination destination(options.out, options.shards, job);
   std::vector<CheckpointName> names;
-  for (const CheckpointReader& original : originals) {
+  const auto copy = [&](const CheckpointReader& original) {
     say(fmt::format("copying {}.", original.label()));
     names.push_back(copy_checkpoint(original, digest_of(original), destination.folders()).name);
+  };
+  for (const CheckpointReader& original : originals.opened) copy(original);
+  for (const StoredCheckpoint& stored : originals.unopened) {
+    const std::optional<CheckpointReader> original = open_if_kept(originals.job, stored);
+    if (!original) break;  // The older ones went before it.
+    copy(*original);
   }
   for (const CheckpointName& name : names) destination.mark(name);
   return find_job(destination.data_dirs(), job);

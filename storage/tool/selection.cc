@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "common/text.h"
+#include "storage/tool/report.h"
 
 namespace shardstep::ckpt {
 namespace {
@@ -16,9 +17,10 @@ StoredJob settled(StoredJob job) {
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const StoredCheckpoint* newest = job.newest();
     if (newest != nullptr && newest->complete()) break;
-    const auto changed = [&](const StoredCheckpoint& each) { return has_changed(job, each); };
+    StoredJob now(job.folders);
+    const auto changed = [&](const StoredCheckpoint& each) { return has_changed(each, now); };
     const bool stale = std::any_of(job.checkpoints.begin(), job.checkpoints.end(), changed);
-    job = StoredJob(job.folders);
+    job = std::move(now);
     if (!stale) break;
   }
   return job;
@@ -28,7 +30,7 @@ std::vector<NamedJob> all_jobs(const Paths& data_dirs) {
   std::vector<NamedJob> jobs;
   for (StoredJob& listed : find_jobs(data_dirs)) {
     StoredJob job = settled(std::move(listed));
-    if (!job.checkpoints.empty()) jobs.push_back({summarize(job).name, std::move(job)});
+    if (!job.checkpoints.empty()) jobs.push_back({job.shown_name(), std::move(job)});
   }
   std::sort(jobs.begin(), jobs.end(), [](const auto& a, const auto& b) { return a.name < b.name; });
   return jobs;
@@ -48,7 +50,7 @@ std::string place_of(const Selection& selection) {
 }  // namespace
 
 std::vector<NamedJob> select_jobs(const Selection& selection) {
-  const Paths data_dirs = find_data_dirs(selection.paths);
+  const Paths data_dirs = find_data_dirs(selection.paths, say);
   if (!selection.job) return all_jobs(data_dirs);
   StoredJob job = settled(find_job(data_dirs, *selection.job));
   if (job.checkpoints.empty()) {
@@ -74,15 +76,15 @@ const StoredCheckpoint& select_checkpoint(const NamedJob& job, std::optional<uin
   if (const StoredCheckpoint* found = job.stored.newest(step)) return *found;
   std::vector<uint64_t> steps;
   for (const StoredCheckpoint& checkpoint : job.stored.checkpoints) {
-    if (checkpoint.complete()) steps.insert(steps.begin(), checkpoint.name.step);
+    if (checkpoint.complete()) steps.push_back(checkpoint.name.step);
   }
+  std::reverse(steps.begin(), steps.end());
   throw DataError(fmt::format("job {} has no complete checkpoint{}{}{}.", quote(job.name),
                               step ? fmt::format(" at step {}", *step) : "",
                               steps.empty() ? "" : ", only at ", fmt::join(steps, ", ")));
 }
 
-bool has_changed(const StoredJob& job, const StoredCheckpoint& checkpoint) {
-  const StoredJob now(job.folders);
+bool has_changed(const StoredCheckpoint& checkpoint, const StoredJob& now) {
   const StoredCheckpoint* same = now.find(checkpoint.name);
   return same == nullptr || same->status != checkpoint.status || same->marks != checkpoint.marks ||
          same->missing_shards() != checkpoint.missing_shards();
@@ -95,7 +97,7 @@ std::shared_ptr<const CheckpointReader> open_checkpoint(const Selection& selecti
     try {
       return std::make_shared<const CheckpointReader>(stored);
     } catch (const DataError&) {
-      if (attempt == kAttempts || !has_changed(job.stored, stored)) throw;
+      if (attempt == kAttempts || !has_changed(stored, StoredJob(job.stored.folders))) throw;
     }
   }
 }

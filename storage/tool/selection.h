@@ -28,8 +28,8 @@ NamedJob select_job(const Selection& selection);
 /// The newest retained checkpoint, of `step` if that is given.
 const StoredCheckpoint& select_checkpoint(const NamedJob& job, std::optional<uint64_t> step);
 
-/// Whether a server has added to or taken from the checkpoint's files since `job` was listed.
-bool has_changed(const StoredJob& job, const StoredCheckpoint& checkpoint);
+/// Whether a server has added to or taken from the checkpoint's files, going by a later listing.
+bool has_changed(const StoredCheckpoint& checkpoint, const StoredJob& now);
 
 /// If the checkpoint is pruned before all its parts are open, this selects again.
 std::shared_ptr<const CheckpointReader> open_checkpoint(const Selection& selection);

@@ -1,5 +1,7 @@
 #include "storage/verify.h"
 
+#include <algorithm>
+
 #include <fmt/format.h>
 
 #include "common/text.h"
@@ -10,19 +12,23 @@ namespace shardstep::ckpt {
 namespace {
 
 Json verdict(const std::string& job, const StoredCheckpoint& checkpoint,
-             const std::vector<Damage>& found) {
+             const std::vector<Fault>& found) {
   Json faults = Json::array();
-  for (const Damage& damage : found) {
-    faults.push_back({{"shard", or_null(damage.shard)},
-                      {"tensor", or_null(damage.tensor)},
-                      {"message", damage.text}});
+  for (const Fault& fault : found) {
+    faults.push_back({{"shard", or_null(fault.shard)},
+                      {"tensor", or_null(fault.tensor)},
+                      {"message", fault.text}});
   }
+  const bool failed =
+      std::any_of(found.begin(), found.end(), [](const Fault& fault) { return !fault.unreadable; });
+  const char* trouble = failed ? "failed" : "unreadable";
   return {{"job", job},
           {"step", checkpoint.name.step},
           {"serial", checkpoint.name.serial},
           {"shards", checkpoint.name.shards},
           {"bytes", checkpoint.bytes()},
           {"ok", found.empty()},
+          {"status", found.empty() ? "ok" : trouble},
           {"faults", std::move(faults)}};
 }
 
@@ -30,26 +36,27 @@ Json verdict(const std::string& job, const StoredCheckpoint& checkpoint,
 void verify_job(NamedJob job, std::optional<uint64_t> step, Json& verdicts) {
   const size_t before = verdicts.size();
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    bool stale = false;
+    std::vector<std::pair<const StoredCheckpoint*, std::vector<Fault>>> checked;
     for (const StoredCheckpoint& checkpoint : job.stored.checkpoints) {
       if (!checkpoint.retained() || (step && checkpoint.name.step != *step)) continue;
-      const std::vector<Damage> found = find_damage(checkpoint);
-      if (!found.empty() && has_changed(job.stored, checkpoint)) {
-        stale = true;
-      } else {
-        verdicts.push_back(verdict(job.name, checkpoint, found));
+      checked.emplace_back(&checkpoint, find_faults(checkpoint));
+    }
+    StoredJob now(job.stored.folders);
+    for (const auto& [checkpoint, found] : checked) {
+      if (found.empty() || !has_changed(*checkpoint, now)) {
+        verdicts.push_back(verdict(job.name, *checkpoint, found));
       }
     }
-    if (!stale || verdicts.size() > before) return;
-    job.stored = StoredJob(job.stored.folders);
+    if (checked.empty() || verdicts.size() > before) return;
+    job.stored = std::move(now);
   }
 }
 
 void print_verify(const Json& verdicts) {
   for (const Json& each : verdicts) {
     fmt::print("job \"{}\" at step {}: {} ({}, {})\n", cell(each["job"]), cell(each["step"]),
-               each["ok"] ? "ok" : "FAILED", counted(each["shards"], "shard"),
-               format_bytes(each["bytes"]));
+               each["status"] == "failed" ? "FAILED" : cell(each["status"]),
+               counted(each["shards"], "shard"), format_bytes(each["bytes"]));
     for (const Json& fault : each["faults"]) {
       const Json& shard = fault["shard"];
       fmt::print("  {}{}\n", shard.is_null() ? "" : fmt::format("shard {}: ", cell(shard)),
@@ -71,9 +78,13 @@ int verify(const Options& options) {
     throw DataError("there is no complete checkpoint to verify.");
   }
   bool ok = true;
-  for (const Json& each : verdicts) ok = ok && each["ok"].get<bool>();
+  bool failed = false;
+  for (const Json& each : verdicts) {
+    ok = ok && each["ok"].get<bool>();
+    failed = failed || each["status"] == "failed";
+  }
   options.json ? print_json({{"ok", ok}, {"checkpoints", verdicts}}) : print_verify(verdicts);
-  return ok ? 0 : static_cast<int>(ExitCode::kBadData);
+  return ok ? 0 : static_cast<int>(failed ? ExitCode::kBadData : ExitCode::kUnavailable);
 }
 
 }  // namespace shardstep::ckpt

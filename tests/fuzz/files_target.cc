@@ -137,7 +137,7 @@ class Shelf {
     for (uint32_t shard = 0; shard < name_.shards; ++shard) folders.push_back(folder(shard));
     const StoredCheckpoint stored = StoredJob(folders).checkpoints.at(0);
     const bool restores = restore();
-    if (!find_damage(stored).empty()) return false;
+    if (!find_faults(stored).empty()) return false;
     const CheckpointReader reader(stored);
     copy_checkpoint(reader, digest_of(reader), std::array{folder(2), folder(3)});
     return restores;
@@ -148,14 +148,15 @@ class Shelf {
   fs::path path() const { return folder(0).part_path(name_, 0); }
 
   bool restore() const try {
-    const PartReader part(folder(0), name_, 0);
-    const bool imported = part.header().imported;
+    const auto part = std::make_shared<const PartReader>(folder(0), name_, 0);
+    const bool imported = part->header().imported;
     const auto spec =
         std::make_shared<JobSpec>(imported ? importing_job() : stored_job(name_.shards));
     const Share share{spec, std::make_shared<Placement>(*spec)};
     const TableSet::Options rows{UINT32_MAX, "/dev/null/scratch"};
     Assembler assembler(share, imported ? nullptr : std::make_shared<RowEngine>(share, rows));
-    assembler.read(part);
+    assembler.open(part);
+    assembler.read(UINT64_MAX);
     assembler.finish();
     return true;
   } catch (const DataError&) {

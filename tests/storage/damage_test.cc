@@ -36,10 +36,10 @@ class Damaged : public InScratchFolder {
     try {
       EXPECT_TRUE(Sample::read(checkpoint) == sample);
       return false;
-    } catch (const NewerFormatError& error) {
-      ADD_FAILURE() << "damage passed for a newer format: " << error.what();
-    } catch (const DataError& error) {
+    } catch (const DamageError& error) {
       EXPECT_THAT(error.what(), HasSubstr("shard-0-of-1.sst"));
+    } catch (const DataError& error) {
+      ADD_FAILURE() << "damage passed for something else: " << error.what();
     }
     return true;
   }
@@ -113,22 +113,23 @@ TEST_F(Damaged, AChangedOrLostValueIsReportedEvenIfRocksDbSeesNothing) {
 TEST_F(Damaged, VerifyingNamesEachShardAndTensor) {
   const Sample sample = Sample::make(1, 3 * 4096);
   save(sample, 3);
-  EXPECT_TRUE(find_damage(stored()).empty());
+  EXPECT_TRUE(find_faults(stored()).empty());
   flip_bit_in(part(0), sample.arrays.at({2, kWeights}));
   flip_bit_in(part(2), sample.arrays.at({0, 1}).substr(2 * 4096 * sizeof(float), 16));
-  EXPECT_THAT(find_damage(stored()),
-              ElementsAre(FieldsAre(0, "count", HasSubstr("in tensor \"count\": a checksum")),
-                          FieldsAre(2, "weight", HasSubstr("in exp_avg_sq of tensor \"weight\""))));
+  EXPECT_THAT(
+      find_faults(stored()),
+      ElementsAre(FieldsAre(0, "count", HasSubstr("in tensor \"count\": a checksum"), false),
+                  FieldsAre(2, "weight", HasSubstr("in exp_avg_sq of tensor \"weight\""), false)));
 }
 
 TEST_F(Damaged, PartsThatDoNotAddUpAreReported) {
   Sample sample = Sample::make(1, 2 * 4096);
   sample.rows.erase({5, 4});
   save(sample, 2);
-  EXPECT_THAT(find_damage(stored()).at(0).text, HasSubstr("4 of the 5 rows of tensor \"sparse\""));
+  EXPECT_THAT(find_faults(stored()).at(0).text, HasSubstr("4 of the 5 rows of tensor \"sparse\""));
   sample.arrays[{0, 0}].resize(4096 * sizeof(float));
   save(sample, 2);
-  EXPECT_THAT(find_damage(stored()).at(0).text, HasSubstr("elements 4096 to 8191 of tensor"));
+  EXPECT_THAT(find_faults(stored()).at(0).text, HasSubstr("elements 4096 to 8191 of tensor"));
 }
 
 TEST_F(Damaged, ANewerFormatIsRefusedByName) {

@@ -107,19 +107,24 @@ TEST_F(Parts, FailLoudlyOnAFullDiskAndAreSavedOnceThereIsRoom) {
   EXPECT_TRUE(Sample::read(*job_in(root()).newest()) == newer);
 }
 
-TEST_F(Parts, AreSummedUpByJob) {
+TEST_F(Parts, AreFoundByJob) {
   Sample::make(1).save(folders_in(root(), 2));
   Sample::make(2).save(folders_in(root(), 2));
   Sample::make(3).write_part(folders_in(root(), 2)[0], 0, 2);
   const uint64_t size =
       Sample::make(1, 9, "a").write_part(folders_in(root(), 1, nullptr, "a")[0], 0, 2);
 
-  const std::vector<JobSummary> jobs =
-      summarize_jobs(find_data_dirs(std::vector{root(), root() / "server-1"}));
+  std::map<std::string, StoredJob> jobs;
+  for (const StoredJob& job : find_jobs(find_data_dirs(std::vector{root(), root() / "server-1"})))
+    jobs.emplace(job.shown_name(), job);
   ASSERT_EQ(jobs.size(), 2);
-  EXPECT_THAT(jobs[0], ::testing::FieldsAre("a", std::nullopt, 0, 0, size, 0));
-  EXPECT_THAT(jobs[1],
-              ::testing::FieldsAre("job", 200, 1'700'000'000'002, 2, ::testing::Gt(size), 2));
+  EXPECT_EQ(jobs.at("a").newest(), nullptr);
+  EXPECT_EQ(jobs.at("a").checkpoints.at(0).bytes(), size);
+  EXPECT_EQ(jobs.at("job").checkpoints.size(), 3);
+  const StoredCheckpoint& newest = *jobs.at("job").newest();
+  EXPECT_EQ(newest.name, (CheckpointName{2, 200, 2}));
+  EXPECT_EQ(newest.parts.size(), 2);
+  EXPECT_EQ(newest.read_headers().time_ms, 1'700'000'000'002);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <optional>
 
+#include "storage/errors.h"
 #include "tests/tables/support.h"
 
 namespace shardstep {
@@ -97,21 +98,31 @@ TEST_F(TableDisk, AnUndoLogLargerThanMemoryLastsThroughCompactions) {
   expect_written(*kept, kManyRows / 2);
 }
 
-TEST_F(TableDisk, AFolderThatCannotBeMadeIsNamed) {
+TEST_F(TableDisk, AFolderThatCannotBeMadeIsNamedAndLosesNoRow) {
   std::ofstream(scratch) << "a file";
   TableSet set(spec, {options.memory_bytes, scratch / "rows"});
-  EXPECT_ERROR(write(set, 1000), DataError, (scratch / "rows").string());
+  write(set, 100);
+  set.keep_version();
+  EXPECT_ERROR(write(set, 1000, 0.5F), IoError, (scratch / "rows").string());
+  expect_written(*set.snapshot(true), 100);
 }
 
-TEST_F(TableDisk, AfterAFailedWriteNoCallPretendsToHaveTheRows) {
+TEST_F(TableDisk, AfterAFailedWriteSnapshotsStillHaveEveryRow) {
+  constexpr size_t kKeptRows = 500;
   TableSet set(spec, options);
+  write(set, kKeptRows);
+  set.keep_version();
+  const auto earlier = set.snapshot(false);
   {
     const FileSizeLimit limit(1U << 20U);
-    EXPECT_ERROR(write(set, kManyRows), DataError, "cannot write table rows");
+    EXPECT_ERROR(write(set, kManyRows, 0.5F), IoError, "cannot write table rows");
   }
   std::vector<float> weights(kDim);
-  EXPECT_ERROR(set.read_weights(0, id_range(0, 1), weights.data()), DataError, "cannot write");
-  EXPECT_ERROR(set.snapshot(false), DataError, "cannot write");
+  EXPECT_ERROR(set.read_weights(0, id_range(0, 1), weights.data()), IoError, "cannot write");
+  ASSERT_GT(set.counters().rows, kKeptRows);
+  expect_written(*set.snapshot(false), set.counters().rows, 0.5F);
+  expect_written(*set.snapshot(true), kKeptRows);
+  expect_written(*earlier, kKeptRows);
 }
 
 TEST_F(TableDisk, DamagedFilesAreAnErrorAndNeverFreshRows) {
@@ -124,7 +135,7 @@ TEST_F(TableDisk, DamagedFilesAreAnErrorAndNeverFreshRows) {
     damaged += file.seekp(100'000).write("damage", 6).flush().good() ? 1 : 0;
   }
   ASSERT_GT(damaged, 0);
-  EXPECT_ERROR(set.snapshot(false)->read_all([](const RowSpan&) {}), DataError, "cannot read");
+  EXPECT_ERROR(set.snapshot(false)->read_all([](const RowSpan&) {}), DamageError, "cannot read");
   std::vector<float> weights(1000 * kDim);
   EXPECT_ERROR(set.read_weights(0, id_range(0, 1000), weights.data()), DataError, "cannot read");
 }
