@@ -1,10 +1,14 @@
 #include "deploy/cli/jobs.h"
 
+#include <algorithm>
 #include <deque>
+#include <functional>
 #include <map>
+#include <set>
 
 #include <fmt/chrono.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "common/text.h"
@@ -23,18 +27,26 @@ std::vector<Address> servers_of(const JobSource& source) {
   return parse_server_list(list);
 }
 
+void warn_of_jobs(const std::string& text) {
+  fmt::print(stderr, "shardstep: {}\n", printable(text));
+}
+
 std::vector<std::filesystem::path> folders_of(const JobSource& source) {
   return find_data_dirs(
-      std::vector<std::filesystem::path>(source.data_dirs.begin(), source.data_dirs.end()));
+      std::vector<std::filesystem::path>(source.data_dirs.begin(), source.data_dirs.end()),
+      warn_of_jobs);
 }
 
 std::map<std::string, msg::JobInfo> find_jobs(const JobSource& source) {
   std::map<std::string, msg::JobInfo> jobs;
   const auto add = [&](const std::vector<msg::JobInfo>& list) {
     for (const msg::JobInfo& seen : list) {
+      if (!seen.read_error.empty()) warn_of_jobs(seen.read_error);
       msg::JobInfo& job = jobs[seen.name];
       const msg::JobInfo before = job;
-      if (seen.time_ms >= job.time_ms) job = seen;
+      if (std::pair(seen.time_ms, seen.checkpoints > 0) >=
+          std::pair(job.time_ms, job.checkpoints > 0))
+        job = seen;
       job.running = before.running || seen.running;
       job.bytes = before.bytes + seen.bytes;
     }
@@ -50,6 +62,118 @@ std::map<std::string, msg::JobInfo> find_jobs(const JobSource& source) {
 
 std::string local_time(int64_t milliseconds) {
   return fmt::format("{:%F %T}", fmt::localtime(milliseconds / 1000));
+}
+
+/// A server or a data folder, from which jobs can be deleted.
+struct JobHolder {
+  std::string label;
+  std::vector<msg::JobInfo> jobs;
+  /// Returns false if it had no files of that job.
+  std::function<bool(const std::string&)> remove;
+
+  /// Null if it has nothing of the job.
+  const msg::JobInfo* find(const std::string& name) const {
+    const std::string placeholder = placeholder_name(JobFolder({}, name));
+    const msg::JobInfo* found = nullptr;
+    for (const msg::JobInfo& job : jobs) {
+      if (job.name == name || (job.name == placeholder && found == nullptr)) found = &job;
+    }
+    return found;
+  }
+};
+
+/// Adds a lock for each data folder to `locks`.
+std::vector<JobHolder> holders_of(const JobSource& source, std::deque<DataDir>& locks) {
+  std::vector<JobHolder> holders;
+  if (source.data_dirs.empty()) {
+    for (const Address& server : servers_of(source)) {
+      const auto remove = [server, &source](const std::string& name) {
+        return ask<msg::Deleted>(server, source.access, msg::DeleteJob{.name = name}).found;
+      };
+      holders.push_back({"server " + printable(server.str()),
+                         ask<msg::Jobs>(server, source.access, msg::ListJobs{}).jobs, remove});
+    }
+    return holders;
+  }
+  for (const std::filesystem::path& folder : folders_of(source)) {
+    locks.emplace_back(folder);
+    const auto remove = [folder](const std::string& name) {
+      return JobFolder(folder, name).remove();
+    };
+    holders.push_back({quote(folder.string()), describe_jobs({folder}), remove});
+  }
+  return holders;
+}
+
+/// The shards of `job` that none of `pieces` has. Those may be of several jobs of one name.
+std::vector<uint32_t> shards_lacking(const msg::JobInfo& job,
+                                     const std::vector<const msg::JobInfo*>& pieces) {
+  std::set<uint32_t> held;
+  size_t untold = 0;
+  for (const msg::JobInfo* piece : pieces) {
+    const bool same = job.job_id == 0 || piece->job_id == 0 || piece->job_id == job.job_id;
+    if (!same || piece->shards != job.shards) continue;
+    held.insert(piece->held.begin(), piece->held.end());
+    // A server of the first release does not say which shard it has.
+    if (piece->held.empty() && piece->bytes > 0) ++untold;
+  }
+  std::vector<uint32_t> lacking;
+  const auto shards = std::min<size_t>(job.shards, limits::kServers);
+  for (uint32_t shard = 0; shard < shards; ++shard) {
+    if (!held.contains(shard)) lacking.push_back(shard);
+  }
+  return lacking.size() > untold ? lacking : std::vector<uint32_t>();
+}
+
+DataError no_such_job(const std::string& name) {
+  return DataError(
+      fmt::format("there is no job {}. `shardstep jobs list` shows those there are.", quote(name)));
+}
+
+void check_deletable(const std::vector<JobHolder>& holders, const std::string& name,
+                     std::string_view places, bool force) {
+  std::vector<const msg::JobInfo*> pieces;
+  for (const JobHolder& holder : holders) {
+    if (const msg::JobInfo* piece = holder.find(name)) pieces.push_back(piece);
+  }
+  if (pieces.empty()) throw no_such_job(name);
+  for (const msg::JobInfo* piece : pieces) {
+    if (piece->in_use) throw still_running(name);
+  }
+  for (const msg::JobInfo* piece : pieces) {
+    const std::vector<uint32_t> lacking = shards_lacking(*piece, pieces);
+    if (lacking.empty() || force) continue;
+    throw DataError(fmt::format(
+        "job {0} has {1} shards, and these {2} lack shard{3} {4}, so nothing was deleted. Give all "
+        "of its {2}. If the rest of the job is gone for good, add --force.",
+        quote(name), piece->shards, places, lacking.size() > 1 ? "s" : "",
+        fmt::join(lacking, ", ")));
+  }
+}
+
+void delete_everywhere(const std::vector<JobHolder>& holders, const std::string& name) {
+  // The job's first server goes first. It alone can tell that a new run has just begun.
+  std::vector<const JobHolder*> order;
+  order.reserve(holders.size());
+  for (const JobHolder& holder : holders) order.push_back(&holder);
+  std::stable_partition(order.begin(), order.end(), [&](const JobHolder* holder) {
+    const msg::JobInfo* piece = holder->find(name);
+    return piece != nullptr && !piece->held.empty() && piece->held.front() == 0;
+  });
+  bool found = false;
+  for (const JobHolder* holder : order) {
+    const msg::JobInfo* piece = holder->find(name);
+    try {
+      found = holder->remove(name) || found || (piece != nullptr && piece->running);
+    } catch (const Error& error) {
+      if (!found) throw;
+      throw Error(error.code(),
+                  fmt::format("job {} is only partly deleted, since {} failed: {} To finish, give "
+                              "the command again with --force.",
+                              quote(name), holder->label, error.what()));
+    }
+  }
+  if (!found) throw no_such_job(name);
 }
 
 }  // namespace
@@ -84,27 +208,17 @@ void list_jobs(const JobSource& source, bool as_json) {
   }
 }
 
-void delete_jobs(const JobSource& source, const std::vector<std::string>& names) {
+void delete_jobs(const JobSource& source, const std::vector<std::string>& names, bool force) {
   // Every folder is locked, or every server has answered, before anything is removed.
   std::deque<DataDir> locks;
-  const auto folders =
-      source.data_dirs.empty() ? std::vector<std::filesystem::path>() : folders_of(source);
-  for (const auto& folder : folders) locks.emplace_back(folder);
-  const auto jobs = find_jobs(source);
-
+  const std::vector<JobHolder> holders = holders_of(source, locks);
   for (const std::string& name : names) {
-    bool found = false;
-    for (const auto& folder : folders) found = JobFolder(folder, name).remove() || found;
-    if (folders.empty()) {
-      for (const Address& server : servers_of(source)) {
-        found =
-            ask<msg::Deleted>(server, source.access, msg::DeleteJob{.name = name}).found || found;
-      }
-    }
-    if (!found && !jobs.contains(name)) {
-      throw DataError(fmt::format(
-          "there is no job {}. `shardstep jobs list` shows those there are.", quote(name)));
-    }
+    check_deletable(holders, name, source.data_dirs.empty() ? "servers" : "data folders", force);
+  }
+  std::set<std::string> deleted;
+  for (const std::string& name : names) {
+    if (!deleted.insert(name).second) continue;
+    delete_everywhere(holders, name);
     fmt::print("deleted job {}\n", quote(name));
   }
 }

@@ -137,6 +137,8 @@ int main(int argc, char** argv) {
   CLI::App& erase =
       shardstep::add_jobs_command(jobs, "delete", "Remove jobs and all their checkpoints", source);
   erase.add_option("--job,job", names, "Their names")->required();
+  bool force = false;
+  erase.add_flag("--force", force, "Delete a job even if some of its shards are not found");
 
   shardstep::KeyRequest key_request;
   const CLI::App& keygen = shardstep::add_keygen(app, key_request);
@@ -149,7 +151,7 @@ int main(int argc, char** argv) {
     if (source.data_dirs.empty())
       source.access = shardstep::Access::find(secrets.token, secrets.key);
     if (status.parsed()) return shardstep::run_status(status_request, source.access);
-    list.parsed() ? list_jobs(source, as_json) : delete_jobs(source, names);
+    list.parsed() ? list_jobs(source, as_json) : delete_jobs(source, names, force);
     return 0;
   });
 }
