@@ -1,5 +1,6 @@
 #include "tests/sim/disk.h"
 
+#include <algorithm>
 #include <set>
 
 #include <rocksdb/file_system.h>
@@ -29,8 +30,9 @@ class Disk::Files : public rocksdb::FileSystemWrapper {
   }
   IOStatus NewRandomAccessFile(Path path, const rocksdb::FileOptions&,
                                std::unique_ptr<rocksdb::FSRandomAccessFile>* out, Debug) override {
+    if (read_fails()) return IOStatus::IOError("Too many open files");
     if (!names.contains(path)) return IOStatus::PathNotFound(path);
-    *out = std::make_unique<Reader>(names[path]);
+    *out = std::make_unique<Reader>(*this, names[path]);
     return IOStatus::OK();
   }
   IOStatus NewDirectory(Path path, Io, std::unique_ptr<rocksdb::FSDirectory>* out, Debug) override {
@@ -38,6 +40,7 @@ class Disk::Files : public rocksdb::FileSystemWrapper {
     return IOStatus::OK();
   }
   IOStatus GetChildren(Path path, Io, std::vector<std::string>* out, Debug) override {
+    if (read_fails()) return IOStatus::IOError("Too many open files");
     out->clear();
     for (const auto& [name, file] : names) {
       if (name.starts_with(path + "/")) out->push_back(name.substr(path.size() + 1));
@@ -45,6 +48,7 @@ class Disk::Files : public rocksdb::FileSystemWrapper {
     return IOStatus::OK();
   }
   IOStatus GetFileSize(Path path, Io, uint64_t* size, Debug) override {
+    if (read_fails()) return IOStatus::IOError("Permission denied");
     if (!names.contains(path)) return IOStatus::PathNotFound(path);
     *size = names[path]->bytes.size();
     return IOStatus::OK();
@@ -64,6 +68,8 @@ class Disk::Files : public rocksdb::FileSystemWrapper {
   Names synced_names;
   uint64_t changes_left = UINT64_MAX;
   bool full = false;
+  std::function<bool()> read_fails = [] { return false; };
+  bool fails_as_zeros = false;
 
  private:
   struct Writer : rocksdb::FSWritableFile {
@@ -87,13 +93,16 @@ class Disk::Files : public rocksdb::FileSystemWrapper {
   };
 
   struct Reader : rocksdb::FSRandomAccessFile {
-    explicit Reader(std::shared_ptr<File> own) : file(std::move(own)) {}
+    Reader(Files& owner, std::shared_ptr<File> own) : files(owner), file(std::move(own)) {}
     IOStatus Read(uint64_t offset, size_t size, Io, rocksdb::Slice* out, char* scratch,
                   Debug) const override {
       *out = {scratch,
               file->bytes.copy(scratch, size, std::min<size_t>(offset, file->bytes.size()))};
-      return IOStatus::OK();
+      if (!files.read_fails()) return IOStatus::OK();
+      std::fill_n(scratch, size, 0);
+      return files.fails_as_zeros ? IOStatus::OK() : IOStatus::IOError("Input/output error");
     }
+    Files& files;
     std::shared_ptr<File> file;
   };
 
@@ -134,6 +143,20 @@ Disk::~Disk() = default;
 void Disk::cut_power_after(uint64_t changes) { files_->changes_left = changes; }
 
 void Disk::set_full(bool full) { files_->full = full; }
+
+void Disk::fail_reads(std::function<bool()> fails, bool as_zeros) {
+  files_->read_fails = std::move(fails);
+  files_->fails_as_zeros = as_zeros;
+}
+
+bool Disk::has_part_from(int64_t step) const {
+  constexpr std::string_view kBeforeStep = "-step-";
+  return std::any_of(files_->names.begin(), files_->names.end(), [&](const auto& entry) {
+    const std::string& name = entry.first;
+    return name.ends_with(".sst") &&
+           std::stoll(name.substr(name.find(kBeforeStep) + kBeforeStep.size())) >= step;
+  });
+}
 
 void Disk::crash(const std::function<bool()>& survives) {
   std::set<std::string> paths;

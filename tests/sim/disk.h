@@ -21,6 +21,11 @@ class Disk {
   /// After that many more changes, no further one reaches the disk, and each fails.
   void cut_power_after(uint64_t changes);
   void set_full(bool full);
+  /// Each open, read, listing or look at a size asks `fails` first, and gets an I/O error if it
+  /// says so. With `as_zeros`, a read gets zeros in place of the error.
+  void fail_reads(std::function<bool()> fails, bool as_zeros);
+  /// Whether it has a checkpoint's part of that step or a later one.
+  bool has_part_from(int64_t step) const;
   /// Keeps what was synced, and of the rest what `survives` says. The power is back afterwards.
   void crash(const std::function<bool()>& survives);
 

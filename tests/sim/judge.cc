@@ -89,6 +89,12 @@ void Judge::check_has(const std::set<size_t>& pushes, std::span<const float> wei
   }
 }
 
+void Judge::check_disk(const Disk& disk, uint32_t server) {
+  if (durable_step_ < 0 || disk.has_part_from(durable_step_)) return;
+  require(false, fmt::format("step {} was durable, and server {} no longer has it", durable_step_,
+                             server));
+}
+
 void Judge::on_server_note(const Effects::Note& note) {
   const std::string& text = note.text;
   const auto has = [&](const char* phrase) { return text.find(phrase) != std::string::npos; };

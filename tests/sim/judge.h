@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "server/node.h"
+#include "tests/sim/disk.h"
 #include "tests/sim/plan.h"
 
 namespace shardstep::sim {
@@ -31,6 +32,8 @@ class Judge {
   void check_shards(const Node& node);
   /// A shard has said that it has applied the push.
   void check_applied(const Node& node, Epoch epoch, size_t push);
+  /// No file of the simulation is ever damaged, so the last durable step must stay on every disk.
+  void check_disk(const Disk& disk, uint32_t server);
   void on_server_note(const Effects::Note& note);
   void require(bool condition, const std::string& complaint);
 

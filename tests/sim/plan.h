@@ -21,6 +21,8 @@ enum class Bug {
   kEarlyRetirement,
   /// Syncs do nothing.
   kReplyBeforeSync,
+  /// A read that fails looks like damage.
+  kReadErrorIsDamage,
 };
 
 constexpr std::chrono::seconds kTimeout(2);
@@ -45,6 +47,8 @@ struct Plan {
   bool has_table = false;
   bool clips = false;
   uint32_t faults = 0;
+  /// How many times at most each server's disk fails some reads in a row.
+  uint32_t read_faults = 0;
 };
 
 /// A promise has been broken.

@@ -12,8 +12,26 @@ void Surroundings::trace(const std::string& who, const std::string& what) const 
 }
 
 Server::Server(const Surroundings& around, uint32_t index)
-    : around_(around), index_(index), disk_(around.plan.bug == Bug::kReplyBeforeSync) {
+    : around_(around),
+      index_(index),
+      disk_(around.plan.bug == Bug::kReplyBeforeSync),
+      read_chance_(mix_bits(around.plan.seed) + index),
+      read_faults_left_(around.plan.read_faults) {
+  disk_.fail_reads([this] { return read_fails(); }, around.plan.bug == Bug::kReadErrorIsDamage);
   start();
+}
+
+// By chance and not by the clock, since a server reads only while it restores or prunes.
+bool Server::read_fails() {
+  if (reads_left_to_fail_ == 0 && read_faults_left_ > 0 && read_chance_() % 40 == 0) {
+    --read_faults_left_;
+    reads_left_to_fail_ = read_chance_() % 2 == 0 ? 1 : 1 + read_chance_() % 4;
+  }
+  if (reads_left_to_fail_ == 0) return false;
+  --reads_left_to_fail_;
+  ++failed_reads_;
+  around_.trace("fault", fmt::format("a read fails (server {})", index_));
+  return true;
 }
 
 void Server::start() {
@@ -90,6 +108,7 @@ void Server::run_errand(Process& process, const std::string& lane) {
   Errand errand = std::move(errands.front());
   errands.pop_front();
   errand.run();
+  around_.judge.check_disk(disk_, index_);
   process.node.on_errand_done(errand, around_.timeline.now());
 }
 

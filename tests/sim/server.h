@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <random>
 
 #include "server/node.h"
 #include "tests/sim/disk.h"
@@ -37,6 +38,7 @@ class Server {
   void crash(Duration downtime);
   void terminate(Duration downtime);
   void fill_disk(Duration duration);
+  uint64_t failed_reads() const { return failed_reads_; }
 
  private:
   /// All that a crash loses.
@@ -52,6 +54,7 @@ class Server {
     std::optional<Duration> restart_after;
   };
 
+  bool read_fails();
   void start();
   void stop(Duration downtime);
   /// Runs `work` then, unless the process has ended, and carries out what the Node asks.
@@ -65,6 +68,11 @@ class Server {
   uint32_t index_;
   std::shared_ptr<Machine> machine_ = std::make_shared<Machine>();
   Disk disk_;
+  /// Apart from the timeline's, so that how often RocksDB reads changes no other fault.
+  std::mt19937_64 read_chance_;
+  uint32_t read_faults_left_;
+  uint64_t reads_left_to_fail_ = 0;
+  uint64_t failed_reads_ = 0;
   std::shared_ptr<Process> process_;
   Peer next_peer_ = 1;
 };

@@ -15,7 +15,7 @@ int main(int argc, char** argv) {
   CLI::App app("Trains small jobs under faults and virtual time, one for each seed.", "simulate");
   app.add_option("--first", first, "The first seed")->capture_default_str();
   app.add_option("--count", count, "How many seeds")->capture_default_str();
-  app.add_option("--bug", bug, "The number of a bug to plant")->check(CLI::Range(0, 4));
+  app.add_option("--bug", bug, "The number of a bug to plant")->check(CLI::Range(0, 5));
   app.add_flag("--verbose", verbose, "Print the faults, and what every process says");
 
   return shardstep::run_program(app, argc, argv, [&] {
@@ -29,12 +29,13 @@ int main(int argc, char** argv) {
       const sim::Outcome outcome = simulate(plan);
       total.events += outcome.events;
       total.faults += outcome.faults;
+      total.failed_reads += outcome.failed_reads;
       if (outcome.violation.empty()) continue;
       ++failures;
       fmt::print("{}\n", describe_failure(plan, outcome));
     }
-    fmt::print("{} of {} seeds failed, in {} events with {} faults\n", failures, count,
-               total.events, total.faults);
+    fmt::print("{} of {} seeds failed, in {} events with {} faults and {} failed reads\n", failures,
+               count, total.events, total.faults, total.failed_reads);
     return failures == 0 ? 0 : 1;
   });
 }

@@ -8,13 +8,16 @@ namespace {
 TEST(Simulation, KeepsEveryPromiseUnderFaults) {
   constexpr uint64_t kSeeds = 500;
   uint64_t faults = 0;
+  uint64_t failed_reads = 0;
   for (uint64_t seed = 0; seed < kSeeds; ++seed) {
     const Plan plan = plan_for(seed);
     const Outcome outcome = simulate(plan);
     ASSERT_TRUE(outcome.violation.empty()) << describe_failure(plan, outcome);
     faults += outcome.faults;
+    failed_reads += outcome.failed_reads;
   }
   EXPECT_GT(faults, kSeeds);
+  EXPECT_GT(failed_reads, kSeeds / 2);
 }
 
 TEST(Simulation, ReplaysExactly) {
@@ -26,12 +29,16 @@ TEST(Simulation, ReplaysExactly) {
 }
 
 TEST(Simulation, AShardThatRegistersAgainBeforeItIsMissedBreaksNoProtocol) {
-  for (const uint64_t seed : {16197, 48342}) EXPECT_EQ(simulate(plan_for(seed)).violation, "");
+  for (const uint64_t seed : {16197, 48342}) {
+    Plan plan = plan_for(seed);
+    plan.read_faults = 0;
+    EXPECT_EQ(simulate(plan).violation, "");
+  }
 }
 
 TEST(Simulation, CatchesEachPlantedBug) {
-  for (const Bug bug :
-       {Bug::kNoEpochCheck, Bug::kNoDuplicateCheck, Bug::kEarlyRetirement, Bug::kReplyBeforeSync}) {
+  for (const Bug bug : {Bug::kNoEpochCheck, Bug::kNoDuplicateCheck, Bug::kEarlyRetirement,
+                        Bug::kReplyBeforeSync, Bug::kReadErrorIsDamage}) {
     uint64_t seed = 0;
     while (seed < 500 && simulate(plan_for(seed, bug)).violation.empty()) ++seed;
     EXPECT_LT(seed, 500) << "bug " << static_cast<int>(bug);

@@ -39,6 +39,7 @@ class World {
     }
     outcome_.violation = judge_.violation();
     outcome_.messages = wires_.messages();
+    for (const Server& server : servers_) outcome_.failed_reads += server.failed_reads();
     return outcome_;
   }
 
@@ -132,6 +133,7 @@ Plan plan_for(uint64_t seed, Bug bug) {
   plan.has_table = from_1_to(3) == 1;
   plan.clips = from_1_to(3) == 1;
   plan.faults = from_1_to(4);  // Five could pass for a slot that kills its workers.
+  plan.read_faults = from_1_to(3) - 1;
   return plan;
 }
 

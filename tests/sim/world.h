@@ -12,6 +12,7 @@ struct Outcome {
   uint64_t messages = 0;
   /// Those that struck before training had finished.
   uint32_t faults = 0;
+  uint64_t failed_reads = 0;
 };
 
 /// A small job of any kind, with faults.
