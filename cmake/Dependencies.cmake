@@ -25,6 +25,9 @@ find_package(hwy QUIET)
 need(hwy_FOUND libhwy-dev)
 find_package(nlohmann_json QUIET)
 need(nlohmann_json_FOUND nlohmann-json3-dev)
+# As headers alone, so that the server needs no further library to run.
+find_path(TOMLPLUSPLUS_INCLUDE_DIR toml++/toml.h)
+need(TOMLPLUSPLUS_INCLUDE_DIR libtomlplusplus-dev)
 
 find_package(PkgConfig QUIET)
 need(PKG_CONFIG_FOUND pkg-config)
