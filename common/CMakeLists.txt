@@ -6,9 +6,10 @@ add_custom_command(
   DEPENDS wire.fbs)
 
 add_library(shardstep_common STATIC
-  access.cc address.cc bf16_payload.cc bytes.cc channel.cc error.cc hatch.cc hyperparameters.cc
-  link.cc manifest.cc message.cc placement.cc posix.cc row_block.cc segment.cc staleness.cc text.cc
-  transport.cc wire_checks.cc ${generated}/common/wire_generated.h)
+  access.cc address.cc bf16_payload.cc bytes.cc cgroup.cc channel.cc error.cc hatch.cc
+  host_lookup.cc hyperparameters.cc link.cc manifest.cc message.cc output_queue.cc placement.cc
+  posix.cc row_block.cc segment.cc signals.cc staleness.cc text.cc transport.cc wire_checks.cc
+  ${generated}/common/wire_generated.h)
 target_include_directories(shardstep_common PUBLIC include ${PROJECT_SOURCE_DIR})
 target_include_directories(shardstep_common SYSTEM PUBLIC ${generated})
 target_link_libraries(shardstep_common PUBLIC

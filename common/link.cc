@@ -12,6 +12,8 @@
 namespace shardstep {
 namespace {
 
+constexpr std::chrono::milliseconds kPauseBetweenLookups(200);
+
 /// As Access::kind(), from the mechanism in the server's ZMTP 3 greeting. Empty if it has none.
 /// ZeroMQ itself does not tell, and often sees no more of a mismatch than a closed connection.
 std::string_view secret_wanted_by(const Address& address) {
@@ -75,14 +77,32 @@ Link::Link(zmq::context_t& context, Address address, const Access& access)
       secret_kind_(access.kind()),
       socket_(make_dealer(context, access)),
       monitor_(context, socket_, ZMQ_EVENT_ALL) {
-  dial(socket_, address_);
+  if (is_numeric_host(address_.host)) {
+    endpoint_ = address_;
+    dial(socket_, endpoint_);
+  } else {
+    lookup_.emplace(address_.host, Duration::zero());
+  }
+}
+
+bool Link::send(Message message) {
+  if (was_connected_ || endpoint_ == address_) return shardstep::send(socket_, message);
+  unsent_.push_back(std::move(message));
+  return true;
+}
+
+void Link::add_poll_items(std::vector<zmq::pollitem_t>& items) {
+  items.insert(items.end(), {{socket_.handle(), 0, ZMQ_POLLIN},
+                             monitor_.poll_item(),
+                             {nullptr, lookup_ ? lookup_->fd() : -1, ZMQ_POLLIN}});
 }
 
 std::optional<Link::News> Link::next_news() {
   while (const auto event = monitor_.next()) {
     if (event->kind == ZMQ_EVENT_CONNECTED) {
       keep_from_forked_children(event->value);
-      was_connected_ = true;
+      was_connected_ = is_connected_ = true;
+      for (const Message& message : std::exchange(unsent_, {})) shardstep::send(socket_, message);
       return News::kConnected;
     }
     if (event->kind == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH) {
@@ -93,13 +113,28 @@ std::optional<Link::News> Link::next_news() {
       return News::kNoHandshake;
     }
     if (event->kind == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) failed_handshakes_ = 0;
-    if (event->kind == ZMQ_EVENT_DISCONNECTED) return News::kBroken;
-    if (event->kind == ZMQ_EVENT_CLOSED) was_refused_ = true;
-    if (event->kind == ZMQ_EVENT_CONNECT_RETRIED && !was_connected_) {
-      // An attempt that closed no socket never got as far as an address.
-      return std::exchange(was_refused_, false) ? News::kRefused : News::kUnknownHost;
+    if (event->kind == ZMQ_EVENT_DISCONNECTED || event->kind == ZMQ_EVENT_CONNECT_RETRIED) {
+      is_connected_ = false;
+      if (!lookup_ && endpoint_ != address_) lookup_.emplace(address_.host, kPauseBetweenLookups);
+      if (event->kind == ZMQ_EVENT_DISCONNECTED) return News::kBroken;
+      if (!was_connected_) return News::kRefused;
     }
   }
+  return lookup_ && lookup_->is_done() ? use_lookup() : std::nullopt;
+}
+
+std::optional<Link::News> Link::use_lookup() {
+  const auto host = lookup_->result();
+  lookup_.reset();
+  const bool has_endpoint = !endpoint_.host.empty();
+  if (!host && !has_endpoint) {
+    lookup_.emplace(address_.host, kPauseBetweenLookups);
+    return News::kUnknownHost;
+  }
+  if (!host || *host == endpoint_.host || is_connected_) return std::nullopt;
+  if (has_endpoint) cancel_dial(socket_, endpoint_);
+  endpoint_ = {*host, address_.port};
+  dial(socket_, endpoint_);
   return std::nullopt;
 }
 
@@ -117,7 +152,7 @@ std::optional<Error> Link::refusal(News news) {
   }
   // Whatever else is at the address fails every handshake, and is not asked again and again.
   if (news != News::kNoHandshake || ++failed_handshakes_ > 2) return std::nullopt;
-  const std::string_view wanted = secret_wanted_by(address_);
+  const std::string_view wanted = secret_wanted_by(endpoint_);
   if (wanted.empty()) return std::nullopt;
   if (wanted == secret_kind_) {
     // A server that cannot decrypt the first message hangs up. So does one that dies, but once.

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
+#include "common/host_lookup.h"
 #include "common/transport.h"
 
 namespace shardstep {
@@ -34,7 +36,9 @@ class Monitor {
   zmq::socket_t events_;
 };
 
-/// A connection that keeps trying to reach a server, with news of how that goes.
+/// A connection that keeps trying to reach a server, with news of how that goes. A host name is
+/// looked up in the background, and again after every failed attempt, since a server may come back
+/// at another address.
 class Link {
  public:
   enum class News {
@@ -54,23 +58,47 @@ class Link {
   /// Throws UnavailableError.
   Link(zmq::context_t& context, Address address, const Access& access);
 
+  /// For receiving.
   zmq::socket_t& socket() { return socket_; }
-  zmq::pollitem_t message_item() { return {socket_.handle(), 0, ZMQ_POLLIN}; }
-  zmq::pollitem_t news_item() { return monitor_.poll_item(); }
+  /// Queues `message`, also before there is a connection. Returns false if ZeroMQ has given up.
+  bool send(Message message);
+
+  static constexpr size_t kPollItems = 3;
+  /// They change, so add them anew for each poll.
+  void add_poll_items(std::vector<zmq::pollitem_t>& items);
+  /// `items` begin with this link's, as polled.
+  static bool has_messages(std::span<const zmq::pollitem_t> items) { return items[0].revents != 0; }
+  static bool has_news(std::span<const zmq::pollitem_t> items) {
+    return items[1].revents != 0 || items[2].revents != 0;
+  }
+  /// Call it until it has no more whenever has_news(). Throws UnavailableError.
   std::optional<News> next_news();
+
+  /// The numeric address that is being dialled. Its host is empty until the name has resolved.
+  const Address& endpoint() const { return endpoint_; }
   /// The error, if `news` means that the server will not have this process. To find out it may
   /// ask the server what kind of secret it wants, which blocks for up to a second.
   std::optional<Error> refusal(News news);
 
  private:
+  /// Dials what a finished lookup has found.
+  std::optional<News> use_lookup();
+
   Address address_;
+  Address endpoint_;
+  std::optional<HostLookup> lookup_;
+  /// Messages wait here while a change of endpoint could still drop them.
+  std::vector<Message> unsent_;
   std::string_view secret_kind_;
   int failed_handshakes_ = 0;
   zmq::socket_t socket_;
   Monitor monitor_;
   bool was_connected_ = false;
-  bool was_refused_ = false;
+  bool is_connected_ = false;
 };
+
+/// Completes "the server ...", while a Link has no endpoint and no news.
+constexpr const char* kLookupIsPending = "has a host name whose lookup (DNS) has not returned";
 
 /// For bad news before the server has answered. It completes "the server ...".
 const char* describe(Link::News news);

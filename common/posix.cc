@@ -13,14 +13,13 @@
 #include <atomic>
 #include <climits>
 #include <cstdlib>
-#include <fstream>
 #include <map>
 #include <mutex>
 #include <random>
 
 #include <fmt/format.h>
 
-#include "common/arithmetic.h"
+#include "common/cgroup.h"
 #include "common/text.h"
 #include "shardstep/error.h"
 
@@ -91,23 +90,14 @@ std::string process_name() {
 
 unsigned usable_cores() {
   cpu_set_t set;
-  uint64_t cores =
+  const uint64_t cores =
       sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set) : sysconf(_SC_NPROCESSORS_ONLN);
-  uint64_t quota = 0;
-  uint64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, divide_up(quota, period));
-  }
-  return static_cast<unsigned>(std::max<uint64_t>(cores, 1));
+  return static_cast<unsigned>(std::max<uint64_t>(std::min(cores, read_cgroup_limits().cores), 1));
 }
 
 uint64_t usable_memory() {
-  uint64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (uint64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-  }
-  return bytes;
+  const uint64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return std::min(bytes, read_cgroup_limits().memory_bytes);
 }
 
 void keep_freed_memory(uint64_t bytes) {

@@ -1,12 +1,11 @@
 #include "common/transport.h"
 
-#include <netdb.h>
-
-#include <array>
 #include <cerrno>
 #include <memory>
 
 #include <fmt/format.h>
+
+#include "common/host_lookup.h"
 
 namespace shardstep {
 namespace {
@@ -17,6 +16,8 @@ constexpr size_t kSmallFrame = 8192;
 /// Beyond this many unread messages from one peer, TCP holds it back.
 constexpr int kUnreadMessages = 4096;
 constexpr int kHandshakeMs = 10'000;
+/// Time for three SYNs. Left alone, the kernel tries an address that has gone for two minutes.
+constexpr int kConnectMs = 3500;
 
 /// ZeroMQ's calls fail with EINTR when a signal arrives, even those that do not block.
 template <typename Call>
@@ -94,20 +95,6 @@ bool send_frame(zmq::socket_t& socket, zmq::message_t frame, bool more) {
 
 }  // namespace
 
-std::optional<std::string> resolve(const std::string& host) {
-  for (const int family : {AF_INET, AF_INET6}) {
-    const addrinfo hints{.ai_family = family, .ai_socktype = SOCK_STREAM};
-    addrinfo* found = nullptr;
-    if (getaddrinfo(host.c_str(), nullptr, &hints, &found) != 0) continue;
-    std::array<char, NI_MAXHOST> numeric{};
-    const int failed = getnameinfo(found->ai_addr, found->ai_addrlen, numeric.data(),
-                                   numeric.size(), nullptr, 0, NI_NUMERICHOST);
-    freeaddrinfo(found);
-    if (failed == 0) return numeric.data();
-  }
-  return std::nullopt;
-}
-
 zmq::socket_t make_dealer(zmq::context_t& context, const Access& access) {
   zmq::socket_t socket = make_socket(context, zmq::socket_type::dealer);
   if (access.token) {
@@ -122,13 +109,20 @@ zmq::socket_t make_dealer(zmq::context_t& context, const Access& access) {
 }
 
 void dial(zmq::socket_t& socket, const Address& address) {
-  // With IPv6 on, ZeroMQ prefers a name's IPv6 address, and listen() prefers its IPv4 one.
-  socket.set(zmq::sockopt::ipv6, is_numeric_ipv6(resolve(address.host).value_or("")));
+  socket.set(zmq::sockopt::ipv6, is_numeric_ipv6(address.host));
+  socket.set(zmq::sockopt::connect_timeout, kConnectMs);
   try {
-    // By name, so that every new attempt looks it up again.
     uninterrupted([&] { socket.connect("tcp://" + address.str()); });
   } catch (const zmq::error_t& error) {
     throw UnavailableError(fmt::format("cannot connect to {}: {}.", address.str(), error.what()));
+  }
+}
+
+void cancel_dial(zmq::socket_t& socket, const Address& address) {
+  try {
+    uninterrupted([&] { socket.disconnect("tcp://" + address.str()); });
+  } catch (const zmq::error_t& error) {
+    if (error.num() != ENOENT) throw;  // After a protocol error ZeroMQ has given it up by itself.
   }
 }
 

@@ -22,16 +22,16 @@
 namespace shardstep {
 
 zmq::socket_t make_dealer(zmq::context_t& context, const Access& access);
-/// Makes a DEALER keep trying to reach `address`. Throws UnavailableError.
+/// Makes a DEALER keep trying to reach `address`, whose host must be numeric: ZeroMQ would look a
+/// name up on its I/O thread, and hold up every connection meanwhile. Throws UnavailableError.
 void dial(zmq::socket_t& socket, const Address& address);
+/// Undoes dial(). What is queued for that address is dropped.
+void cancel_dial(zmq::socket_t& socket, const Address& address);
 
 /// It admits whom the context's ZAP handler does, which must be there before it listens.
 zmq::socket_t make_router(zmq::context_t& context, const Access& access);
 /// Binds a ROUTER to `address`, whose port is filled in if it was 0. Throws UnavailableError.
 void listen(zmq::socket_t& socket, Address& address);
-
-/// The host's numeric address, IPv4 if it has one. Nothing if it does not resolve.
-std::optional<std::string> resolve(const std::string& host);
 
 /// What has been queued for one peer and has not left yet.
 struct Backlog {

@@ -13,9 +13,13 @@ add_library(shardstep_server STATIC
 target_link_libraries(shardstep_server PUBLIC shardstep_checkpoints shardstep_tables hwy::hwy)
 
 add_executable(shardstep-server
-  daemon.cc errand_pool.cc flags.cc gate.cc log.cc main.cc switchboard.cc task_pool.cc)
+  config_file.cc connection_budget.cc daemon.cc errand_pool.cc flags.cc gate.cc log.cc main.cc
+  switchboard.cc task_pool.cc)
 target_link_libraries(shardstep-server PRIVATE
   shardstep_server shardstep_watch shardstep_http shardstep_program spdlog::spdlog
-  nlohmann_json::nlohmann_json)
+  nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+target_include_directories(shardstep-server SYSTEM PRIVATE ${TOMLPLUSPLUS_INCLUDE_DIR})
+# It has all of toml++, which the other files need not be compiled with.
+set_source_files_properties(config_file.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Highway includes this file again for each target.
 set_source_files_properties(kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -4,6 +4,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "common/signals.h"
 #include "server/watch/reports.h"
 
 namespace shardstep {
@@ -15,8 +16,6 @@ constexpr uint32_t kInlineBytes = 64U << 10U;
 constexpr int kBatch = 256;
 /// How long a last message may take to leave.
 constexpr int kLingerMs = 1000;
-/// Schedulers commonly kill a process 30 s after they have asked it to stop.
-constexpr std::chrono::seconds kTimeToSave(24);
 constexpr std::chrono::seconds kTimeForStatus(5);
 
 /// Also tells the Node its name.
@@ -95,23 +94,20 @@ void Daemon::wait(int signal_fd) {
             {nullptr, errands_.fd(), ZMQ_POLLIN},
             {nullptr, status_bell_.fd(), ZMQ_POLLIN}};
   board_.add_poll_items(items_);
-  for (auto& [peer, link] : dialled_) {
-    items_.push_back(link.message_item());
-    items_.push_back(link.news_item());
-  }
+  for (auto& [peer, link] : dialled_) link.add_poll_items(items_);
   const Time next =
       std::min(node_.next_tick().value_or(Time::max()), board_.next_tick().value_or(Time::max()));
   poll(items_, !lost_links_.empty() ? Time() : next == Time::max() ? std::optional<Time>() : next);
 }
 
 void Daemon::on_signal(int signal) {
-  if (signal == SIGUSR1) {
-    spdlog::info("saving every job, on SIGUSR1");
+  if (asks_for_checkpoint(signal)) {
+    spdlog::info("saving every job, on {}", signal_name(signal));
     node_.request_checkpoints(Clock::now());
   } else if (!exit_by_) {
     notify_service_manager("STOPPING=1");
-    if (!node_.idle()) spdlog::info("saving every job before stopping");
-    exit_by_ = Clock::now() + kTimeToSave;
+    if (!node_.idle()) spdlog::info("saving every job before stopping, on {}", signal_name(signal));
+    exit_by_ = Clock::now() + options_.time_to_save;
     node_.shut_down(Clock::now());
   }
 }
@@ -125,16 +121,14 @@ void Daemon::on_message(Peer from, Message message) {
 }
 
 void Daemon::read_links() {
-  size_t item = kFirstLink;
+  auto items = std::span<const zmq::pollitem_t>(items_).subspan(kFirstLink);
   for (auto& [peer, link] : dialled_) {
-    const bool has_messages = items_[item++].revents != 0;
-    const bool has_news = items_[item++].revents != 0;
-    for (int i = 0; i < kBatch && (has_messages || has_news); ++i) {
+    const bool is_ready = Link::has_messages(items) || Link::has_news(items);
+    items = items.subspan(Link::kPollItems);
+    for (int i = 0; i < kBatch && is_ready; ++i) {
       auto frames = receive(link.socket(), false);
       if (!frames) {  // Only now, so that what it sent before it broke has been read.
-        while (const auto news = link.next_news()) {
-          if (news == Link::News::kBroken) lost_links_.push_back(peer);
-        }
+        read_news(peer, link);
         break;
       }
       try {
@@ -145,6 +139,15 @@ void Daemon::read_links() {
     }
   }
   for (const Peer peer : std::exchange(lost_links_, {})) node_.on_disconnect(peer);
+}
+
+void Daemon::read_news(Peer peer, Link& link) try {
+  while (const auto news = link.next_news()) {
+    if (news == Link::News::kBroken) lost_links_.push_back(peer);
+  }
+} catch (const UnavailableError& error) {
+  spdlog::warn("cannot dial a coordinator: {}", error.what());
+  lost_links_.push_back(peer);
 }
 
 ServerStatus Daemon::status(bool with_timeline) const {
@@ -215,7 +218,7 @@ void Daemon::transmit(Effects::Send request) {
   if (request.peer < kFirstDialledPeer) {
     board_.send(request.peer, std::move(request.message));
   } else if (const auto link = dialled_.find(request.peer); link != dialled_.end()) {
-    if (!send(link->second.socket(), request.message)) lost_links_.push_back(request.peer);
+    if (!link->second.send(std::move(request.message))) lost_links_.push_back(request.peer);
   }
 }
 

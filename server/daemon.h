@@ -23,6 +23,8 @@ class Daemon {
     size_t connection_limit = SIZE_MAX;
     /// The most that all jobs may share with the workers of this host.
     uint64_t shared_memory = 0;
+    /// From a signal to stop until run() gives up.
+    Duration time_to_save{};
     Node::Options node;
   };
 
@@ -32,8 +34,8 @@ class Daemon {
   /// With the real port, if 0 was asked for.
   const Address& address() const { return options_.address; }
 
-  /// Serves. SIGUSR1 saves every job, and any other signal saves and ends them and then returns.
-  /// The result is false if the time for that ran out.
+  /// Serves. A signal that asks_for_checkpoint() saves every job. Any other saves and ends them,
+  /// and then it returns. The result is false if the time for that ran out.
   bool run(const SignalQueue& signals);
 
   /// For any other thread. Nothing if run() does not get round to it within seconds.
@@ -45,6 +47,7 @@ class Daemon {
   void on_signal(int signal);
   void on_message(Peer from, Message message);
   void read_links();
+  void read_news(Peer peer, Link& link);
   ServerStatus status(bool with_timeline) const;
   void answer_status_requests();
   void apply_effects();
@@ -68,7 +71,7 @@ class Daemon {
   zmq::context_t context_;
   Switchboard board_;
   std::map<Peer, Link> dialled_;
-  /// In the order of Item, and then two for each of `dialled_`.
+  /// In the order of Item, and then those of each of `dialled_`.
   std::vector<zmq::pollitem_t> items_;
   std::vector<Peer> lost_links_;
   std::optional<Time> exit_by_;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/posix.h"
 
@@ -22,6 +23,8 @@ struct ServerFlags {
   std::optional<uint64_t> shared_memory;
   size_t max_jobs = 256;
   size_t max_connections = 16'384;
+  /// Schedulers commonly kill a process 30 s after they have asked it to stop.
+  double shutdown_timeout = 24;
   std::optional<std::string> token_file;
   std::optional<std::string> key_file;
   bool insecure = false;
@@ -29,6 +32,8 @@ struct ServerFlags {
   std::optional<std::string> http_token_file;
   std::string log_format = "plain";
   std::string log_level = "info";
+  /// About the config file, for when the log has started.
+  std::vector<std::string> warnings;
 
   /// Has `app` fill them in, from the command line and from the file that --config names.
   void add_to(CLI::App& app);

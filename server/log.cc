@@ -2,12 +2,14 @@
 
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <spdlog/pattern_formatter.h>
-#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/sinks/base_sink.h>
 #include <spdlog/spdlog.h>
 #include <nlohmann/json.hpp>
 
+#include "common/output_queue.h"
 #include "common/posix.h"
 #include "common/text.h"
 
@@ -27,14 +29,31 @@ class JsonText final : public spdlog::custom_flag_formatter {
   }
 };
 
+std::string log_line(spdlog::formatter& formatter, const spdlog::details::log_msg& entry) {
+  spdlog::memory_buf_t line;
+  formatter.format(entry, line);
+  return {line.data(), line.size()};
+}
+
+class QueueSink final : public spdlog::sinks::base_sink<std::mutex> {
+  void sink_it_(const spdlog::details::log_msg& entry) override {
+    OutputQueue::of(STDERR_FILENO).write(log_line(*formatter_, entry));
+  }
+  void flush_() override {}
+};
+
 }  // namespace
 
 void start_log(bool as_json, const std::string& level) {
-  spdlog::set_default_logger(spdlog::stderr_logger_mt("server"));
+  spdlog::set_default_logger(spdlog::create<QueueSink>("server"));
   spdlog::set_level(spdlog::level::from_str(level));
   auto formatter = std::make_unique<spdlog::pattern_formatter>();
   formatter->add_flag<JsonText>('J').set_pattern(
       as_json ? R"({"time":"%Y-%m-%dT%T.%e%z","level":"%l","message":%J})" : "%Y-%m-%d %T %l: %v");
+  const std::shared_ptr<spdlog::formatter> for_notes = formatter->clone();
+  OutputQueue::of(STDERR_FILENO).set_note_format([for_notes](const std::string& text) {
+    return log_line(*for_notes, {"server", spdlog::level::warn, text});
+  });
   spdlog::set_formatter(std::move(formatter));
 }
 

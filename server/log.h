@@ -6,7 +6,8 @@
 
 namespace shardstep {
 
-/// Sends spdlog's default logger to standard error, as plain lines or one JSON object a line.
+/// Sends spdlog's default logger to standard error, as plain lines or one JSON object a line. It
+/// goes through the OutputQueue, so logging never waits for a reader.
 void start_log(bool as_json, const std::string& level);
 
 /// For warnings that any peer can cause, and that must not fill a disk.

@@ -1,12 +1,16 @@
 // shardstep-server: holds shards of the master weights of any number of jobs, and steps them.
 
 #include <malloc.h>
-#include <sys/resource.h>
+#include <unistd.h>
 
 #include <spdlog/spdlog.h>
 #include <CLI/CLI.hpp>
 
+#include "common/host_lookup.h"
+#include "common/output_queue.h"
 #include "common/program.h"
+#include "common/signals.h"
+#include "server/connection_budget.h"
 #include "server/daemon.h"
 #include "server/flags.h"
 #include "server/watch/http_server.h"
@@ -15,12 +19,8 @@
 namespace shardstep {
 namespace {
 
-void allow_many_connections() {
-  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
-  }
-}
+/// How long the exit waits for whoever reads the log.
+constexpr std::chrono::seconds kTimeToFlush(2);
 
 int64_t wall_clock() {
   const auto now = std::chrono::system_clock::now().time_since_epoch();
@@ -28,8 +28,13 @@ int64_t wall_clock() {
 }
 
 void check_exposure(const Address& address, bool is_guarded, bool insecure) {
+  if (is_guarded) return;
   const auto numeric = resolve(address.host);
-  if (is_guarded || !numeric || is_loopback(*numeric)) return;
+  if (!numeric) {  // It may resolve a moment later, and to any address.
+    throw UnavailableError(
+        fmt::format("cannot listen on {}: the host name does not resolve.", address.str()));
+  }
+  if (is_loopback(*numeric)) return;
   if (!insecure) {
     throw UsageError(
         fmt::format("{} is open to other hosts, and there is no access control. Give --token-file "
@@ -54,10 +59,9 @@ int serve(const ServerFlags& flags) {
   // Daemon trims when a job ends. Only malloc's main arena keeps a whole step's worth.
   keep_freed_memory(UINT64_MAX);
   mallopt(M_ARENA_MAX, 1);
-  allow_many_connections();
-  const SignalQueue signals({SIGINT, SIGTERM, SIGUSR1});
-  // A file size limit is then an error of the write, as a full disk is.
-  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
+  raise_open_file_limit();
+  const SignalQueue signals = take_over_signals();
+  for (const std::string& warning : flags.warnings) spdlog::warn("{}", warning);
 
   const Address address = parse_listen_address(flags.listen);
   const Access access = Access::find(flags.token_file, flags.key_file);
@@ -69,6 +73,8 @@ int serve(const ServerFlags& flags) {
                  .threads = flags.threads,
                  .connection_limit = flags.max_connections,
                  .shared_memory = flags.shared_memory.value_or(flags.memory),
+                 .time_to_save = std::chrono::duration_cast<Duration>(
+                     std::chrono::duration<double>(flags.shutdown_timeout)),
                  .node = {.server_id = data_dir.server_id(),
                           .first_epoch = random_id(),
                           .memory_limit = flags.memory,
@@ -76,17 +82,42 @@ int serve(const ServerFlags& flags) {
                           .job_limit = flags.max_jobs}},
                 {.data_dir = flags.data_dir, .wall_clock = wall_clock});
   // Launchers read these lines to learn the ports.
+  OutputQueue& output = OutputQueue::of(STDOUT_FILENO);
   std::optional<HttpServer> http;
   if (for_http) {
     http.emplace(*for_http, [&](bool with_timeline) { return daemon.ask_status(with_timeline); });
-    fmt::print("http on {}\n", http->address().str());
+    output.write(fmt::format("http on {}\n", http->address().str()));
   }
-  fmt::print("listening on {}\n", daemon.address().str());
+  output.write(fmt::format("listening on {}\n", daemon.address().str()));
   notify_service_manager("READY=1");
   if (daemon.run(signals)) return 0;
   spdlog::error("stopping with a job's last steps unsaved. Its older checkpoints are intact.");
+  flush_output(Clock::now() + kTimeToFlush);
   // A thread may be stuck in a write, and what it leaves is never taken for a checkpoint.
   std::_Exit(static_cast<int>(ExitCode::kRunAgain));
+}
+
+int serve_with_log(const ServerFlags& flags) {
+  const bool as_json = flags.log_format == "json";
+  start_log(as_json, flags.log_level);
+  const auto report = [&](const char* text, ExitCode code) {
+    if (as_json) {
+      spdlog::error("{}", text);
+    } else {
+      OutputQueue::of(STDERR_FILENO).write(fmt::format("shardstep-server: error: {}\n", text));
+    }
+    return static_cast<int>(code);
+  };
+  int code = 0;
+  try {
+    code = serve(flags);
+  } catch (const Error& error) {
+    code = report(error.what(), error.code());
+  } catch (const std::exception& error) {
+    code = report(error.what(), ExitCode::kInternal);
+  }
+  flush_output(Clock::now() + kTimeToFlush);
+  return code;
 }
 
 }  // namespace
@@ -98,15 +129,5 @@ int main(int argc, char** argv) {
       "Holds and steps the master weights of Shardstep jobs, which it learns from workers.",
       "shardstep-server");
   flags.add_to(app);
-  return shardstep::run_program(app, argc, argv, [&] {
-    const bool as_json = flags.log_format == "json";
-    shardstep::start_log(as_json, flags.log_level);
-    try {
-      return shardstep::serve(flags);
-    } catch (const shardstep::Error& error) {
-      if (!as_json) throw;
-      spdlog::error("{}", error.what());
-      return error.exit_code();
-    }
-  });
+  return shardstep::run_program(app, argc, argv, [&] { return shardstep::serve_with_log(flags); });
 }

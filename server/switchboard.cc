@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
+
+#include <fmt/format.h>
 
 namespace shardstep {
 namespace {
@@ -15,6 +18,8 @@ constexpr std::chrono::seconds kSweepInterval(1);
 constexpr std::chrono::milliseconds kSweepAfterClosing(20);
 constexpr uint64_t kMostUnreadBytes = uint64_t{16} << 20U;
 constexpr uint64_t kMostUnreadMessages = uint64_t{1} << 19U;
+/// A worker names its channel as soon as it has connected, or else falls back to TCP.
+constexpr size_t kMostUnnamedHatches = 8;
 
 // A ROUTER names each connection with a zero byte and a 32-bit count, which serves as the Peer.
 using Route = std::array<char, 1 + sizeof(uint32_t)>;
@@ -51,7 +56,8 @@ Switchboard::Switchboard(zmq::context_t& context, Address& address, const Access
                          size_t connection_limit, const Door* door)
     : gate_(context, access, connection_limit),
       router_(make_router(context, access)),
-      monitor_(context, router_, ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED),
+      monitor_(context, router_,
+               ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_ACCEPT_FAILED | ZMQ_EVENT_DISCONNECTED),
       door_(door) {
   router_.set(zmq::sockopt::linger, kRouterLingerMs);
   listen(router_, address);
@@ -90,20 +96,33 @@ void Switchboard::serve(std::span<const zmq::pollitem_t> items, Node& node,
     if (const auto connection = peer_of(frames->route))
       on_frames(*connection, std::move(*frames), node, deliver);
   }
-  if (items[kMonitor].revents != 0 || items[kGate].revents != 0) {
-    while (const auto event = monitor_.next()) {
-      if (event->kind == ZMQ_EVENT_ACCEPTED) {
-        ++connections_;
-        continue;
-      }
-      connections_ -= std::min<size_t>(connections_, 1);
-      node.suspect_disconnect();
-      next_sweep_ = std::min(next_sweep_, Clock::now() + kSweepAfterClosing);
-    }
-    gate_.answer(connections_);
+  if (items[kMonitor].revents != 0 || items[kGate].revents != 0) read_connection_events(node);
+  if (items[kGate].revents != 0) {
+    const bool may_be_full = connections_.size() > gate_.connection_limit();
+    gate_.answer(may_be_full ? connections_.count_clients() : connections_.size());
   }
   if (items[kDoor].revents != 0) accept_hatches();
   if (Clock::now() >= next_sweep_) sweep();
+}
+
+void Switchboard::read_connection_events(Node& node) {
+  while (const auto event = monitor_.next()) {
+    if (event->kind == ZMQ_EVENT_DISCONNECTED) {
+      connections_.remove(event->value);
+      node.suspect_disconnect();
+      next_sweep_ = std::min(next_sweep_, Clock::now() + kSweepAfterClosing);
+    } else if (event->kind == ZMQ_EVENT_ACCEPTED) {
+      if (const size_t closed = connections_.add(event->value); closed > 0) {
+        log_.warn(fmt::format("closed {} idle connection(s), to keep within {} open files.", closed,
+                              open_file_limit()));
+      }
+    } else if (event->value == EMFILE) {
+      log_.warn(fmt::format(
+          "turned away a connection, to keep within {} open files. If it was a worker's, raise "
+          "that limit (ulimit -n, or systemd's LimitNOFILE).",
+          open_file_limit()));
+    }
+  }
 }
 
 void Switchboard::on_frames(Peer connection, Frames frames, Node& node,
@@ -185,6 +204,12 @@ void Switchboard::transmit(Peer connection, const Message& message) {
 
 void Switchboard::accept_hatches() {
   while (auto hatch = door_ != nullptr ? door_->accept() : nullptr) {
+    const auto is_unnamed = [](const auto& each) { return !each->channel(); };
+    if (is_unnamed(hatch) &&
+        std::cmp_greater_equal(std::ranges::count_if(hatches_, is_unnamed), kMostUnnamedHatches)) {
+      const auto oldest = std::ranges::find_if(hatches_, is_unnamed);
+      if (oldest != hatches_.end()) hatches_.erase(oldest);
+    }
     if (hatches_.size() < gate_.connection_limit()) hatches_.push_back(std::move(hatch));
   }
 }
@@ -202,7 +227,7 @@ void Switchboard::sweep() {
 }
 
 void Switchboard::describe(ServerStatus& status) const {
-  status.connections = connections_;
+  status.connections = connections_.size();
   status.connection_limit = gate_.connection_limit();
   status.denied_connections = gate_.denied();
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/channel.h"
+#include "server/connection_budget.h"
 #include "server/gate.h"
 #include "server/node.h"
 
@@ -53,6 +54,7 @@ class Switchboard {
   /// False for a peer that is not reading its answers. `message` is null if it does not decode.
   bool may_speak(Peer connection, const Message* message, Node& node);
   void transmit(Peer connection, const Message& message);
+  void read_connection_events(Node& node);
   void accept_hatches();
   /// Finds the channels and hatches that have closed.
   void sweep();
@@ -61,7 +63,8 @@ class Switchboard {
   zmq::socket_t router_;
   Monitor monitor_;
   const Door* door_;
-  size_t connections_ = 0;
+  AcceptedConnections connections_;
+  ThrottledLog log_;
   /// By channel, and each connection's channel.
   std::map<uint64_t, Trunk> trunks_;
   std::unordered_map<Peer, uint64_t> channels_;

@@ -5,7 +5,8 @@ include(GoogleTest)
 add_compile_options(-O1)
 
 add_executable(unit-tests
-  common/address_test.cc common/channel_test.cc common/message_test.cc common/placement_test.cc
+  common/address_test.cc common/cgroup_test.cc common/channel_test.cc common/message_test.cc
+  common/placement_test.cc
   server/arithmetic_test.cc server/staging_test.cc
   storage/files_test.cc
   worker/settings_test.cc worker/wire_test.cc)

@@ -1,6 +1,6 @@
 #include "deploy/cli/ask.h"
 
-#include <array>
+#include <vector>
 
 #include <fmt/format.h>
 
@@ -21,11 +21,12 @@ Message ask(const Address& server, const Access& access, const Message& request)
   };
   zmq::context_t context;
   Link link(context, server, access);
-  send(link.socket(), Message({}, msg::Hello{}));
+  link.send(Message({}, msg::Hello{}));
   bool welcomed = false;
   bool is_retrying = false;
   for (Time deadline = Clock::now() + kPatience;;) {
-    std::array items = {link.message_item(), link.news_item()};
+    std::vector<zmq::pollitem_t> items;
+    link.add_poll_items(items);
     poll(items, deadline);
     while (auto frames = receive(link.socket(), false)) {
       Message reply = std::move(*frames).decode();
@@ -45,6 +46,7 @@ Message ask(const Address& server, const Access& access, const Message& request)
       }
     }
     if (Clock::now() < deadline) continue;
+    if (link.endpoint().host.empty()) throw absent(kLookupIsPending);
     if (!welcomed) throw absent("does not answer as a Shardstep server");
     fmt::print(stderr, "shardstep: waiting for the disk of server {}\n", printable(server.str()));
     deadline += kPatience;

@@ -10,14 +10,17 @@ Line::Line(zmq::context_t& context, const Settings& settings, size_t index,
 
 void Line::add_poll_items(std::vector<zmq::pollitem_t>& items) {
   first_item_ = items.size();
-  for (Link& link : links_) items.insert(items.end(), {link.message_item(), link.news_item()});
+  for (Link& link : links_) link.add_poll_items(items);
 }
 
 void Line::read(std::span<const zmq::pollitem_t> items, LinkUser& user) {
-  size_t item = first_item_;
+  if (!std::exchange(has_been_read_, true) && links_.front().endpoint().host.empty())
+    user.on_disconnected(index_, kLookupIsPending, Clock::now());
+  items = items.subspan(first_item_);
   for (Link& link : links_) {
-    const bool has_messages = items[item++].revents != 0;
-    const bool has_news = items[item++].revents != 0;
+    const bool has_messages = Link::has_messages(items);
+    const bool has_news = Link::has_news(items);
+    items = items.subspan(Link::kPollItems);
     // Messages come before news of the connection's end, so that the first cause is reported.
     if ((has_messages || has_news) && read_messages(link, user) && has_news) read_news(link, user);
   }
@@ -65,8 +68,9 @@ void Line::open_channel() {
   if (!hatch && connections == 1) return;
   const Channel& channel = channel_.emplace(id, std::move(hatch));
   while (links_.size() < connections) {
-    Link& link = links_.emplace_back(context_, settings_.servers[index_], settings_.access);
-    shardstep::send(link.socket(), channel.probe());
+    // By number, since the name may lead elsewhere by now.
+    links_.emplace_back(context_, links_.front().endpoint(), settings_.access)
+        .send(channel.probe());
   }
 }
 
@@ -84,7 +88,7 @@ void Line::send(Message message) {
     }
     connection = channel_->dispatch(message, links_.size());
   }
-  shardstep::send(links_[connection].socket(), message);
+  links_[connection].send(std::move(message));
 }
 
 }  // namespace shardstep

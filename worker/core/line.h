@@ -18,7 +18,7 @@ class Line {
   Line(zmq::context_t& context, const Settings& settings, size_t index,
        std::shared_ptr<SharedBudget> budget);
 
-  /// Adds two for each connection.
+  /// Adds those of each connection.
   void add_poll_items(std::vector<zmq::pollitem_t>& items);
   /// Gives `user` what has come. `items` are all of them, as polled.
   void read(std::span<const zmq::pollitem_t> items, LinkUser& user);
@@ -40,6 +40,7 @@ class Line {
   size_t index_;
   std::deque<Link> links_;
   size_t first_item_ = 0;
+  bool has_been_read_ = false;
   std::string door_;
   std::optional<Channel> channel_;
   /// It ends with the Line, so a block that the server may still be reading is never used again.

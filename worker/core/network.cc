@@ -1,6 +1,7 @@
 #include "worker/core/network.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <condition_variable>
 #include <deque>
@@ -9,6 +10,7 @@
 
 #include <fmt/format.h>
 
+#include "common/output_queue.h"
 #include "common/posix.h"
 #include "worker/core/line.h"
 
@@ -169,8 +171,10 @@ Network& zmq_network() {
 }
 
 void say(const std::string& text) {
-  const std::string line = fmt::format("shardstep: {}\n", text);
-  static_cast<void>(std::fwrite(line.data(), 1, line.size(), stderr));
+  // The thread that sends heartbeats calls this too, so it must not wait long for a reader.
+  OutputQueue& output = OutputQueue::of(STDERR_FILENO);
+  output.write(fmt::format("shardstep: {}\n", text));
+  output.flush_unless_stalled(std::chrono::milliseconds(250));
 }
 
 }  // namespace shardstep
