@@ -5,15 +5,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
-#include <filesystem>
-#include <fstream>
-#include <sstream>
 
 #include <fmt/format.h>
 
+#include "common/signals.h"
 #include "common/text.h"
 #include "shardstep/error.h"
 
@@ -24,16 +23,16 @@ constexpr size_t kReadBytes = size_t{64} << 10U;
 /// Output without line ends is handed on in pieces of about this size.
 constexpr size_t kLongestLine = size_t{1} << 20U;
 
-/// Runs in the forked child of a process with one thread. It returns only if exec fails.
+/// Runs in the forked child, and returns only if exec fails. The parent's other threads only write
+/// output, so they hold no lock that this needs.
 void become(const std::vector<std::string>& command, const Environment& extra, pid_t parent,
             const std::array<Pipe, 2>& output) {
   setpgid(0, 0);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(1);
 
-  for (const int signal : {SIGINT, SIGQUIT, SIGPIPE, SIGTTOU}) {
-    static_cast<void>(std::signal(signal, SIG_DFL));
-  }
+  for (const int signal : {SIGINT, SIGQUIT}) static_cast<void>(std::signal(signal, SIG_DFL));
+  for (const int signal : kIgnoredSignals) static_cast<void>(std::signal(signal, SIG_DFL));
   sigset_t none;
   sigemptyset(&none);
   pthread_sigmask(SIG_SETMASK, &none, nullptr);
@@ -50,25 +49,6 @@ void become(const std::vector<std::string>& command, const Environment& extra, p
   for (std::string& word : words) argv.push_back(word.data());
   argv.push_back(nullptr);
   execvp(argv[0], argv.data());
-}
-
-std::vector<pid_t> children_of(pid_t parent) {
-  std::vector<pid_t> children;
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
-    // "pid (name) state parent ...", where the name may have any character.
-    std::ifstream file(entry.path() / "stat");
-    std::ostringstream contents;
-    contents << file.rdbuf();
-    const std::string text = contents.str();
-    const size_t name_end = text.rfind(')');
-    if (name_end == std::string::npos) continue;
-    char state = 0;
-    pid_t its_parent = 0;
-    std::istringstream(text.substr(name_end + 1)) >> state >> its_parent;
-    if (its_parent == parent) children.push_back(std::stoi(text));
-  }
-  return children;
 }
 
 }  // namespace
@@ -105,16 +85,45 @@ Child::Child(std::string label, const std::vector<std::string>& command, const E
 }
 
 void Child::signal(int signal) const {
-  if (running_) kill(-pid_, signal);
+  if (running_ || is_stopping()) kill(-pid_, signal);
+  for (const ProcessInfo& process : stopping_) {
+    if (process.group != pid_ && process.is_alive()) kill(process.pid, signal);
+  }
 }
 
 void Child::signal_if_handled(int signal) const {
-  constexpr std::string_view kField = "SigCgt:";
-  std::ifstream status(fmt::format("/proc/{}/status", pid_));
-  for (std::string line; running_ && std::getline(status, line);) {
-    if (!line.starts_with(kField)) continue;
-    const uint64_t handled = std::stoull(line.substr(kField.size()), nullptr, 16);
-    if ((handled >> static_cast<unsigned>(signal - 1) & 1U) != 0) kill(pid_, signal);
+  for (const ProcessInfo& process : find_recipients(pid_, signal)) {
+    // With a trap on EXIT, bash catches every fatal signal, and then dies of it.
+    const bool would_die = process.is_shell() && process.handles(SIGSYS);
+    if (process.handles(signal) && !would_die) kill(process.pid, signal);
+  }
+}
+
+void Child::ask_to_stop(int signal) {
+  const std::vector<ProcessInfo> recipients = find_recipients(pid_, signal);
+  const auto is_script = [&](const ProcessInfo& process) {
+    return process.handles(signal) && !process.is_shell();
+  };
+  const bool to_group = std::ranges::none_of(recipients, is_script);
+  if (to_group && !recipients.empty()) kill(-pid_, signal);
+  stop_signal_ = signal;
+  for (const ProcessInfo& process : recipients) {
+    // The tee in `python train.py | tee log` must go on reading. It ends when its input does.
+    if (!to_group && !is_script(process) && process.reads_a_pipe()) continue;
+    if (!to_group || process.group != pid_) kill(process.pid, signal);
+    if (process.handles(signal)) stopping_.push_back(process);
+  }
+}
+
+void Child::check_stopping() {
+  if (!is_stopping()) return;
+  std::erase_if(stopping_, [](const ProcessInfo& process) { return !process.is_alive(); });
+  if (is_stopping()) return;
+  // A wrapper may have handled the signal by exiting, and not have told its script.
+  for (const ProcessInfo& process : find_recipients(pid_, stop_signal_)) {
+    if (!process.handles(stop_signal_) || process.is_shell()) continue;
+    kill(process.pid, stop_signal_);
+    stopping_.push_back(process);
   }
 }
 
@@ -156,14 +165,6 @@ void Child::hand_on_lines(int stream, bool to_the_end) {
   }
   text.erase(0, begin);
   if (to_the_end && !text.empty()) on_line_(stream, std::exchange(text, {}));
-}
-
-// Each death hands the dead process's children to this one, so the next pass finds them.
-void kill_descendants() {
-  for (auto children = children_of(getpid()); !children.empty(); children = children_of(getpid())) {
-    for (const pid_t child : children) kill(child, SIGKILL);
-    for (const pid_t child : children) waitpid(child, nullptr, 0);
-  }
 }
 
 int exit_code_of(int wait_status) {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "common/posix.h"
+#include "deploy/cli/process_tree.h"
 
 namespace shardstep {
 
@@ -37,10 +38,16 @@ class Child {
   bool running() const { return running_; }
   void set_exited() { running_ = false; }
 
-  /// To its whole group, if it is still running.
+  /// To its whole group if it is still running, and to those that ask_to_stop() is waiting for.
   void signal(int signal) const;
-  /// Only to the program itself, and only if it has a handler for the signal.
+  /// To those of find_recipients() that handle it, so that it kills none.
   void signal_if_handled(int signal) const;
+  /// Sends a signal to stop in such a way that a script which handles it can finish its work.
+  void ask_to_stop(int signal);
+  /// Whether a process that handles that signal is still there. It may outlive a wrapper.
+  bool is_stopping() const { return !stopping_.empty(); }
+  /// Call it from time to time, while is_stopping().
+  void check_stopping();
 
   /// The pipes that are still open.
   std::vector<int> fds() const;
@@ -61,11 +68,10 @@ class Child {
   OnLine on_line_;
   pid_t pid_ = -1;
   bool running_ = true;
+  int stop_signal_ = 0;
+  std::vector<ProcessInfo> stopping_;
   std::array<Stream, 2> streams_;
 };
-
-/// Kills every descendant of this process, which must be a subreaper, and waits for them.
-void kill_descendants();
 
 /// What a shell would report: the exit code, or 128 plus the signal.
 int exit_code_of(int wait_status);

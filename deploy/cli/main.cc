@@ -1,9 +1,11 @@
 // shardstep: the command that people type.
 
+#include <fmt/format.h>
 #include <CLI/CLI.hpp>
 
 #include "common/manifest.h"
 #include "common/program.h"
+#include "common/text.h"
 #include "deploy/cli/ask.h"
 #include "deploy/cli/jobs.h"
 #include "deploy/cli/keygen.h"
@@ -34,6 +36,10 @@ CLI::App& add_run(CLI::App& app, RunPlan& plan) {
                  "How often to restart each process that fails")
       ->check(CLI::Range(0, INT32_MAX, "0 or more"))
       ->capture_default_str();
+  run.add_option("--shutdown-timeout", plan.shutdown_timeout,
+                 "Seconds for a worker to exit after a signal [SHARDSTEP_SHUTDOWN_TIMEOUT]")
+      ->transform(plain_seconds)
+      ->capture_default_str();
   run.add_option("--table-memory", plan.table_memory,
                  "Each server's memory for embedding rows, as 4GiB");
   run.add_option("--http", plan.http, "HOST:PORT for the first server's status page and metrics");
@@ -41,6 +47,24 @@ CLI::App& add_run(CLI::App& app, RunPlan& plan) {
       ->required();
   run.positionals_at_end();
   return run;
+}
+
+std::optional<double> shutdown_timeout_from_environment() {
+  for (const char* name : {"SHARDSTEP_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"}) {
+    const std::string text = environment(name).value_or("");
+    try {
+      if (!trim(text).empty()) return std::stod(plain_seconds(text));
+    } catch (const CLI::ValidationError& error) {
+      throw UsageError(fmt::format("{}: {}", name, error.what()));
+    }
+  }
+  return std::nullopt;
+}
+
+int run_launcher(const CLI::App& command, RunPlan plan) {
+  if (command.count("--shutdown-timeout") == 0)
+    plan.shutdown_timeout = shutdown_timeout_from_environment().value_or(plan.shutdown_timeout);
+  return run_locally(std::move(plan));
 }
 
 CLI::App& add_jobs_command(CLI::App& jobs, const char* name, const char* help, JobSource& source) {
@@ -146,7 +170,7 @@ int main(int argc, char** argv) {
   for (CLI::App* command : {&status, &list, &erase}) secrets.add_to(*command);
 
   return shardstep::run_program(app, argc, argv, [&] {
-    if (run.parsed()) return shardstep::run_locally(plan);
+    if (run.parsed()) return shardstep::run_launcher(run, plan);
     if (keygen.parsed()) return shardstep::run_keygen(key_request);
     if (source.data_dirs.empty())
       source.access = shardstep::Access::find(secrets.token, secrets.key);

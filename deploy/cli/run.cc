@@ -8,6 +8,7 @@
 
 #include <fmt/format.h>
 
+#include "common/signals.h"
 #include "common/text.h"
 #include "shardstep/error.h"
 #include "storage/reshard.h"
@@ -73,11 +74,7 @@ int run_locally(RunPlan plan) {
     announce(fmt::format("to resume this run, add --job {}", plan.job));
   }
 
-  // Under nohup a hang-up is ignored, and must stay so. Blocking it would deliver it.
-  const bool ignores_hangup = std::signal(SIGHUP, SIG_IGN) == SIG_IGN;
-  if (!ignores_hangup) static_cast<void>(std::signal(SIGHUP, SIG_DFL));
-  const SignalQueue signals(
-      {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, ignores_hangup ? SIGCHLD : SIGHUP});
+  const SignalQueue signals = take_over_signals(SIGCHLD);
   static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
 
   Pipe lifeline;
@@ -88,7 +85,6 @@ int run_locally(RunPlan plan) {
 
   lifeline.write_end = Descriptor();
   setpgid(0, 0);  // So that a signal to the user's whole group leaves it to clean up.
-  for (const int signal : {SIGPIPE, SIGTTOU}) static_cast<void>(std::signal(signal, SIG_IGN));
   return Supervisor(std::move(plan), signals).run(lifeline.read_end.get());
 }
 

@@ -13,6 +13,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "common/output_queue.h"
+#include "common/signals.h"
 #include "common/text.h"
 #include "shardstep/error.h"
 #include "storage/catalog.h"
@@ -24,15 +26,25 @@ using namespace std::chrono_literals;
 
 /// After a failure, the time that the other workers have to say what they saw and exit.
 constexpr Duration kTimeToReport = 3s;
-/// Between asking a process to stop and killing it.
-constexpr Duration kTimeToStop = 30s;
+/// Servers get the shutdown timeout for saving, but no less than this.
+constexpr double kLeastSecondsToSave = 24;
+/// After that, a server's time to say that it has failed.
+constexpr Duration kTimeToGiveUp = 6s;
+/// One Ctrl-C can arrive several times: through the group, and from each wrapper that passes it on.
+constexpr Duration kSignalEcho = 500ms;
+constexpr Duration kLastFlush = 2s;
 constexpr Duration kStartReports = 10s;
 
-/// A reader that has gone away is no reason to stop training, so errors are ignored.
+Duration from_seconds(double value) {
+  return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(value));
+}
+
+double seconds_to_save(const RunPlan& plan) {
+  return std::max(plan.shutdown_timeout, kLeastSecondsToSave);
+}
+
 void write_line(int stream, std::string_view label, std::string_view line) {
-  const std::string text = fmt::format("[{}] {}\n", label, line);
-  std::FILE* file = stream == STDOUT_FILENO ? stdout : stderr;
-  static_cast<void>(std::fwrite(text.data(), 1, text.size(), file));
+  OutputQueue::of(stream).write(fmt::format("[{}] {}\n", label, line));
 }
 
 /// Programs that are installed together find one another without PATH.
@@ -69,7 +81,10 @@ bool is_permanent(int exit_code) {
 
 }  // namespace
 
-void announce(std::string_view text) { write_line(STDERR_FILENO, "shardstep", text); }
+void announce(std::string_view text) {
+  write_line(STDERR_FILENO, "shardstep", text);
+  OutputQueue::of(STDERR_FILENO).flush_unless_stalled(100ms);
+}
 
 Supervisor::Supervisor(RunPlan plan, const SignalQueue& signals)
     : plan_(std::move(plan)), signals_(signals), addresses_(plan_.servers) {
@@ -78,17 +93,49 @@ Supervisor::Supervisor(RunPlan plan, const SignalQueue& signals)
 }
 
 int Supervisor::run(int lifeline) {
+  try {
+    supervise(lifeline);
+  } catch (...) {
+    flush_output(Clock::now() + kLastFlush);
+    throw;
+  }
+  if (!abandoned_) drain_output(lifeline);
+  return failure_.value_or(has_finisher_ ? 0 : casualty_.value_or(0));
+}
+
+void Supervisor::supervise(int lifeline) {
   next_start_report_ = Clock::now() + kStartReports;
   for (unsigned i = 0; i < plan_.servers; ++i) start(posts_[i]);
-  while (!abandoned_ && std::any_of(posts_.begin(), posts_.end(), std::mem_fn(&Post::running))) {
+  while (!abandoned_ && std::any_of(posts_.begin(), posts_.end(), std::mem_fn(&Post::is_active))) {
     wait_for_activity(lifeline);
     for (const Post& post : posts_) {
-      if (post.child) post.child->read_output();
+      if (!post.child) continue;
+      post.child->check_stopping();
+      if (!is_held_back(post)) post.child->read_output();
     }
     while (const auto signal = signals_.take()) on_signal(*signal);
     advance();
   }
-  return failure_.value_or(has_finisher_ ? 0 : casualty_.value_or(0));
+}
+
+void Supervisor::drain_output(int lifeline) {
+  for (const Post& post : posts_) {
+    if (post.child) post.child->finish_output();
+  }
+  kill_descendants();
+  while (!interrupted_at_ && !flush_output(Clock::now() + 100ms)) {
+    if (pollfd item{lifeline, POLLIN}; ::poll(&item, 1, 0) > 0) return;
+    while (const auto signal = signals_.take()) {
+      if (*signal != SIGCHLD && !asks_for_checkpoint(*signal)) interrupted_at_ = Clock::now();
+    }
+  }
+  flush_output(Clock::now() + kLastFlush);
+}
+
+bool Supervisor::is_held_back(const Post& post) const {
+  return !post.is_server && !interrupted_at_ &&
+         (OutputQueue::of(STDOUT_FILENO).is_congested() ||
+          OutputQueue::of(STDERR_FILENO).is_congested());
 }
 
 void Supervisor::start(Post& post) { post.is_server ? start_server(post) : start_worker(post); }
@@ -100,6 +147,7 @@ void Supervisor::start_server(Post& post) {
       beside_this_program("shardstep-server"),
       "--listen=" + (address.empty() ? "127.0.0.1:0" : address),
       "--data-dir=" + server_dir(plan_.data_dir, post.number).string(),
+      fmt::format("--shutdown-timeout={}", seconds_to_save(plan_)),
       "--threads=" + cores_for_each(plan_.servers)};
   if (plan_.table_memory) command.push_back("--table-memory=" + *plan_.table_memory);
   if (plan_.http && post.number == 0) command.push_back("--http=" + *plan_.http);
@@ -140,31 +188,54 @@ void Supervisor::start_worker(Post& post) {
 
 void Supervisor::wait_for_activity(int lifeline) {
   std::vector<pollfd> items = {{lifeline, POLLIN}, {signals_.fd(), POLLIN}};
+  bool has_timer = deadline_ || master_port_ == 0;
   for (const Post& post : posts_) {
-    for (const int fd : post.child ? post.child->fds() : std::vector<int>())
-      items.push_back({fd, POLLIN});
+    if (is_held_back(post)) {
+      has_timer = true;
+    } else if (post.child) {
+      for (const int fd : post.child->fds()) items.push_back({fd, POLLIN});
+    }
   }
-  const bool has_timer = deadline_ || master_port_ == 0;
   poll(items.data(), items.size(), has_timer ? 100 : -1);
   abandoned_ = items[0].revents != 0;
 }
 
 void Supervisor::on_signal(int signal) {
   if (signal == SIGCHLD) return reap();
-  if (signal == SIGUSR1) {
-    // Every job has a shard on the first server.
-    if (master_port_ != 0) posts_.front().child->signal(signal);
-    for (const Child* worker : running(false)) worker->signal_if_handled(signal);
+  if (!asks_for_checkpoint(signal)) return on_stop_signal(signal);
+  // Every job has a shard on the first server.
+  if (master_port_ != 0) posts_.front().child->signal(signal);
+  for (const Child* worker : running(false)) worker->signal_if_handled(signal);
+}
+
+void Supervisor::on_stop_signal(int signal) {
+  const Time now = Clock::now();
+  if (interrupted_at_) {
+    // Passing an echo on could break off the save that the first signal began.
+    if (now < *interrupted_at_ + kSignalEcho) return;
+    if (signal == SIGINT) announce("passing SIGKILL on to the workers");
+    for (const Child* worker : running(false))
+      signal == SIGINT ? worker->signal(SIGKILL) : worker->signal_if_handled(signal);
     return;
   }
-  if (signal != SIGUSR2) {
-    // An interrupted run has failed even if its workers catch the signal and exit with 0.
-    if (failure_ && signal == SIGINT) signal = SIGKILL;
-    announce(fmt::format("passing SIG{} on to the workers", sigabbrev_np(signal)));
-    fail(128 + signal, kTimeToStop);
-    next_signal_ = SIGKILL;
+  interrupted_at_ = now;
+  // An interrupted run has failed even if its workers catch the signal and exit with 0.
+  if (!failure_) failure_ = 128 + signal;
+  if (next_signal_ == SIGKILL) return;  // They have been asked already.
+  const bool is_usual = signal == SIGINT || signal == SIGHUP || signal == SIGQUIT;
+  const int passed_on = is_usual ? signal : SIGTERM;
+  announce(fmt::format("passing {} on to the workers, which have {} s to exit",
+                       signal_name(passed_on), plan_.shutdown_timeout));
+  stop_workers(passed_on);
+}
+
+// Also those that have exited, since a wrapper may have left its script running.
+void Supervisor::stop_workers(int signal) {
+  for (const Post& post : posts_) {
+    if (!post.is_server && post.child) post.child->ask_to_stop(signal);
   }
-  for (const Child* worker : running(false)) worker->signal(signal);
+  next_signal_ = SIGKILL;
+  deadline_ = Clock::now() + from_seconds(plan_.shutdown_timeout);
 }
 
 void Supervisor::reap() {
@@ -203,13 +274,13 @@ void Supervisor::on_exit(Post& post, int status) {
   // Those who lose a peer exit with "run me again", and may do so before that peer has exited.
   constexpr int kRunAgain = static_cast<int>(ExitCode::kRunAgain);
   if (failure_ == kRunAgain && code != 0 && next_signal_ == SIGTERM) failure_ = code;
-  fail(code == 0 ? kRunAgain : code, stopping_servers_ ? kTimeToStop : kTimeToReport);
+  fail(code == 0 ? kRunAgain : code);
 }
 
-void Supervisor::fail(int code, Duration grace) {
+void Supervisor::fail(int code) {
   if (failure_) return;
   failure_ = code;
-  deadline_ = Clock::now() + grace;
+  if (!stopping_servers_) deadline_ = Clock::now() + kTimeToReport;
 }
 
 void Supervisor::advance() {
@@ -225,25 +296,29 @@ void Supervisor::advance() {
     }
     return;
   }
+  // A scheduler that signals every process may end a wrapper first, while its script is saving.
+  if (failure_ && next_signal_ == SIGTERM && running(false).empty()) stop_workers(SIGTERM);
   if (running(false).empty() && !stopping_servers_) {
     stopping_servers_ = true;
     for (const Child* server : running(true)) server->signal(SIGTERM);
     next_signal_ = SIGKILL;
-    deadline_ = now + kTimeToStop;
+    deadline_ = now + from_seconds(seconds_to_save(plan_)) + kTimeToGiveUp;
   }
   if (!deadline_ || now < *deadline_) return;
   for (const Child* child : running(stopping_servers_)) {
-    announce(fmt::format("sending SIG{} to {}", sigabbrev_np(next_signal_), child->label()));
-    child->signal(next_signal_);
+    announce(fmt::format(
+        "sending {} to {}{}", signal_name(next_signal_), child->label(),
+        next_signal_ == SIGKILL ? ", whose time is up. --shutdown-timeout gives it more." : ""));
+    if (next_signal_ == SIGKILL) child->signal(SIGKILL);
   }
-  next_signal_ = SIGKILL;
-  deadline_ = now + kTimeToStop;
+  deadline_ = now + kStartReports;
+  if (next_signal_ == SIGTERM) stop_workers(SIGTERM);
 }
 
 std::vector<Child*> Supervisor::running(bool servers) const {
   std::vector<Child*> children;
   for (const Post& post : posts_) {
-    if (post.is_server == servers && post.running()) children.push_back(post.child.get());
+    if (post.is_server == servers && post.is_active()) children.push_back(post.child.get());
   }
   return children;
 }

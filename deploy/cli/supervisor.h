@@ -23,6 +23,8 @@ struct RunPlan {
   std::optional<std::string> http;
   /// For each process.
   unsigned max_restarts = 0;
+  /// Seconds between asking a worker to stop and killing it.
+  double shutdown_timeout = 30;
   std::vector<std::string> command;
 
   /// Whether the job outlives a worker.
@@ -33,8 +35,7 @@ struct RunPlan {
 /// may, and stops them all when the workers are done or the run has failed.
 class Supervisor {
  public:
-  /// `signals` must deliver SIGCHLD. SIGUSR1 goes to the servers, which save, and to the workers
-  /// that handle it. Other signals go to the workers.
+  /// `signals` must come from take_over_signals(SIGCHLD).
   Supervisor(RunPlan plan, const SignalQueue& signals);
 
   /// Returns the first failure's exit code, or 0. It returns at once, with children still
@@ -50,18 +51,26 @@ class Supervisor {
     std::unique_ptr<Child> child;
 
     bool running() const { return child && child->running(); }
+    bool is_active() const { return running() || (child && child->is_stopping()); }
   };
 
+  void supervise(int lifeline);
+  /// Waits for the readers of the output, though not for long once a signal has asked for the end.
+  void drain_output(int lifeline);
+  /// Whether its output is left in its pipes, so that it waits for a slow reader.
+  bool is_held_back(const Post& post) const;
   void start(Post& post);
   void start_server(Post& post);
   void start_worker(Post& post);
   void wait_for_activity(int lifeline);
   void on_signal(int signal);
+  void on_stop_signal(int signal);
+  void stop_workers(int signal);
   void reap();
   void on_exit(Post& post, int status);
-  void fail(int code, Duration grace);
+  void fail(int code);
   void advance();
-  /// Of the servers, or of the workers.
+  /// Of the servers, or of the workers. It includes those that are still stopping.
   std::vector<Child*> running(bool servers) const;
 
   RunPlan plan_;
@@ -76,6 +85,8 @@ class Supervisor {
   std::optional<int> failure_;
   /// Of a worker that an open job went on without. It counts if no other finishes.
   std::optional<int> casualty_;
+  /// When the first signal to stop came.
+  std::optional<Time> interrupted_at_;
   bool has_finisher_ = false;
   bool abandoned_ = false;
   bool stopping_servers_ = false;
@@ -85,7 +96,7 @@ class Supervisor {
   Time next_start_report_;
 };
 
-/// Writes one line of the command's own to standard error.
+/// Writes one line of the command's own to standard error. It does not wait for a stalled reader.
 void announce(std::string_view text);
 
 }  // namespace shardstep
