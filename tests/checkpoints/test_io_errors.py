@@ -152,7 +152,8 @@ def test_a_job_whose_rows_cannot_spill_is_saved_once_there_is_room(host, setting
     limit_file_size(servers[1], 2**20)
     with pytest.raises(shardstep.DataError, match="cannot write table rows"), optimizer:
         add_rows(model, optimizer, 100)
-    reached = optimizer.job.step
+    # An elastic worker is leased a step while the shards still apply the one before.
+    reached = optimizer.job.step - ("slots" in settings)
     servers[0].expect("keep the step in memory")
     limit_file_size(servers[1], resource.RLIM_INFINITY)
 

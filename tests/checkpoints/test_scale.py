@@ -14,13 +14,13 @@ MIB = 2**20
 
 
 def test_values_that_change_servers_do_not_pile_up_on_the_first(tmp_path):
-    values = torch.arange(24 * MIB, dtype=torch.int32).float()
+    values = torch.arange(32 * MIB, dtype=torch.int32).float()
 
     def run(chunk_bytes, weights):
         """Returns the first server's peak memory."""
         model = nn.ParameterList([weights])
         with Host(tmp_path) as host:
-            servers = [host.server("--shared-memory", 0, "--threads", 1) for _ in range(6)]
+            servers = [host.server("--shared-memory", 0, "--threads", 1) for _ in range(3)]
             settings = {"servers": [each.address for each in servers], "chunk_bytes": chunk_bytes}
             stock = optim.SGD(model.parameters(), lr=1, momentum=0.5)
             with shardstep.DistributedOptimizer(model, stock, **settings) as optimizer:
@@ -34,8 +34,8 @@ def test_values_that_change_servers_do_not_pile_up_on_the_first(tmp_path):
 
     run(MIB, torch.zeros_like(values))
     in_place = run(MIB, torch.ones_like(values))
-    # Five sixths of the checkpoint's 192 MiB pass through that server.
-    assert run(MIB // 4, torch.ones_like(values)) < in_place + 40 * MIB
+    # 171 of the 256 MiB pass through that server, and 57 of those stay there.
+    assert run(MIB // 4, torch.ones_like(values)) < in_place + 32 * MIB
 
 
 def test_damage_that_shows_only_after_values_have_moved_gives_way_to_an_older_checkpoint(two):
