@@ -6,8 +6,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page.html)
 file(READ page.html page)
 file(CONFIGURE OUTPUT page.inc CONTENT [[R"page(@page@)page"]] @ONLY)
 
-# A library of its own, so that only the server needs cpp-httplib.
-pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)
+# A library of its own, since only the server needs it.
 add_library(shardstep_http STATIC http_listener.cc http_server.cc)
 target_include_directories(shardstep_http SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(shardstep_http PUBLIC shardstep_watch PRIVATE PkgConfig::httplib)
+target_link_libraries(shardstep_http PUBLIC shardstep_watch PRIVATE Boost::headers)

@@ -1,15 +1,22 @@
 #include "server/watch/http_listener.h"
 
-#include <netdb.h>
-#include <netinet/in.h>
-#include <poll.h>
-#include <sys/socket.h>
-
 #include <algorithm>
-#include <array>
-#include <cerrno>
+#include <list>
+#include <sstream>
+#include <thread>
+#include <utility>
 
 #include <fmt/format.h>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/read_until.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/asio/thread_pool.hpp>
+#include <boost/asio/write.hpp>
+#include <boost/beast/http/empty_body.hpp>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/write.hpp>
 
 #include "common/text.h"
 #include "shardstep/error.h"
@@ -17,187 +24,197 @@
 namespace shardstep {
 namespace {
 
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using asio::ip::tcp;
+using boost::system::error_code;
+
 constexpr size_t kMostHttpConnections = 128;
 constexpr size_t kLongestHead = 16 << 10;
-constexpr int kResponders = 2;
+constexpr size_t kResponders = 2;
 constexpr std::chrono::seconds kTimeToAsk(5);
 constexpr std::chrono::seconds kTimeToAnswer(30);
 constexpr std::chrono::seconds kTimeToClose(1);
-constexpr std::string_view kHeadTooLong =
-    "HTTP/1.1 431 Request Header Fields Too Large\r\n"
-    "Connection: close\r\nContent-Length: 0\r\n\r\n";
+constexpr std::chrono::milliseconds kAcceptRetry(100);
 
-bool may_retry() { return errno == EAGAIN || errno == EINTR; }
+std::string serialize(const HttpResponse& response, bool with_body = true) {
+  http::response_header<> head;
+  head.result(response.status);
+  for (const auto& [name, value] : response.headers) head.set(name, value);
+  head.set(http::field::connection, "close");
+  head.set(http::field::content_length, std::to_string(response.body.size()));
+  std::ostringstream bytes;
+  bytes << head;
+  if (with_body) bytes << response.body;
+  return bytes.str();
+}
+
+/// The whole response to the head of a request.
+std::string respond(const std::string& head, const HttpListener::Responder& responder) try {
+  http::request_parser<http::empty_body> parser;
+  parser.header_limit(kLongestHead);
+  parser.body_limit(UINT64_MAX);  // A body is never read.
+  error_code error;
+  parser.put(asio::buffer(head), error);
+  if (error || !parser.is_header_done()) return serialize({.status = 400});
+
+  const auto& request = parser.get();
+  const std::string target(request.target());
+  return serialize(responder({.method = std::string(request.method_string()),
+                              .path = target.substr(0, target.find('?')),
+                              .host = std::string(request[http::field::host]),
+                              .authorization = std::string(request[http::field::authorization])}),
+                   request.method() != http::verb::head);
+} catch (const std::exception&) {
+  return serialize({.status = 500});
+}
 
 }  // namespace
 
-HttpListener::HttpListener(const Address& address) : address_(address) {
-  const auto failure = [&](std::string_view why) {
-    return UnavailableError(
-        fmt::format("cannot serve HTTP on {}: {}. Give --http another address or port.",
-                    printable(address.str()), why));
+/// Once it serves, all of it but the responder belongs to `thread_`.
+class HttpListener::Sockets {
+ public:
+  ~Sockets() {
+    io_.stop();
+    if (thread_.joinable()) thread_.join();
+    responders_.stop();
+    responders_.join();
+  }
+
+  /// Returns where it listens. Throws boost::system::system_error.
+  tcp::endpoint listen(const Address& address) {
+    const auto found = tcp::resolver(io_).resolve(address.host, std::to_string(address.port),
+                                                  tcp::resolver::numeric_service);
+    // A name such as localhost stands for its IPv4 address, if it has one.
+    const auto ipv4 = std::find_if(found.begin(), found.end(), [](const auto& entry) {
+      return entry.endpoint().address().is_v4();
+    });
+    acceptor_ = tcp::acceptor(io_, (ipv4 == found.end() ? found.begin() : ipv4)->endpoint());
+    return acceptor_.local_endpoint();
+  }
+
+  void serve(Responder responder) {
+    responder_ = std::move(responder);
+    accept();
+    thread_ = std::thread([this] { io_.run(); });
+  }
+
+ private:
+  struct Connection {
+    tcp::socket socket;
+    asio::steady_timer deadline;
+    /// The request, and later the response.
+    std::string bytes;
+    /// Whether it is owed no response.
+    bool idle = true;
   };
-  const addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  const int code =
-      getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
-  if (code != 0) throw failure(gai_strerror(code));
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
-  // A name such as localhost stands for its IPv4 address, if it has one.
-  const addrinfo* chosen = found;
-  while (chosen != nullptr && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
-  if (chosen == nullptr) chosen = found;
+  using Handle = std::shared_ptr<Connection>;
 
-  socket_ = Descriptor(socket(chosen->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0),
-                       "a socket for HTTP");
-  const int on = 1;
-  socklen_t size = chosen->ai_addrlen;
-  if (setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0 ||
-      bind(socket_.get(), chosen->ai_addr, size) != 0 || listen(socket_.get(), SOMAXCONN) != 0 ||
-      getsockname(socket_.get(), chosen->ai_addr, &size) != 0) {
-    throw failure(errno == EADDRINUSE ? fmt::format("port {} is taken", address.port)
-                                      : errno_text());
-  }
-  if (chosen->ai_family == AF_INET) {
-    const auto* bound = reinterpret_cast<const sockaddr_in*>(chosen->ai_addr);
-    address_.port = ntohs(bound->sin_port);
-    loopback_ = ntohl(bound->sin_addr.s_addr) >> 24U == IN_LOOPBACKNET;
-  } else {
-    const auto* bound = reinterpret_cast<const sockaddr_in6*>(chosen->ai_addr);
-    address_.port = ntohs(bound->sin6_port);
-    loopback_ = IN6_IS_ADDR_LOOPBACK(&bound->sin6_addr);
-  }
-}
-
-HttpListener::~HttpListener() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  work_.notify_all();
-  doorbell_.ring();
-  for (std::thread& thread : threads_) thread.join();
-}
-
-void HttpListener::serve(Responder responder) {
-  responder_ = std::move(responder);
-  threads_.emplace_back([this] { move_bytes(); });
-  for (int i = 0; i < kResponders; ++i) threads_.emplace_back([this] { answer_requests(); });
-}
-
-void HttpListener::move_bytes() {
-  using Stage = Connection::Stage;
-  while (collect_responses()) {
-    const bool accepting = Clock::now() >= accept_after_;
-    Time wake = accepting ? Time::max() : accept_after_;
-    std::vector<pollfd> items = {{.fd = doorbell_.fd(), .events = POLLIN},
-                                 {.fd = accepting ? socket_.get() : -1, .events = POLLIN}};
-    for (const Connection& connection : connections_) {
-      pollfd& item = items.emplace_back(pollfd{.fd = connection.socket.get(), .events = POLLIN});
-      if (connection.stage == Stage::kAnswering) item.events = 0;
-      if (connection.stage == Stage::kWriting) item.events = POLLOUT;
-      wake = std::min(wake, connection.deadline);
-    }
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(wake - Clock::now()).count();
-    ::poll(items.data(), items.size(),
-           wake == Time::max() ? -1 : static_cast<int>(std::max<int64_t>(left, 0)));
-
-    if (items[0].revents != 0) doorbell_.clear();
-    auto item = items.begin() + 2;
-    for (auto connection = connections_.begin(); connection != connections_.end(); ++item) {
-      const bool open =
-          (item->revents == 0 || advance(*connection)) && Clock::now() < connection->deadline;
-      connection = open ? std::next(connection) : connections_.erase(connection);
-    }
-    if (items[1].revents != 0) accept_connections();
-  }
-  connections_.clear();
-}
-
-bool HttpListener::collect_responses() {
-  const std::lock_guard lock(mutex_);
-  for (Connection& connection : connections_) {
-    if (!connection.exchange || !connection.exchange->response) continue;
-    connection.bytes = std::move(*connection.exchange->response);
-    connection.exchange.reset();
-    connection.stage = Connection::Stage::kWriting;
-  }
-  return !stopping_;
-}
-
-void HttpListener::accept_connections() {
-  // A few at a time, so that a connection is read before newer ones can push it out.
-  for (size_t count = 0; count < kMostHttpConnections / 8; ++count) {
-    const int fd = accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
-    if (fd < 0) {
-      // With no files left the socket stays readable.
-      if (!may_retry() && errno != ECONNABORTED) {
-        accept_after_ = Clock::now() + std::chrono::milliseconds(100);
+  void accept() {
+    acceptor_.async_accept([this](error_code error, tcp::socket socket) {
+      if (error) {
+        // With no files left, trying again at once would spin.
+        retry_.expires_after(kAcceptRetry);
+        return retry_.async_wait([this](error_code) { accept(); });
       }
-      return;
-    }
-    if (connections_.size() == kMostHttpConnections) {
-      const auto idle = std::find_if(connections_.begin(), connections_.end(), [](const auto& c) {
-        return c.stage == Connection::Stage::kReading || c.stage == Connection::Stage::kClosing;
+      if (connections_.size() == kMostHttpConnections) drop(least_needed());
+      read_request(connections_.emplace_back(
+          std::make_shared<Connection>(Connection{std::move(socket), asio::steady_timer(io_)})));
+      accept();
+    });
+  }
+
+  Handle least_needed() const {
+    const auto idle = std::ranges::find(connections_, true, &Connection::idle);
+    return idle == connections_.end() ? connections_.front() : *idle;
+  }
+
+  void drop(const Handle& connection) {
+    error_code ignored;
+    connection->socket.close(ignored);
+    connection->deadline.cancel();
+    connections_.remove(connection);
+  }
+
+  void drop_after(const Handle& connection, std::chrono::seconds time) {
+    connection->deadline.expires_after(time);
+    connection->deadline.async_wait([this, connection](error_code cancelled) {
+      if (!cancelled) drop(connection);
+    });
+  }
+
+  void read_request(const Handle& connection) {
+    drop_after(connection, kTimeToAsk);
+    const auto answer = [this, connection](error_code error, size_t) {
+      const bool too_long = error == asio::error::not_found;
+      if (error && !too_long) return drop(connection);
+      connection->idle = false;
+      drop_after(connection, kTimeToAnswer);
+      if (too_long) return write_response(connection, serialize({.status = 431}));
+      // The queue must not keep the requests of dropped connections.
+      asio::post(responders_, [this, waiting = std::weak_ptr(connection)] {
+        if (Handle asked = waiting.lock()) {
+          std::string response = respond(asked->bytes, responder_);
+          asio::post(io_, [this, asked = std::move(asked), response = std::move(response)] {
+            write_response(asked, response);
+          });
+        }
       });
-      connections_.erase(idle == connections_.end() ? connections_.begin() : idle);
-    }
-    connections_.push_back(
-        {.socket = Descriptor(fd, "an HTTP connection"), .deadline = Clock::now() + kTimeToAsk});
+    };
+    asio::async_read_until(connection->socket,
+                           asio::dynamic_buffer(connection->bytes, kLongestHead), "\r\n\r\n",
+                           answer);
+  }
+
+  void write_response(const Handle& connection, const std::string& response) {
+    connection->bytes = response;
+    const auto finish = [this, connection](error_code error, size_t) {
+      if (!error) connection->socket.shutdown(tcp::socket::shutdown_send, error);
+      if (error) return drop(connection);
+      connection->idle = true;
+      connection->bytes = std::string(kLongestHead, '\0');
+      drop_after(connection, kTimeToClose);
+      discard_input(connection);
+    };
+    asio::async_write(connection->socket, asio::buffer(connection->bytes), finish);
+  }
+
+  /// To close with input unread would reset the connection, and the response could be lost.
+  void discard_input(const Handle& connection) {
+    const auto go_on = [this, connection](error_code error, size_t) {
+      if (error) return drop(connection);
+      discard_input(connection);
+    };
+    connection->socket.async_read_some(asio::buffer(connection->bytes), go_on);
+  }
+
+  asio::io_context io_;
+  tcp::acceptor acceptor_{io_};
+  asio::steady_timer retry_{io_};
+  /// The oldest is first.
+  std::list<Handle> connections_;
+  Responder responder_;
+  asio::thread_pool responders_{kResponders};
+  std::thread thread_;
+};
+
+HttpListener::HttpListener(const Address& address) : address_(address) {
+  try {
+    sockets_ = std::make_unique<Sockets>();
+    const tcp::endpoint bound = sockets_->listen(address);
+    address_.port = bound.port();
+    loopback_ = bound.address().is_loopback();
+  } catch (const boost::system::system_error& error) {
+    throw UnavailableError(fmt::format(
+        "cannot serve HTTP on {}: {}. Give --http another address or port.",
+        printable(address.str()),
+        error.code() == asio::error::address_in_use ? fmt::format("port {} is taken", address.port)
+                                                    : error.code().message()));
   }
 }
 
-bool HttpListener::advance(Connection& connection) {
-  using Stage = Connection::Stage;
-  const int fd = connection.socket.get();
-  std::string& bytes = connection.bytes;
-  if (connection.stage == Stage::kAnswering) return false;
-  if (connection.stage == Stage::kWriting) {
-    const ssize_t count = ::send(fd, bytes.data() + connection.written,
-                                 bytes.size() - connection.written, MSG_NOSIGNAL);
-    if (count < 0) return may_retry();
-    connection.written += count;
-    if (connection.written < bytes.size()) return true;
-    // To close with input unread would reset the connection, and the response could be lost.
-    connection.stage = Stage::kClosing;
-    connection.deadline = Clock::now() + kTimeToClose;
-    return shutdown(fd, SHUT_WR) == 0;
-  }
+HttpListener::~HttpListener() = default;
 
-  std::array<char, 4096> buffer{};
-  const ssize_t count = recv(fd, buffer.data(), buffer.size(), 0);
-  if (count <= 0) return count < 0 && may_retry();
-  if (connection.stage == Stage::kClosing) return true;
-  bytes.append(buffer.data(), count);
-  if (const size_t end = bytes.find("\r\n\r\n"); end < kLongestHead) {
-    connection.exchange = std::make_shared<Exchange>(Exchange{.head = bytes.substr(0, end + 4)});
-    connection.stage = Stage::kAnswering;
-    connection.deadline = Clock::now() + kTimeToAnswer;
-    const std::lock_guard lock(mutex_);
-    std::erase_if(queue_, [](const auto& waiting) { return waiting.expired(); });
-    queue_.push_back(connection.exchange);
-    work_.notify_one();
-  } else if (bytes.size() > kLongestHead) {
-    bytes = kHeadTooLong;
-    connection.stage = Stage::kWriting;
-  }
-  return true;
-}
-
-void HttpListener::answer_requests() {
-  std::unique_lock lock(mutex_);
-  while (true) {
-    work_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
-    if (stopping_) return;
-    const std::shared_ptr<Exchange> exchange = queue_.front().lock();
-    queue_.pop_front();
-    if (!exchange) continue;
-    lock.unlock();
-    std::string response = responder_(exchange->head);
-    lock.lock();
-    exchange->response = std::move(response);
-    doorbell_.ring();
-  }
-}
+void HttpListener::serve(Responder responder) { sockets_->serve(std::move(responder)); }
 
 }  // namespace shardstep

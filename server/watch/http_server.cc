@@ -4,7 +4,6 @@
 #include <strings.h>
 
 #include <fmt/format.h>
-#include <httplib.h>
 
 #include "common/access.h"
 #include "common/posix.h"
@@ -19,9 +18,9 @@ constexpr std::string_view kPage =
 #include "page.inc"
     ;
 
-std::string bearer_of(const httplib::Request& request) {
+std::string bearer_of(const HttpRequest& request) {
   constexpr std::string_view kScheme = "Bearer ";
-  const std::string value = request.get_header_value("Authorization");
+  const std::string& value = request.authorization;
   if (strncasecmp(value.c_str(), kScheme.data(), kScheme.size()) != 0) return "";
   return value.substr(std::min(value.find_first_not_of(' ', kScheme.size()), value.size()));
 }
@@ -41,86 +40,57 @@ bool names_this_host(const std::string& header, const Address& own) {
   }
 }
 
-void answer_in_words(httplib::Response& response, int status, const std::string& text) {
-  response.status = status;
-  response.set_content(text + "\n", "text/plain; charset=utf-8");
+void set_content(HttpResponse& response, std::string body, const char* type) {
+  response.body = std::move(body);
+  response.headers["Content-Type"] = type;
 }
 
-void answer_with_page(httplib::Response& response) {
+void answer_in_words(HttpResponse& response, unsigned status, const std::string& text) {
+  response.status = status;
+  set_content(response, text + "\n", "text/plain; charset=utf-8");
+}
+
+void answer_with_page(HttpResponse& response) {
   constexpr std::string_view kBlank = "{nonce}";
   const std::string nonce = fmt::format("{:016x}{:016x}", random_id(), random_id());
   std::string page(kPage);
   for (size_t at = 0; (at = page.find(kBlank, at)) != std::string::npos;) {
     page.replace(at, kBlank.size(), nonce);
   }
-  response.headers.erase("Content-Security-Policy");
-  response.set_header("Content-Security-Policy",
-                      fmt::format("default-src 'none'; script-src 'nonce-{0}'; style-src "
-                                  "'nonce-{0}'; connect-src 'self'; img-src data:; base-uri "
-                                  "'none'; form-action 'none'; frame-ancestors 'none'; "
-                                  "require-trusted-types-for 'script'",
-                                  nonce));
-  response.set_content(page, "text/html; charset=utf-8");
+  response.headers["Content-Security-Policy"] = fmt::format(
+      "default-src 'none'; script-src 'nonce-{0}'; style-src "
+      "'nonce-{0}'; connect-src 'self'; img-src data:; base-uri "
+      "'none'; form-action 'none'; frame-ancestors 'none'; "
+      "require-trusted-types-for 'script'",
+      nonce);
+  set_content(response, page, "text/html; charset=utf-8");
 }
 
 }  // namespace
 
-/// httplib reads each request from memory and writes the response there.
-class HttpServer::Routes : private httplib::Server {
+class HttpServer::Routes {
  public:
   Routes(HttpServer::Options options, Source source)
       : options_(std::move(options)), source_(std::move(source)), listener_(options_.address) {
-    set_default_headers({{"Cache-Control", "no-store"},
-                         {"Content-Security-Policy", "default-src 'none'; frame-ancestors 'none'"},
-                         {"Cross-Origin-Resource-Policy", "same-origin"},
-                         {"Referrer-Policy", "no-referrer"},
-                         {"X-Content-Type-Options", "nosniff"}});
-    set_pre_routing_handler([this](const httplib::Request& request, httplib::Response& response) {
+    listener_.serve([this](const HttpRequest& request) {
+      HttpResponse response{
+          .headers = {{"Cache-Control", "no-store"},
+                      {"Content-Security-Policy", "default-src 'none'; frame-ancestors 'none'"},
+                      {"Cross-Origin-Resource-Policy", "same-origin"},
+                      {"Referrer-Policy", "no-referrer"},
+                      {"X-Content-Type-Options", "nosniff"}}};
       route(request, response);
-      return HandlerResponse::Handled;
+      return response;
     });
-    listener_.serve([this](const std::string& head) { return respond(head); });
   }
 
   const Address& address() const { return listener_.address(); }
 
  private:
-  std::string respond(const std::string& head) {
-    try {
-      const std::string request = needed_lines(head);
-      httplib::detail::BufferStream stream;
-      stream.write(request.data(), request.size());
-      bool closed = false;
-      process_request(stream, true, closed, nullptr);
-      return stream.get_buffer().substr(request.size());
-    } catch (const std::exception&) {
-      return "HTTP/1.1 500 Internal Server Error\r\nContent-Length: 0\r\n\r\n";
-    }
-  }
-
-  /// Other headers would let any client have httplib repeat ranges of a response, or compress it
-  /// at great cost. httplib also decodes %XX in a value, which must not happen to a token.
-  static std::string needed_lines(std::string_view head) {
-    std::string kept;
-    while (!head.empty()) {
-      const std::string_view line = head.substr(0, head.find('\n') + 1);
-      head.remove_prefix(line.size());
-      const auto is = [&](std::string_view name) {
-        return line.size() > name.size() && strncasecmp(line.data(), name.data(), name.size()) == 0;
-      };
-      if (kept.empty() || head.empty()) {
-        kept += line;
-      } else if (is("Host:") || is("Authorization:")) {
-        for (const char c : line) kept += c == '%' ? "%25" : std::string(1, c);
-      }
-    }
-    return kept;
-  }
-
-  void route(const httplib::Request& request, httplib::Response& response) const {
+  void route(const HttpRequest& request, HttpResponse& response) const {
     const std::string& path = request.path;
     if (request.method != "GET" && request.method != "HEAD") {
-      response.set_header("Allow", "GET, HEAD");
+      response.headers["Allow"] = "GET, HEAD";
       return answer_in_words(response, 405, "this server is read-only: use GET or HEAD.");
     }
     if (path == "/") return answer_with_page(response);
@@ -138,19 +108,19 @@ class HttpServer::Routes : private httplib::Server {
     }
     if (probe) return answer_in_words(response, 200, "ok");
     if (path == "/metrics") {
-      return response.set_content(metrics_text(*status),
-                                  "text/plain; version=0.0.4; charset=utf-8");
+      return set_content(response, metrics_text(*status),
+                         "text/plain; version=0.0.4; charset=utf-8");
     }
-    response.set_content((path == "/status" ? status_json : timeline_json)(*status) + "\n",
-                         "application/json");
+    set_content(response, (path == "/status" ? status_json : timeline_json)(*status) + "\n",
+                "application/json");
   }
 
   /// Whether the request may read the reports. If not, the response says why.
-  bool admit(const httplib::Request& request, httplib::Response& response) const {
+  bool admit(const HttpRequest& request, HttpResponse& response) const {
     if (options_.token) {
       const std::string offered = bearer_of(request);
       if (same_secret(offered, *options_.token)) return true;
-      response.set_header("WWW-Authenticate", R"(Bearer realm="shardstep")");
+      response.headers["WWW-Authenticate"] = R"(Bearer realm="shardstep")";
       answer_in_words(response, 401,
                       fmt::format("{}. Send `Authorization: Bearer TOKEN` with the server's HTTP "
                                   "token, or with the cluster's token if it has none.",
@@ -159,8 +129,7 @@ class HttpServer::Routes : private httplib::Server {
       answer_in_words(response, 403,
                       "this server is protected by keys, which HTTP cannot use. Start it with "
                       "--http-token-file, or ask with `shardstep status`.");
-    } else if (listener_.is_loopback() &&
-               !names_this_host(request.get_header_value("Host"), address())) {
+    } else if (listener_.is_loopback() && !names_this_host(request.host, address())) {
       answer_in_words(response, 403,
                       "a server on loopback with no token answers only to localhost or a numeric "
                       "address. Use one of those, or start it with --http-token-file.");

@@ -64,6 +64,12 @@ def test_it_is_read_only_and_names_its_routes(server):
     assert head.startswith(b"HTTP/1.1 200") and head.endswith(b"\r\n\r\n")
 
 
+def test_a_query_and_a_body_are_ignored(server):
+    assert fetch(server, "/livez?probe=1").text == "ok\n"
+    request = b"GET /livez HTTP/1.0\r\nContent-Length: 4\r\n\r\nbody"
+    assert exchange(server, request).endswith(b"\r\n\r\nok\n")
+
+
 def test_a_browser_may_run_only_the_script_of_the_page(server):
     page = fetch(server, "/")
     nonce = page.text.split('<script nonce="')[1].split('"')[0]
@@ -105,7 +111,7 @@ def test_idle_and_slow_clients_hold_up_neither_a_probe_nor_the_exit(host):
             client.sendall(b"GET /livez HTTP/1.1\r\nUnfinished: ")
         start = time.monotonic()
         assert fetch(server, "/livez").status == 200
-        assert clients[0].recv(1) == b""
+        assert all(client.recv(1) == b"" for client in clients[:-128])
         server.signal(signal.SIGTERM)
         server.succeeds()
         # A client has five seconds to ask.
