@@ -35,9 +35,8 @@ pkg_check_modules(xxhash QUIET IMPORTED_TARGET libxxhash)
 need(xxhash_FOUND libxxhash-dev)
 pkg_check_modules(rocksdb QUIET IMPORTED_TARGET rocksdb)
 need(rocksdb_FOUND librocksdb-dev)
-# Only checked here. The folder that links it makes the target.
-pkg_check_modules(cpp_httplib QUIET cpp-httplib)
-need(cpp_httplib_FOUND libcpp-httplib-dev)
+find_package(Boost 1.74 QUIET CONFIG)
+need(Boost_FOUND libboost-dev)
 
 if(SKBUILD)
   find_package(Python QUIET COMPONENTS Interpreter Development.Module)

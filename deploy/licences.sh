@@ -25,7 +25,8 @@ copy_debian_licence() {
   fi
 }
 
-for file in include/{zmq.hpp,CLI/CLI.hpp,flatbuffers/flatbuffers.h,nlohmann/json.hpp,toml++/toml.h} \
+for file in include/{zmq.hpp,boost/beast.hpp,CLI/CLI.hpp,flatbuffers/flatbuffers.h} \
+  include/{nlohmann/json.hpp,toml++/toml.h} \
   "${@##*/}"; do
   copy_debian_licence "$file"
 done

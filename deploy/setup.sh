@@ -15,7 +15,7 @@ readonly python=${PYTHON:-python3}
 
 packages=(
   build-essential ccache cmake ninja-build pkg-config python3-dev python3-venv
-  cppzmq-dev flatbuffers-compiler libcli11-dev libcpp-httplib-dev libflatbuffers-dev libfmt-dev libhwy-dev
+  cppzmq-dev flatbuffers-compiler libboost-dev libcli11-dev libflatbuffers-dev libfmt-dev libhwy-dev
   librocksdb-dev libspdlog-dev libtomlplusplus-dev libxxhash-dev libzmq3-dev nlohmann-json3-dev
   zlib1g-dev
 )
