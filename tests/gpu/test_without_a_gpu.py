@@ -23,8 +23,11 @@ def train(host, images, *flags, folder=BIN):
 
 
 @with_cuda
-def test_the_worker_has_machine_code_and_ptx_for_sm_80_and_sm_90():
+@pytest.mark.skipif("CMAKE_CUDA_ARCHITECTURES:" in CACHE, reason="this build chose its own GPUs")
+def test_the_worker_has_machine_code_and_ptx_for_the_gpus_that_the_toolkit_knows():
     """Reads the fat binary's table, since not every toolkit has cuobjdump."""
+    known = subprocess.check_output([NVCC[1], "--list-gpu-code"], text=True).split()
+    architectures = [75, 80, 90] + [70] * ("sm_70" in known)
     program = (BIN / "shardstep-worker").read_bytes()
     found = set()
     for header in re.finditer(re.escape(struct.pack("<IHH", 0xBA55ED50, 1, 16)), program):
@@ -36,7 +39,7 @@ def test_the_worker_has_machine_code_and_ptx_for_sm_80_and_sm_90():
             )
             found.add(({1: "ptx", 2: "cubin"}[kind], architecture))
             entry += header_bytes + size
-    assert found == {("ptx", 80), ("cubin", 80), ("ptx", 90), ("cubin", 90)}
+    assert found == {(kind, number) for kind in ("ptx", "cubin") for number in architectures}
 
 
 @without_gpu

@@ -1,6 +1,8 @@
 // Device on the CUDA runtime. The runtime is linked statically and loads the driver on first use,
 // so a program that has this file also runs where there is no driver.
 
+#include <dlfcn.h>
+
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <fmt/format.h>
@@ -13,10 +15,17 @@
 namespace shardstep {
 namespace {
 
+/// A function of the driver, as CUDA 4.0 defined it. A driver refuses a request for a version newer
+/// than itself, which the toolkit's may be.
 template <typename Function>
 Function* driver_function(const char* name) {
   void* function = nullptr;
-  cudaGetDriverEntryPointByVersion(name, &function, CUDA_VERSION, cudaEnableDefault, nullptr);
+#if CUDART_VERSION >= 12050
+  cudaGetDriverEntryPointByVersion(name, &function, 4000, cudaEnableDefault, nullptr);
+#else
+  // This runtime can only ask at its own version. A symbol with no suffix is the first version.
+  if (void* driver = dlopen("libcuda.so.1", RTLD_LAZY)) function = dlsym(driver, name);
+#endif
   return reinterpret_cast<Function*>(function);
 }
 

@@ -48,7 +48,8 @@ cudaError_t launch(void (*kernel)(Batch, Arguments...), cudaStream_t stream, con
     }
     const dim3 grid(std::min((longest + kThreads - 1) / kThreads, kMostBlocks), size);
     void* pointers[] = {&batch, &arguments...};
-    const cudaError_t status = cudaLaunchKernel(kernel, grid, dim3(kThreads), pointers, 0, stream);
+    const cudaError_t status = cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid,
+                                                dim3(kThreads), pointers, 0, stream);
     if (status != cudaSuccess) return status;
   }
   return cudaSuccess;

@@ -7,7 +7,7 @@ namespace shardstep {
 namespace {
 
 constexpr const char* kReason =
-    "Shardstep was built without CUDA. Build it again where nvcc is on PATH";
+    "Shardstep was built without CUDA. Build it again where nvcc 12.0 or later is on PATH";
 
 }  // namespace
 
