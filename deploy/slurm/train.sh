@@ -81,6 +81,11 @@ server_task() {
 # workers that lost a rank would hide that rank's own error.
 # shellcheck disable=SC2317  # srun calls it.
 worker_task() {
+  export LOCAL_RANK=$SLURM_LOCALID
+  # With --gpus-per-task or --gpu-bind, a task sees only its own GPUs and counts them from 0.
+  local gpus
+  IFS=, read -ra gpus <<<"${CUDA_VISIBLE_DEVICES:-}"
+  if ((${#gpus[@]} > 0)); then LOCAL_RANK=$((LOCAL_RANK % ${#gpus[@]})); fi
   trap : TERM
   "${@:2}"
   set -- "$1" "$?"

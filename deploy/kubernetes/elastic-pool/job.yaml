@@ -55,6 +55,9 @@ spec:
             # More workers than slots would be idle.
             - name: SHARDSTEP_SLOTS
               value: "8"
+            # A pod has one worker, and would see only its own GPU.
+            - name: LOCAL_RANK
+              value: "0"
             - name: SHARDSTEP_JOB
               valueFrom:
                 fieldRef:

@@ -58,6 +58,9 @@ spec:
           env:
             - name: WORLD_SIZE
               value: "4"
+            # A pod has one worker, and sees only its own GPU.
+            - name: LOCAL_RANK
+              value: "0"
             - name: SHARDSTEP_JOB
               valueFrom:
                 fieldRef:

@@ -226,6 +226,14 @@ def test_workers_alone_use_standing_servers_and_resume_after_the_warning(submit,
     assert not list(tmp_path.glob("shardstep-data/*/server-*"))
 
 
+@pytest.mark.parametrize(("gpus", "expected"), [("", "012"), ("4,5,6", "012"), ("5", "000")])
+def test_local_rank_is_the_number_of_a_gpu_that_the_task_sees(submit, gpus, expected):
+    worker = ("bash", "-c", 'echo "gpu $LOCAL_RANK"')
+    job = submit("--nodes=1 --ntasks=3", *worker, LOCAL_RANK=7, CUDA_VISIBLE_DEVICES=gpus)
+    job.ends("COMPLETED", 0, requeues=0)
+    assert sorted(re.findall(r"gpu (\d+)", job.output)) == list(expected)
+
+
 def exits(*codes):
     return ("bash", "-c", 'shift "$SLURM_PROCID"; exit "$1"', "worker", *codes)
 
