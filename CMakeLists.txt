@@ -23,8 +23,16 @@ add_subdirectory(deploy/cli)
 
 find_optional(SHARDSTEP_TORCH LibTorch)
 if(LibTorch_FOUND)
+  include(LibTorchAbi)
+  with_libtorch_abi(core_for_torch shardstep_core)
+  with_libtorch_abi(program_for_torch shardstep_program)
+  with_libtorch_abi(storage_for_torch shardstep_storage)
   add_subdirectory(worker/torch)
   add_subdirectory(examples)
+  # These spend their time inside LibTorch, so optimising them further only slows the build.
+  foreach(program shardstep-worker example-regression)
+    target_compile_options(${program} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endforeach()
 endif()
 
 find_optional(SHARDSTEP_PYTHON Python 3.10 COMPONENTS Interpreter Development.Module)

@@ -33,6 +33,12 @@ foreach(torch_header torch/headeronly/version.h torch/csrc/api/include/torch/ver
   endif()
 endforeach()
 
+# Whether it was built with libstdc++'s old ABI, as the wheels before 2.7 were.
+set(torch_config ${LibTorch_INCLUDE_DIR}/../share/cmake/Torch/TorchConfig.cmake)
+if(EXISTS ${torch_config})
+  file(STRINGS ${torch_config} LibTorch_OLD_ABI REGEX "_GLIBCXX_USE_CXX11_ABI=0")
+endif()
+
 include(FindPackageHandleStandardArgs)
 find_package_handle_standard_args(LibTorch VERSION_VAR LibTorch_VERSION
   REQUIRED_VARS LibTorch_CPU_LIBRARY LibTorch_C10_LIBRARY LibTorch_INCLUDE_DIR)
@@ -43,9 +49,14 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::LibTorch)
     ${LibTorch_INCLUDE_DIR} ${LibTorch_INCLUDE_DIR}/torch/csrc/api/include)
   target_link_libraries(LibTorch::LibTorch INTERFACE
     ${LibTorch_CPU_LIBRARY} ${LibTorch_C10_LIBRARY})
+  if(LibTorch_OLD_ABI)
+    target_compile_definitions(LibTorch::LibTorch INTERFACE _GLIBCXX_USE_CXX11_ABI=0)
+  endif()
   if(LibTorch_CUDA_LIBRARY AND (CMAKE_CUDA_COMPILER_LOADED OR shardstep_WITH_CUDA))
-    # It only registers itself and nothing refers to it, so the linker would drop it.
+    # It only registers itself and nothing refers to it, so the linker would drop it. A target
+    # with the property LOADS_TORCH_CUDA does without, and loads it when it finds a GPU.
+    set(torch_keep "-Wl,--push-state,--no-as-needed,${LibTorch_CUDA_LIBRARY},--pop-state")
     target_link_libraries(LibTorch::LibTorch INTERFACE
-      "-Wl,--push-state,--no-as-needed,${LibTorch_CUDA_LIBRARY},--pop-state")
+      "$<$<NOT:$<BOOL:$<TARGET_PROPERTY:LOADS_TORCH_CUDA>>>:${torch_keep}>")
   endif()
 endif()

@@ -22,7 +22,7 @@ endif()
 # none of the other dependencies. The objects of the core are listed, since the front end does not
 # refer to all that the public headers declare.
 add_library(shardstep_shared SHARED
-  $<TARGET_OBJECTS:shardstep_torch> $<TARGET_OBJECTS:shardstep_core>)
+  $<TARGET_OBJECTS:shardstep_torch> $<TARGET_OBJECTS:${core_for_torch}>)
 target_link_libraries(shardstep_shared PRIVATE shardstep_torch PUBLIC LibTorch::LibTorch)
 target_compile_features(shardstep_shared INTERFACE cxx_std_20)
 set_target_properties(shardstep_shared PROPERTIES

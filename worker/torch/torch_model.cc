@@ -1,9 +1,11 @@
 #include "worker/torch/torch_model.h"
 
+#include <dlfcn.h>
+
 #include <ATen/Context.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <fmt/format.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -13,6 +15,20 @@
 
 namespace shardstep {
 namespace {
+
+/// This thread's cudaStream_t on a device. It comes through LibTorch's stable C interface, since
+/// the C++ one needs CUDA's headers before 2.11. Only a LibTorch with CUDA has the function.
+void* current_cuda_stream(int64_t device) {
+  static auto* const get = reinterpret_cast<int32_t (*)(int32_t, void**)>(
+      dlsym(RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream"));
+  void* stream = nullptr;
+  if (get == nullptr || get(static_cast<int32_t>(device), &stream) != 0) {
+    throw UnavailableError(fmt::format(
+        "LibTorch does not tell the stream of cuda:{}. Link the program with libtorch_cuda.",
+        device));
+  }
+  return stream;
+}
 
 /// Runs after autograd has added to a gradient. DDP uses the same place: a tensor's own hook runs
 /// too early, and its one post-accumulation slot belongs to the user.
@@ -138,7 +154,7 @@ TensorView TorchModel::view(const at::Tensor& of, size_t tensor) const {
   if (of.is_cuda()) {
     // In a hook this is the stream on which autograd made the gradient.
     view.device = static_cast<uint8_t>(of.get_device());
-    view.stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(of.device()).native_handle();
+    view.stream = current_cuda_stream(of.get_device());
   }
   return view;
 }

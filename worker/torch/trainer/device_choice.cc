@@ -1,7 +1,10 @@
 #include "worker/torch/trainer/device_choice.h"
 
+#include <dlfcn.h>
+
 #include <regex>
 
+#include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <fmt/format.h>
@@ -14,8 +17,10 @@
 namespace shardstep::trainer {
 namespace {
 
+/// Also loads LibTorch's CUDA back end, which would double the start-up time of a CPU worker.
 std::optional<std::string> why_no_gpu() {
-  const bool has_back_end = c10::impl::hasDeviceGuardImpl(c10::kCUDA);
+  dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_GLOBAL);
+  const bool has_back_end = c10::impl::hasDeviceGuardImpl(c10::kCUDA) && at::Context::hasCUDART();
   const auto why = why_no_cuda();
   if (!why && has_back_end && torch::cuda::device_count() > 0) return std::nullopt;
   return fmt::format("{}. LibTorch's CUDA back end is {}", why.value_or("LibTorch sees no GPU"),
@@ -29,7 +34,7 @@ c10::Device choose_device(const std::string& flag, int local_rank) {
   if (!std::regex_match(flag, match, std::regex(R"(auto|cpu|cuda(?::(\d{1,3}))?)"))) {
     throw UsageError(fmt::format("--device {} is not auto, cpu, cuda or cuda:N.", quote(flag)));
   }
-  if (flag == "cpu") return c10::kCPU;
+  if (flag == "cpu" || (flag == "auto" && why_no_cuda())) return c10::kCPU;
   if (const auto why = why_no_gpu()) {
     if (flag == "auto") return c10::kCPU;
     throw UnavailableError(fmt::format("cannot use --device {}: {}.", flag, *why));

@@ -270,8 +270,8 @@ class Run {
 void train(const Flags& flags) {
   static_cast<void>(std::signal(SIGUSR1, [](int) { checkpoint_wanted = 1; }));
   const Settings settings(flags.options);
-  torch::manual_seed(flags.seed);
   const c10::Device device = choose_device(flags.device, settings.local_rank);
+  torch::manual_seed(flags.seed);
   const c10::DeviceGuard on_device(device);
   const Task task = load_task(flags, device);
   Run run(flags, settings, task);
