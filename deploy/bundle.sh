@@ -43,7 +43,7 @@ package=build/python/shardstep
 if [[ $version != "$(.venv/bin/python -c 'import sys; print("%d.%d" % sys.version_info[:2])')" ]]; then
   cmake -S . -B "build/python-$version" -G Ninja -DPython_EXECUTABLE="$python" \
     -Dnanobind_DIR="$(.venv/bin/python -m nanobind --cmake_dir)" -DCMAKE_CUDA_COMPILER="$nvcc" \
-    -DSHARDSTEP_TORCH=OFF -DSHARDSTEP_PYTHON=ON --log-level=WARNING >/dev/null
+    -DSHARDSTEP_CUDA="${nvcc:+ON}" -DSHARDSTEP_TORCH=OFF -DSHARDSTEP_PYTHON=ON --log-level=WARNING >/dev/null
   cmake --build "build/python-$version" --target _core --parallel "$(nproc)"
   package=build/python-$version/python/shardstep
 fi
@@ -52,7 +52,7 @@ cp -rL "$package" "$root/python/"
 cp build/bin/{shardstep,shardstep-server,shardstep-ckpt,device-tests,bench-copy} "$root/bin/"
 cp deploy/bundle/{gpu-check,build-worker} "$root/"
 cp docs/gpu.md "$root/README.md"
-cp --parents tests/{processes,ranks}.py tests/{bench,gpu,parity}/*.py examples/*.py "$root/"
+cp --parents tests/{fork_server,processes,ranks}.py tests/{bench,gpu,parity}/*.py examples/*.py "$root/"
 find "$root" \( -name __pycache__ -o -name 'test_*.py' \) -prune -exec rm -r {} +
 
 # For build-worker: what does not depend on torch is compiled, and the rest is source.

@@ -1,20 +1,18 @@
-"""Worker processes that many tests share, since importing torch takes seconds."""
+"""Worker processes that many tests share."""
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import traceback
 
-import torch
 import torch.distributed as dist
 
+from tests.fork_server import CONTEXT, become_a_worker
 from tests.processes import PATIENCE, clean_environment
 
 
 def _serve(connection, rank, world_size, store, variables):
-    os.environ.clear()
-    os.environ.update(variables, RANK=str(rank), WORLD_SIZE=str(world_size))
-    torch.set_num_threads(1)
+    become_a_worker(variables | {"RANK": str(rank), "WORLD_SIZE": str(world_size)})
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world_size)
     # Plain pickle throughout: multiprocessing's own would put tensors in shared memory.
     while True:
@@ -40,12 +38,11 @@ class Ranks:
         self._members = []
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
         store = self._folder / f"store-{self.size}-{self._calls}"
         for rank in range(self.size):
-            ours, theirs = context.Pipe()
+            ours, theirs = CONTEXT.Pipe()
             arguments = (theirs, rank, self.size, store, self._variables)
-            process = context.Process(target=_serve, args=arguments)
+            process = CONTEXT.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
             self._members.append((process, ours))

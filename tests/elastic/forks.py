@@ -1,28 +1,20 @@
-"""Python workers that start in milliseconds, as forks of one process that has imported torch."""
+"""Python workers that call a function, in a process from the fork server."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
 import threading
 
-import torch
-
 import shardstep
+from tests.fork_server import CONTEXT, become_a_worker
 from tests.processes import Process, clean_environment
-
-_CONTEXT = multiprocessing.get_context("forkserver")
-# The first optimizer of a process imports torch._dynamo, and test modules import pytest.
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "shardstep", "pytest"])
 
 
 def _main(output, variables, function, arguments, keywords):
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output.fileno(), stream.fileno())
         stream.reconfigure(line_buffering=True)
-    os.environ.clear()
-    os.environ.update(variables)
-    torch.set_num_threads(1)
+    become_a_worker(variables)
     try:
         function(*arguments, **keywords)
     except shardstep.Error as error:
@@ -34,9 +26,9 @@ class _Fork:
     """The part of subprocess.Popen that Process uses."""
 
     def __init__(self, *call):
-        ours, theirs = _CONTEXT.Pipe(duplex=False)
+        ours, theirs = CONTEXT.Pipe(duplex=False)
         with ours, theirs:
-            self._process = _CONTEXT.Process(target=_main, args=(theirs, *call))
+            self._process = CONTEXT.Process(target=_main, args=(theirs, *call))
             self._process.start()
             self.stdout = os.fdopen(os.dup(ours.fileno()), errors="replace")
         self.pid = self._process.pid
