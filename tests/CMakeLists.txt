@@ -4,6 +4,14 @@ include(GoogleTest)
 # Optimising the tests would take longer than it saves. What they measure is in the libraries.
 add_compile_options(-O1)
 
+# Only `make bench` builds these. `make lint` checks them.
+add_custom_target(benchmarks)
+function(add_benchmark name source)
+  add_executable(${name} EXCLUDE_FROM_ALL ${source})
+  target_link_libraries(${name} PRIVATE ${ARGN})
+  add_dependencies(benchmarks ${name})
+endfunction()
+
 add_executable(unit-tests
   common/address_test.cc common/cgroup_test.cc common/channel_test.cc common/message_test.cc
   common/placement_test.cc
@@ -31,20 +39,21 @@ target_link_libraries(kernel-driver PRIVATE shardstep_server shardstep_storage)
 add_subdirectory(tables)
 
 if(LibTorch_FOUND)
-  # Its oracle for the 16-bit types is torch's own conversion.
-  add_executable(tensor-view-tests worker/tensor_view_test.cc)
-  target_link_libraries(tensor-view-tests PRIVATE shardstep::torch GTest::gmock GTest::gtest_main)
-  gtest_discover_tests(tensor-view-tests DISCOVERY_TIMEOUT 60)
+  # Its oracle for the 16-bit types is torch's own conversion, which is all in headers. They come
+  # last, since torch has its own copies of other libraries' headers.
+  target_sources(unit-tests PRIVATE worker/tensor_view_test.cc)
+  target_compile_options(unit-tests PRIVATE -idirafter ${LibTorch_INCLUDE_DIR})
 
   add_executable(parity-worker parity/cases.cc)
   target_link_libraries(parity-worker PRIVATE shardstep::torch)
   add_executable(modes-worker worker/modes_worker.cc remote/cpp_ends.cc)
   target_link_libraries(modes-worker PRIVATE shardstep::torch)
-  add_executable(bench-dense bench/dense_worker.cc)
-  target_link_libraries(bench-dense PRIVATE shardstep::torch)
-  add_executable(bench-kernel bench/kernel.cc)
-  target_link_libraries(bench-kernel PRIVATE shardstep_server LibTorch::LibTorch)
-  foreach(program tensor-view-tests parity-worker modes-worker)
+  foreach(program parity-worker modes-worker)
     target_compile_options(${program} PRIVATE -O0)
   endforeach()
+
+  add_benchmark(bench-dense bench/dense_worker.cc shardstep::torch)
+  if(NOT LibTorch_OLD_ABI)  # It links the server, which has the new one.
+    add_benchmark(bench-kernel bench/kernel.cc shardstep_server LibTorch::LibTorch)
+  endif()
 endif()

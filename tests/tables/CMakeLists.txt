@@ -5,5 +5,4 @@ gtest_discover_tests(table-tests)
 add_executable(row-driver row_driver.cc)
 target_link_libraries(row-driver PRIVATE shardstep_tables shardstep_storage hwy::hwy)
 
-add_executable(bench-rows bench_rows.cc)
-target_link_libraries(bench-rows PRIVATE shardstep_tables CLI11::CLI11)
+add_benchmark(bench-rows bench_rows.cc shardstep_tables CLI11::CLI11)
