@@ -9,22 +9,31 @@ PYTHON_BIN := $(CURDIR)/.venv/bin/python
 # A file that includes LibTorch takes up to 2 GB to compile.
 JOBS ?= $(shell awk -v cores="$$(nproc)" '/MemAvailable/ { n = int($$2 / 2e6); print (n < 1 ? 1 : n < cores ? n : cores) }' /proc/meminfo)
 
+# Huge pages make a compiler faster, and ccache need not run the preprocessor a second time.
+BUILD = GLIBC_TUNABLES=glibc.malloc.hugetlb=1 CCACHE_DEPEND=1 cmake --build build --parallel $(JOBS)
+
 # From `deploy/setup.sh cuda`, if that was run.
 VENV_NVCC = $(abspath $(wildcard .venv/lib/*/site-packages/nvidia/cu*/bin/nvcc))
 
 define compile
 	@cmake -S . -B build -G Ninja -DPython_EXECUTABLE="$(PYTHON_BIN)" -DSHARDSTEP_TORCH=ON \
-	  -DSHARDSTEP_PYTHON=ON -DSHARDSTEP_TESTS=$(1) $(VENV_NVCC:%=-DCMAKE_CUDA_COMPILER=%) $(CMAKE_FLAGS) \
-	  --log-level=WARNING >/dev/null
-	@cmake --build build --parallel $(JOBS)
+	  -DSHARDSTEP_PYTHON=ON -DSHARDSTEP_TESTS=$(1) $(VENV_NVCC:%=-DCMAKE_CUDA_COMPILER=%) \
+	  $(if $(CUDAARCHS),-DCMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)") \
+	  $(CMAKE_FLAGS) $(2) --log-level=WARNING >/dev/null
+	@$(BUILD)
 endef
 
-.PHONY: build demo chaos test test-deploy fuzz wheel bench gpu-check bundle lint format clean build-tests
+.PHONY: build demo chaos test test-deploy fuzz wheel bench gpu-check bundle lint format clean \
+  build-tests build-without-torch
 .NOTPARALLEL:
 
 build:
 	@deploy/setup.sh build
 	$(call compile,OFF)
+
+# For .ci/run, which turns CUDA on again.
+build-without-torch:
+	$(call compile,OFF,-DSHARDSTEP_TORCH=OFF -DSHARDSTEP_PYTHON=OFF -DSHARDSTEP_CUDA=OFF --no-warn-unused-cli)
 
 demo: build
 	@deploy/setup.sh demo
@@ -55,6 +64,7 @@ wheel:
 	deploy/wheel.sh
 
 bench: build-tests
+	@$(BUILD) --target benchmarks
 	.venv/bin/python -m tests.bench $(BENCH)
 
 gpu-check: build-tests

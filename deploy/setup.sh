@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian or Ubuntu, and does nothing the second time.
 #
-#     deploy/setup.sh build|demo|test|lint|cuda|wheel|fuzz
+#     deploy/setup.sh system|build|demo|test|lint|cuda|wheel|fuzz
 #
 # System packages come from apt, through sudo unless run as root. Python packages go into .venv.
 # PYTHON names the interpreter to base that on; if it already imports torch, that torch is used.
-# `cuda` adds a CUDA compiler to .venv if there is none on PATH. The other purposes do without.
+# `system` installs only the system packages of a build.
+# `cuda` adds a CUDA compiler to .venv if PATH has none that works. The other purposes do without.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -21,19 +22,26 @@ packages=(
 )
 requirements=(deploy/requirements.txt)
 case $purpose in
-  build | wheel) ;;
+  system | build | wheel) ;;
   fuzz) packages+=(clang libclang-rt-dev) ;;
   cuda)
-    if ! command -v nvcc >/dev/null; then requirements+=(deploy/requirements-cuda.txt); fi
+    # It fails with no nvcc, with one before 12.0, and with one that refuses this host's g++.
+    if ! nvcc -arch=sm_90a -x cu -E /dev/null &>/dev/null; then
+      requirements+=(deploy/requirements-cuda.txt)
+    fi
     ;;
   demo) packages+=(dataset-fashion-mnist) ;;
   test | lint)
     packages+=(dataset-fashion-mnist git iproute2 libgmock-dev libgtest-dev patchelf)
     requirements+=(deploy/requirements-test.txt)
-    if [[ $purpose == lint ]]; then packages+=(clang-format clang-tidy shellcheck); fi
+    if [[ $purpose == lint ]]; then
+      packages+=(clang-format shellcheck)
+      # Ubuntu 24.04 has only older and slower versions.
+      if grep -qsx ID=debian /etc/os-release; then packages+=(clang-tidy-22); else packages+=(clang-tidy); fi
+    fi
     ;;
   *)
-    echo "usage: $0 build|demo|test|lint|cuda|wheel|fuzz" >&2
+    echo "usage: $0 system|build|demo|test|lint|cuda|wheel|fuzz" >&2
     exit 64
     ;;
 esac
@@ -88,4 +96,4 @@ install_python_packages() {
 }
 
 install_system_packages
-if [[ $purpose != wheel && $purpose != fuzz ]]; then install_python_packages; fi
+if [[ ! $purpose =~ ^(system|wheel|fuzz)$ ]]; then install_python_packages; fi

@@ -131,7 +131,7 @@ class HttpListener::Sockets {
 
   void drop(const Handle& connection) {
     error_code ignored;
-    connection->socket.close(ignored);
+    static_cast<void>(connection->socket.close(ignored));
     connection->deadline.cancel();
     connections_.remove(connection);
   }
@@ -169,7 +169,7 @@ class HttpListener::Sockets {
   void write_response(const Handle& connection, const std::string& response) {
     connection->bytes = response;
     const auto finish = [this, connection](error_code error, size_t) {
-      if (!error) connection->socket.shutdown(tcp::socket::shutdown_send, error);
+      if (!error) static_cast<void>(connection->socket.shutdown(tcp::socket::shutdown_send, error));
       if (error) return drop(connection);
       connection->idle = true;
       connection->bytes = std::string(kLongestHead, '\0');
