@@ -63,25 +63,30 @@ KeyFile KeyFile::generate() {
 }
 
 KeyFile KeyFile::parse(std::string_view text, const std::string& source) {
-  const auto malformed = [&] {
-    return UsageError(source + " is not a key from `shardstep keygen`.");
+  const auto malformed = [&](std::string_view why) {
+    return UsageError(fmt::format("{} is not a key from `shardstep keygen`. {}", source, why));
   };
   KeyFile key;
   try {
     const auto json = nlohmann::json::parse(text);
-    if (!json.at("format").is_number_integer()) throw malformed();
+    if (!json.at("format").is_number_integer())
+      throw malformed("Its format is not a whole number.");
     if (const int64_t format = json.at("format"); format != kKeyFormat) {
       throw UsageError(fmt::format("{} is a key of format {}, and this release reads format {}.",
                                    source, format, kKeyFormat));
     }
     key = {json.at("secret"), json.at("server"), json.value("clients", key.clients)};
+  } catch (const nlohmann::json::parse_error& error) {  // Its message would quote the secret.
+    const std::string_view read = text.substr(0, error.byte - 1);
+    throw malformed(fmt::format("It is not valid JSON at line {}.",
+                                std::count(read.begin(), read.end(), '\n') + 1));
   } catch (const nlohmann::json::exception&) {
-    throw malformed();  // Its message would quote the secret.
+    throw malformed("Its format, secret, server or clients is missing or has another type.");
   }
   if (!is_key(key.secret) || !is_key(key.server) ||
       !std::all_of(key.clients.begin(), key.clients.end(),
                    [](const auto& client) { return is_key(client.second); })) {
-    throw malformed();
+    throw malformed("One of its keys is not 40 characters of Z85.");
   }
   return key;
 }

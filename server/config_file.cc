@@ -121,6 +121,8 @@ class ConfigFile final : public CLI::ConfigTOML {
     if (text.size() > kLargestConfig)
       reject_config(fmt::format("is larger than {}.", format_bytes(kLargestConfig)));
     if (text.find('\0') != std::string::npos) reject_config("is not UTF-8 text. Save it as UTF-8.");
+    if (text.find('\n') == std::string::npos && trim(text).find('\r') != std::string::npos)
+      reject_config("ends its lines with CR alone. Save it with LF or CRLF.");
     return text;
   }
 
@@ -129,13 +131,14 @@ class ConfigFile final : public CLI::ConfigTOML {
     ConfigItems settings;
     std::set<const CLI::Option*> seen;
     for (CLI::ConfigItem& item : items) {
-      if (!item.parents.empty()) {
+      // CLI11 marks the start of an INI section with "++".
+      if (!item.parents.empty() && (item.name.empty() || item.name == "++")) {
         reject_config(fmt::format(
             "has the table [{}]. Put every setting at the top level, with no table above it.{}",
             printable(item.parents.front()), hint));
       }
-      const std::string key = quote(item.name);
-      item.name = flag_name(item.name);
+      const std::string key = quote(item.fullname());
+      item.name = flag_name(item.fullname());
       const CLI::Option* flag = app_.get_option_no_throw("--" + item.name);
       if (flag == nullptr) flag = app_.get_option_no_throw(item.name);
       if (flag == nullptr) {

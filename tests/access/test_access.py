@@ -151,7 +151,9 @@ def test_files_may_have_been_through_an_editor(host, secrets, retype):
 def test_bad_secrets_are_refused_by_name(host, secrets):
     (secrets / "short").write_text("hunter2")
     (secrets / "newer.key").write_text('{"format": 2}')
+    (secrets / "edited.key").write_text('{\n  "format": 1,\n}')
     for flags, phrase in [
+        (flag(secrets, "edited.key"), "not valid JSON at line 3"),
         (flag(secrets, "short"), "16 to 255"),
         (flag(secrets, "missing"), "No such file"),
         (flag(secrets, "newer.key"), "format 2"),

@@ -101,4 +101,5 @@ def test_idle_connections_do_not_count_towards_the_limit(host, kind):
     server = host.server("--max-connections", 12)
     for _ in range(50):
         host.enter_context(CONNECT[kind](server))
-    train(host, server, "newcomer", "--elements", 100_000).succeeds()
+    train(host, server, "newcomer", "--elements", 100_000, "--endless").expect("step 2\n")
+    assert "/memfd:" in Path(f"/proc/{server.pid}/maps").read_text(), "it has no shared memory"

@@ -99,6 +99,8 @@ def test_the_data_folder_has_the_name_in_the_config_file(host, tmp_path, written
         ("memory = 1.5", '"1.5" is not a size'),
         ('memory = "1.5GiG"', "is not a size"),
         ('memory = "16.0EiB"', "is not a size"),
+        ("listen: 127.0.0.1", 'unknown key "listen: 127.0.0.1"'),
+        ("# A comment.\rthreads = 1\r", "CR alone"),
         ("shutdown-timeout = nan", "not a number of seconds"),
         ("threads = 1".encode("utf-16"), "not UTF-8"),
         pytest.param("#" * (1 << 20) + "\n", "larger than 1.0 MiB", id="large"),
