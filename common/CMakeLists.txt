@@ -1,21 +1,25 @@
 set(generated ${PROJECT_BINARY_DIR}/generated)
 add_custom_command(
-  OUTPUT ${generated}/common/wire_generated.h
+  OUTPUT ${generated}/common/wire/wire_generated.h
   COMMAND flatbuffers::flatc --cpp --scoped-enums --gen-object-api --gen-compare
-          -o ${generated}/common ${CMAKE_CURRENT_SOURCE_DIR}/wire.fbs
-  DEPENDS wire.fbs)
+          -o ${generated}/common/wire ${CMAKE_CURRENT_SOURCE_DIR}/wire/wire.fbs
+  DEPENDS wire/wire.fbs)
 
 add_library(shardstep_common STATIC
-  access.cc address.cc bf16_payload.cc bytes.cc cgroup.cc channel.cc error.cc hatch.cc
-  host_lookup.cc hyperparameters.cc link.cc manifest.cc message.cc output_queue.cc placement.cc
-  posix.cc row_block.cc segment.cc signals.cc staleness.cc text.cc transport.cc wire_checks.cc
-  ${generated}/common/wire_generated.h)
+  base/error.cc base/text.cc
+  job/hyperparameters.cc job/manifest.cc job/placement.cc job/row_block.cc job/staleness.cc
+  memory/bytes.cc memory/segment.cc
+  net/access.cc net/address.cc net/channel.cc net/hatch.cc net/host_lookup.cc net/link.cc
+  net/transport.cc
+  os/cgroup.cc os/output_queue.cc os/posix.cc os/signals.cc
+  wire/bf16_payload.cc wire/message.cc wire/wire_checks.cc
+  ${generated}/common/wire/wire_generated.h)
 target_include_directories(shardstep_common PUBLIC include ${PROJECT_SOURCE_DIR})
 target_include_directories(shardstep_common SYSTEM PUBLIC ${generated})
 target_link_libraries(shardstep_common PUBLIC
   cppzmq flatbuffers::flatbuffers fmt::fmt Threads::Threads
   PRIVATE nlohmann_json::nlohmann_json)
 
-add_library(shardstep_program STATIC program.cc)
+add_library(shardstep_program STATIC os/program.cc)
 target_compile_definitions(shardstep_program PRIVATE SHARDSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardstep_program PUBLIC shardstep_common CLI11::CLI11)

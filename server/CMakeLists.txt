@@ -1,25 +1,28 @@
-add_subdirectory(tables)
-add_subdirectory(watch)
+add_subdirectory(embedding)
+add_subdirectory(monitoring)
 
 add_library(shardstep_server STATIC
-  archivist.cc async_store.cc chunk_task.cc decision.cc exact_sum.cc exchange.cc job_admin.cc
-  job_list.cc kernels.cc node.cc node_status.cc shard.cc staging.cc store.cc sync_store.cc
-  update_rule.cc version_feed.cc
-  coordinator/announcer.cc coordinator/chronicle.cc coordinator/coordinator.cc coordinator/fixed_rounds.cc
-  coordinator/keeper.cc coordinator/restorer.cc coordinator/saver.cc
-  coordinator/async_rounds.cc coordinator/elastic_rounds.cc coordinator/open_rounds.cc
-  rows/row_engine.cc rows/row_store.cc
-  restore/assembler.cc restore/tensor_match.cc)
+  coordinator/announcer.cc coordinator/async_rounds.cc coordinator/chronicle.cc
+  coordinator/coordinator.cc coordinator/elastic_rounds.cc coordinator/fixed_rounds.cc
+  coordinator/keeper.cc coordinator/open_rounds.cc coordinator/restorer.cc coordinator/saver.cc
+  node/job_admin.cc node/job_list.cc node/node.cc node/node_status.cc
+  optim/chunk_task.cc optim/exact_sum.cc optim/kernels.cc optim/update_rule.cc
+  protocol/decision.cc
+  relay/exchange.cc
+  shard/archivist.cc shard/assembler.cc shard/async_store.cc shard/row_engine.cc shard/row_store.cc
+  shard/shard.cc shard/staging.cc shard/store.cc shard/sync_store.cc shard/tensor_match.cc
+  shard/version_feed.cc)
 target_link_libraries(shardstep_server PUBLIC shardstep_checkpoints shardstep_tables hwy::hwy)
 
 add_executable(shardstep-server
-  config_file.cc connection_budget.cc daemon.cc errand_pool.cc flags.cc gate.cc log.cc main.cc
-  switchboard.cc task_pool.cc)
+  runtime/config_file.cc runtime/connection_budget.cc runtime/daemon.cc runtime/errand_pool.cc
+  runtime/flags.cc runtime/gate.cc runtime/log.cc runtime/main.cc runtime/switchboard.cc
+  runtime/task_pool.cc)
 target_link_libraries(shardstep-server PRIVATE
   shardstep_server shardstep_watch shardstep_http shardstep_program spdlog::spdlog
   nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 target_include_directories(shardstep-server SYSTEM PRIVATE ${TOMLPLUSPLUS_INCLUDE_DIR})
 # It has all of toml++, which the other files need not be compiled with.
-set_source_files_properties(config_file.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(runtime/config_file.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Highway includes this file again for each target.
-set_source_files_properties(kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(optim/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

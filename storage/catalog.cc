@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/part.h"
 
 namespace shardstep {

@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/part_format.h"
 
 namespace shardstep {

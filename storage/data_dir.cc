@@ -10,7 +10,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "shardstep/error.h"
 #include "storage/files.h"
 #include "storage/json_integer.h"

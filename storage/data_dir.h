@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 
-#include "common/posix.h"
+#include "common/os/posix.h"
 
 namespace shardstep {
 

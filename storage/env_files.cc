@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/errors.h"
 
 namespace shardstep {

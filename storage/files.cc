@@ -9,8 +9,8 @@
 
 #include <fmt/format.h>
 
-#include "common/posix.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/os/posix.h"
 #include "shardstep/error.h"
 
 namespace shardstep {

@@ -4,8 +4,8 @@
 #include <span>
 #include <string_view>
 
-#include "common/bytes.h"
-#include "common/posix.h"
+#include "common/memory/bytes.h"
+#include "common/os/posix.h"
 
 namespace shardstep {
 

@@ -6,9 +6,9 @@
 #include <optional>
 #include <vector>
 
-#include "common/bytes.h"
-#include "common/hyperparameters.h"
-#include "common/rows.h"
+#include "common/job/hyperparameters.h"
+#include "common/job/rows.h"
+#include "common/memory/bytes.h"
 #include "storage/errors.h"
 #include "storage/job_folder.h"
 

@@ -6,7 +6,7 @@
 
 #include <rocksdb/table.h>
 
-#include "common/placement.h"
+#include "common/job/placement.h"
 
 namespace shardstep {
 namespace {

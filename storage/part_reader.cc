@@ -6,7 +6,7 @@
 #include <rocksdb/iterator.h>
 #include <rocksdb/sst_file_reader.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/env_files.h"
 #include "storage/part.h"
 #include "storage/part_format.h"

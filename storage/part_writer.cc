@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <rocksdb/sst_file_writer.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/env_files.h"
 #include "storage/part.h"
 #include "storage/part_format.h"

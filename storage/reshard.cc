@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/data_dir.h"
 #include "storage/env_files.h"
 #include "storage/spread.h"

@@ -8,8 +8,8 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "common/arithmetic.h"
-#include "common/text.h"
+#include "common/base/arithmetic.h"
+#include "common/base/text.h"
 #include "shardstep/error.h"
 #include "storage/files.h"
 #include "storage/json_integer.h"

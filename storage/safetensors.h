@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "common/bytes.h"
-#include "common/manifest.h"
+#include "common/job/manifest.h"
+#include "common/memory/bytes.h"
 
 // The safetensors file format: a length, a JSON table, and row-major little-endian data.
 

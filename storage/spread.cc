@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "common/posix.h"
+#include "common/os/posix.h"
 
 namespace shardstep {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <gmock/gmock.h>
 
-#include "common/manifest.h"
+#include "common/job/manifest.h"
 #include "shardstep/error.h"
 
 /// Expects `statement` to throw a `type` whose text has `phrase`.

@@ -4,8 +4,8 @@
 
 #include <fmt/format.h>
 
-#include "common/link.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/net/link.h"
 
 namespace shardstep {
 namespace {

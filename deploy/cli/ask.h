@@ -1,8 +1,8 @@
 #pragma once
 
-#include "common/access.h"
-#include "common/address.h"
-#include "common/message.h"
+#include "common/net/access.h"
+#include "common/net/address.h"
+#include "common/wire/message.h"
 
 namespace shardstep {
 

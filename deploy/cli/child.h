@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "common/posix.h"
+#include "common/os/posix.h"
 #include "deploy/cli/process_tree.h"
 
 namespace shardstep {

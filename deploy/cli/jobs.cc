@@ -11,9 +11,9 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "deploy/cli/ask.h"
-#include "server/job_list.h"
+#include "server/node/job_list.h"
 #include "storage/catalog.h"
 #include "storage/data_dir.h"
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "common/access.h"
+#include "common/net/access.h"
 
 namespace shardstep {
 

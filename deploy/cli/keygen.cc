@@ -11,9 +11,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "common/access.h"
-#include "common/posix.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/net/access.h"
+#include "common/os/posix.h"
 #include "shardstep/error.h"
 
 namespace shardstep {

@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
 
-#include "common/manifest.h"
-#include "common/program.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/job/manifest.h"
+#include "common/os/program.h"
 #include "deploy/cli/ask.h"
 #include "deploy/cli/jobs.h"
 #include "deploy/cli/keygen.h"

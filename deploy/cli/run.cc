@@ -8,8 +8,8 @@
 
 #include <fmt/format.h>
 
-#include "common/signals.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/os/signals.h"
 #include "shardstep/error.h"
 #include "storage/reshard.h"
 

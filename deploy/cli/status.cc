@@ -12,10 +12,10 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "common/posix.h"
-#include "common/staleness.h"
-#include "common/text.h"
-#include "server/watch/reports.h"
+#include "common/base/text.h"
+#include "common/job/staleness.h"
+#include "common/os/posix.h"
+#include "server/monitoring/reports.h"
 #include "shardstep/error.h"
 
 namespace shardstep {

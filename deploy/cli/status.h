@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "common/address.h"
+#include "common/net/address.h"
 
 namespace shardstep {
 

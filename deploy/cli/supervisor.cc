@@ -13,9 +13,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "common/output_queue.h"
-#include "common/signals.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/os/output_queue.h"
+#include "common/os/signals.h"
 #include "shardstep/error.h"
 #include "storage/catalog.h"
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "server/decision.h"
+#include "server/protocol/decision.h"
 
 namespace shardstep {
 

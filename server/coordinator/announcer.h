@@ -3,7 +3,7 @@
 #include <set>
 
 #include "server/coordinator/crew.h"
-#include "server/exact_sum.h"
+#include "server/optim/exact_sum.h"
 
 namespace shardstep {
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <set>
 
-#include "common/staleness.h"
+#include "common/job/staleness.h"
 #include "server/coordinator/open_rounds.h"
 
 namespace shardstep {

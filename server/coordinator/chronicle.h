@@ -3,8 +3,8 @@
 #include <deque>
 #include <map>
 
-#include "server/roster.h"
-#include "server/status.h"
+#include "server/protocol/roster.h"
+#include "server/protocol/status.h"
 
 namespace shardstep {
 

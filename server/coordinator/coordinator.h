@@ -10,7 +10,7 @@
 #include "server/coordinator/fixed_rounds.h"
 #include "server/coordinator/open_rounds.h"
 #include "server/coordinator/restorer.h"
-#include "server/job_role.h"
+#include "server/protocol/job_role.h"
 
 namespace shardstep {
 

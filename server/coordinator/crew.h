@@ -3,11 +3,11 @@
 #include <optional>
 #include <string>
 
-#include "common/placement.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/job/placement.h"
 #include "server/coordinator/chronicle.h"
-#include "server/outbox.h"
-#include "server/roster.h"
+#include "server/protocol/outbox.h"
+#include "server/protocol/roster.h"
 
 namespace shardstep {
 

@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "server/decision.h"
+#include "server/protocol/decision.h"
 
 namespace shardstep {
 namespace {

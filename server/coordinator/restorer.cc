@@ -5,8 +5,8 @@
 
 #include <fmt/format.h>
 
-#include "server/checkpoint_ref.h"
-#include "server/decision.h"
+#include "server/protocol/checkpoint_ref.h"
+#include "server/protocol/decision.h"
 
 namespace shardstep {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/hyperparameters.h"
+#include "common/job/hyperparameters.h"
 #include "server/coordinator/crew.h"
 #include "storage/job_folder.h"
 

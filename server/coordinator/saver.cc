@@ -4,8 +4,8 @@
 
 #include <fmt/format.h>
 
-#include "common/arithmetic.h"
-#include "server/checkpoint_ref.h"
+#include "common/base/arithmetic.h"
+#include "server/protocol/checkpoint_ref.h"
 
 namespace shardstep {
 

@@ -4,8 +4,8 @@
 
 #include <fmt/format.h>
 
-#include "common/half.h"
-#include "common/text.h"
+#include "common/base/half.h"
+#include "common/base/text.h"
 #include "storage/files.h"
 #include "storage/safetensors.h"
 

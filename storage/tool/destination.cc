@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "shardstep/error.h"
 #include "storage/reshard.h"
 #include "storage/tool/report.h"

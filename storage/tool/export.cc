@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/files.h"
 #include "storage/safetensors.h"
 #include "storage/tool/arrays.h"

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/spread.h"
 #include "storage/tool/arrays.h"
 #include "storage/tool/destination.h"

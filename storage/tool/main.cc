@@ -5,9 +5,9 @@
 
 #include <CLI/CLI.hpp>
 
-#include "common/manifest.h"
-#include "common/program.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/job/manifest.h"
+#include "common/os/program.h"
 #include "shardstep/error.h"
 #include "storage/tool/commands.h"
 

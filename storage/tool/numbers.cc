@@ -6,7 +6,7 @@
 #include <limits>
 #include <span>
 
-#include "common/half.h"
+#include "common/base/half.h"
 
 // `Real` is double, which is several times faster, unless needs_long() asks for Number.
 

@@ -8,7 +8,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace shardstep::ckpt {
 namespace {

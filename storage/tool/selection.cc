@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/tool/report.h"
 
 namespace shardstep::ckpt {

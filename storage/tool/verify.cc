@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/tool/report.h"
 #include "storage/tool/selection.h"
 

@@ -7,7 +7,7 @@
 #include <torch/optim.h>
 #include <torch/utils.h>
 
-#include "common/clock.h"
+#include "common/base/clock.h"
 #include "shardstep/distributed_optimizer.h"
 
 int main(int argc, char** argv) {

@@ -10,8 +10,8 @@
 #include <ATen/ops/randn.h>
 #include <ATen/ops/zeros.h>
 
-#include "common/clock.h"
-#include "server/chunk_task.h"
+#include "common/base/clock.h"
+#include "server/optim/chunk_task.h"
 
 namespace shardstep {
 namespace {

@@ -1,10 +1,10 @@
-#include "common/cgroup.h"
+#include "common/os/cgroup.h"
 
 #include <fstream>
 
 #include <gtest/gtest.h>
 
-#include "common/posix.h"
+#include "common/os/posix.h"
 
 namespace shardstep {
 namespace {

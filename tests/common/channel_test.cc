@@ -1,4 +1,4 @@
-#include "common/channel.h"
+#include "common/net/channel.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,6 +1,6 @@
-#include "common/message.h"
+#include "common/wire/message.h"
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "tests/support.h"
 
 namespace shardstep {

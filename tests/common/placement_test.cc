@@ -1,4 +1,4 @@
-#include "common/placement.h"
+#include "common/job/placement.h"
 
 #include <algorithm>
 

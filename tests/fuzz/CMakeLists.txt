@@ -22,6 +22,6 @@ else()
   gtest_discover_tests(fuzz-tests)
 endif()
 target_compile_definitions(${program} PRIVATE
-  SHARDSTEP_WIRE_SCHEMA="${PROJECT_SOURCE_DIR}/common/wire.fbs")
+  SHARDSTEP_WIRE_SCHEMA="${PROJECT_SOURCE_DIR}/common/wire/wire.fbs")
 target_link_libraries(${program} PRIVATE shardstep_core shardstep_server PkgConfig::rocksdb ZLIB::ZLIB)
 allow_unity_warnings(${program})

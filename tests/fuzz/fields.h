@@ -3,8 +3,8 @@
 #include <array>
 #include <cstdint>
 
-#include "common/bytes.h"
-#include "common/wire_generated.h"
+#include "common/memory/bytes.h"
+#include "common/wire/wire_generated.h"
 
 // Changes to a message's header that keep it well formed. They follow wire.fbs, so they reach new
 // fields and messages by themselves.

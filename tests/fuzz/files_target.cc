@@ -9,8 +9,8 @@
 #include <rocksdb/sst_file_reader.h>
 #include <rocksdb/sst_file_writer.h>
 
-#include "common/posix.h"
-#include "server/restore/assembler.h"
+#include "common/os/posix.h"
+#include "server/shard/assembler.h"
 #include "storage/data_dir.h"
 #include "storage/env_files.h"
 #include "storage/part_format.h"

@@ -5,7 +5,7 @@
 #include <variant>
 
 #include "tests/fuzz/rig.h"
-#include "worker/core/network.h"
+#include "worker/core/net/network.h"
 
 namespace shardstep::fuzz {
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <set>
 
-#include "server/node.h"
+#include "server/node/node.h"
 #include "tests/sim/disk.h"
 
 namespace shardstep::fuzz {

@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "common/posix.h"
+#include "common/os/posix.h"
 #include "tests/fuzz/target.h"
 
 namespace shardstep::fuzz {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <iostream>
 
-#include "worker/core/staged_packer.h"
-#include "worker/core/test_device.h"
+#include "worker/core/device/test_device.h"
+#include "worker/core/packing/staged_packer.h"
 
 namespace shardstep {
 namespace {

@@ -6,8 +6,8 @@
 #include <random>
 
 #include "tests/support.h"
-#include "worker/core/staged_packer.h"
-#include "worker/core/test_device.h"
+#include "worker/core/device/test_device.h"
+#include "worker/core/packing/staged_packer.h"
 
 namespace shardstep {
 namespace {

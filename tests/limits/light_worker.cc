@@ -8,8 +8,8 @@
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
 
-#include "common/posix.h"
-#include "common/program.h"
+#include "common/os/posix.h"
+#include "common/os/program.h"
 #include "tests/limits/toy_worker.h"
 
 namespace shardstep {

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "worker/core/model/table_settings.h"
 #include "worker/core/replica.h"
-#include "worker/core/table_settings.h"
 
 namespace shardstep {
 

@@ -6,7 +6,7 @@
 
 #include <torch/optim.h>
 
-#include "common/hyperparameters.h"
+#include "common/job/hyperparameters.h"
 #include "shardstep/distributed_optimizer.h"
 #include "tests/parity/net.h"
 #include "worker/torch/safetensors_io.h"

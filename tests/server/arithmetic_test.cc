@@ -5,8 +5,8 @@
 
 #include <hwy/targets.h>
 
-#include "server/exact_sum.h"
-#include "server/kernels.h"
+#include "server/optim/exact_sum.h"
+#include "server/optim/kernels.h"
 #include "tests/support.h"
 
 namespace shardstep {

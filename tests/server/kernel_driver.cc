@@ -8,7 +8,7 @@
 
 #include <hwy/targets.h>
 
-#include "server/kernels.h"
+#include "server/optim/kernels.h"
 #include "storage/safetensors.h"
 
 namespace shardstep {

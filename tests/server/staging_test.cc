@@ -1,4 +1,4 @@
-#include "server/staging.h"
+#include "server/shard/staging.h"
 
 #include "tests/support.h"
 

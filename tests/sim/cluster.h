@@ -9,8 +9,8 @@
 
 #include <rocksdb/env.h>
 
-#include "server/node.h"
-#include "worker/core/client.h"
+#include "server/node/node.h"
+#include "worker/core/net/client.h"
 
 namespace shardstep::sim {
 

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "common/bytes.h"
+#include "common/memory/bytes.h"
 
 namespace shardstep::sim {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "server/node.h"
+#include "server/node/node.h"
 #include "tests/sim/disk.h"
 #include "tests/sim/plan.h"
 

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "common/manifest.h"
+#include "common/job/manifest.h"
 
 namespace shardstep::sim {
 

@@ -4,8 +4,8 @@
 
 #include <fmt/format.h>
 
+#include "worker/core/model/table_settings.h"
 #include "worker/core/replica.h"
-#include "worker/core/table_settings.h"
 
 namespace shardstep::sim {
 namespace {

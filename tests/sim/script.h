@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tests/sim/judge.h"
-#include "worker/core/network.h"
+#include "worker/core/net/network.h"
 
 namespace shardstep::sim {
 

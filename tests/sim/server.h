@@ -5,7 +5,7 @@
 #include <memory>
 #include <random>
 
-#include "server/node.h"
+#include "server/node/node.h"
 #include "tests/sim/disk.h"
 #include "tests/sim/judge.h"
 #include "tests/sim/wires.h"

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
 
-#include "common/program.h"
+#include "common/os/program.h"
 #include "tests/sim/world.h"
 
 int main(int argc, char** argv) {

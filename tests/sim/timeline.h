@@ -4,7 +4,7 @@
 #include <map>
 #include <random>
 
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 namespace shardstep::sim {
 

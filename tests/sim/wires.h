@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "common/message.h"
+#include "common/wire/message.h"
 #include "tests/sim/plan.h"
 #include "tests/sim/timeline.h"
 

@@ -5,7 +5,7 @@
 
 #include "tests/sim/fiber.h"
 #include "tests/sim/server.h"
-#include "worker/core/network.h"
+#include "worker/core/net/network.h"
 
 namespace shardstep::sim {
 

@@ -1,6 +1,6 @@
 #include <fstream>
 
-#include "common/posix.h"
+#include "common/os/posix.h"
 #include "storage/data_dir.h"
 #include "storage/safetensors.h"
 #include "tests/support.h"

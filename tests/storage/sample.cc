@@ -4,8 +4,8 @@
 #include <fstream>
 #include <random>
 
-#include "common/placement.h"
-#include "common/posix.h"
+#include "common/job/placement.h"
+#include "common/os/posix.h"
 #include "storage/files.h"
 #include "storage/reshard.h"
 

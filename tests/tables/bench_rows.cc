@@ -16,8 +16,8 @@
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
 
-#include "common/posix.h"
-#include "server/tables/table_set.h"
+#include "common/os/posix.h"
+#include "server/embedding/table_set.h"
 
 namespace shardstep {
 namespace {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <random>
 
-#include "server/tables/row_kernels.h"
+#include "server/embedding/row_kernels.h"
 #include "tests/tables/support.h"
 
 namespace shardstep {

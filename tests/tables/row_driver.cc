@@ -9,7 +9,7 @@
 
 #include <hwy/targets.h>
 
-#include "server/tables/table_set.h"
+#include "server/embedding/table_set.h"
 #include "storage/safetensors.h"
 
 namespace shardstep {

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <vector>
 
-#include "common/posix.h"
-#include "server/tables/table_set.h"
+#include "common/os/posix.h"
+#include "server/embedding/table_set.h"
 #include "tests/support.h"
 
 namespace shardstep {

@@ -1,4 +1,4 @@
-#include "worker/core/settings.h"
+#include "worker/core/settings/settings.h"
 
 #include <cstdlib>
 #include <map>

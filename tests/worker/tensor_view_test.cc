@@ -1,4 +1,4 @@
-#include "worker/core/tensor_view.h"
+#include "worker/core/tensor/tensor_view.h"
 
 #include <cmath>
 #include <numeric>
@@ -6,7 +6,7 @@
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 
-#include "common/half.h"
+#include "common/base/half.h"
 #include "tests/support.h"
 
 namespace shardstep {

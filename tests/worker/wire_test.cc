@@ -1,10 +1,10 @@
 #include <cfloat>
 #include <cmath>
 
-#include "common/bf16_payload.h"
+#include "common/wire/bf16_payload.h"
 #include "tests/support.h"
-#include "worker/core/gradient_narrower.h"
-#include "worker/core/push_queue.h"
+#include "worker/core/net/gradient_narrower.h"
+#include "worker/core/net/push_queue.h"
 
 namespace shardstep {
 namespace {

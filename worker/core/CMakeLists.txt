@@ -3,17 +3,25 @@ add_custom_command(
   OUTPUT ${generated}/letters_generated.h
   COMMAND flatbuffers::flatc --cpp --scoped-enums --gen-object-api --keep-prefix
           -I ${PROJECT_SOURCE_DIR} -o ${generated} ${CMAKE_CURRENT_SOURCE_DIR}/remote/letters.fbs
-  DEPENDS remote/letters.fbs ${PROJECT_SOURCE_DIR}/common/wire.fbs)
+  DEPENDS remote/letters.fbs ${PROJECT_SOURCE_DIR}/common/wire/wire.fbs)
 
 add_library(shardstep_core STATIC
-  async_stepping.cc bulk_copy.cc client.cc client_calls.cc data_order.cc elastic_stepping.cc
-  fixed_stepping.cc gradient_narrower.cc gradient_pusher.cc greeting.cc job_checks.cc late_changes.cc line.cc
-  membership.cc model.cc neighbours.cc network.cc open_step.cc optimizer_state.cc packer.cc
-  packer_choice.cc push_queue.cc replica.cc row_client.cc row_packing.cc script_state.cc session.cc
-  settings.cc staged_packer.cc table_settings.cc tensor_view.cc test_device.cc weight_guard.cc
-  worker.cc
+  replica.cc
+  device/test_device.cc
+  embedding/row_client.cc embedding/row_packing.cc
+  job/gradient_pusher.cc job/neighbours.cc job/optimizer_state.cc job/script_state.cc
+  job/weight_guard.cc job/worker.cc
+  model/job_checks.cc model/model.cc model/table_settings.cc
+  modes/async_stepping.cc modes/data_order.cc modes/elastic_stepping.cc modes/fixed_stepping.cc
+  modes/late_changes.cc modes/open_step.cc
+  net/client.cc net/client_calls.cc net/gradient_narrower.cc net/greeting.cc net/line.cc
+  net/membership.cc net/network.cc net/push_queue.cc net/session.cc
+  packing/packer.cc packing/packer_choice.cc packing/staged_packer.cc
   remote/caller.cc remote/courier.cc remote/hosted_part.cc remote/letter.cc remote/remote_parts.cc
-  remote/serve.cc ${generated}/letters_generated.h)
+  remote/serve.cc
+  settings/settings.cc
+  tensor/bulk_copy.cc tensor/tensor_view.cc
+  ${generated}/letters_generated.h)
 target_include_directories(shardstep_core PUBLIC include)
 target_link_libraries(shardstep_core PUBLIC shardstep_common PRIVATE shardstep::device PkgConfig::xxhash)
 allow_unity_warnings(shardstep_core)

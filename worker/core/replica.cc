@@ -7,11 +7,11 @@
 
 #include <fmt/format.h>
 
-#include "common/text.h"
-#include "worker/core/async_stepping.h"
-#include "worker/core/elastic_stepping.h"
-#include "worker/core/fixed_stepping.h"
-#include "worker/core/job_checks.h"
+#include "common/base/text.h"
+#include "worker/core/model/job_checks.h"
+#include "worker/core/modes/async_stepping.h"
+#include "worker/core/modes/elastic_stepping.h"
+#include "worker/core/modes/fixed_stepping.h"
 
 namespace shardstep {
 namespace {

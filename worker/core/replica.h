@@ -11,11 +11,11 @@
 
 #include "shardstep/job.h"
 #include "worker/core/call_mutex.h"
-#include "worker/core/data_order.h"
-#include "worker/core/discard_tracker.h"
-#include "worker/core/open_step.h"
-#include "worker/core/optimizer_state.h"
-#include "worker/core/stepping.h"
+#include "worker/core/job/discard_tracker.h"
+#include "worker/core/job/optimizer_state.h"
+#include "worker/core/modes/data_order.h"
+#include "worker/core/modes/open_step.h"
+#include "worker/core/modes/stepping.h"
 
 namespace shardstep {
 

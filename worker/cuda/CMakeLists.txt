@@ -1,4 +1,4 @@
-# Both define the two functions at the end of worker/core/device.h. shardstep::device is the one
+# Both define the two functions at the end of worker/core/device/device.h. shardstep::device is the one
 # that this build uses.
 add_library(shardstep_no_cuda STATIC no_cuda.cc)
 target_link_libraries(shardstep_no_cuda PRIVATE shardstep_common)

@@ -7,9 +7,9 @@
 #include <cuda_runtime_api.h>
 #include <fmt/format.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "shardstep/error.h"
-#include "worker/core/device.h"
+#include "worker/core/device/device.h"
 #include "worker/cuda/kernels.h"
 
 namespace shardstep {

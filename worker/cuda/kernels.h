@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "worker/core/element_run.h"
+#include "worker/core/device/element_run.h"
 
 // The CUDA kernels behind Device::pack() and Device::unpack(). Each launch serves many tensors.
 

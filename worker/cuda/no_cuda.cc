@@ -1,7 +1,7 @@
 // Takes the place of cuda_device.cc in a build without CUDA.
 
 #include "shardstep/error.h"
-#include "worker/core/device.h"
+#include "worker/core/device/device.h"
 
 namespace shardstep {
 namespace {

@@ -1,4 +1,4 @@
-nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS module.cc python_model.cc remote.cc)
+nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS bindings/module.cc bindings/python_model.cc bindings/remote.cc)
 target_link_libraries(_core PRIVATE shardstep_core)
 target_compile_definitions(_core PRIVATE SHARDSTEP_VERSION="${PROJECT_VERSION}")
 # GCC 12 wrongly gives this warning for a std::optional that nanobind passes.

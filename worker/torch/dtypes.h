@@ -6,7 +6,7 @@
 
 #include <c10/core/ScalarType.h>
 
-#include "common/manifest.h"
+#include "common/job/manifest.h"
 
 namespace shardstep {
 

@@ -7,9 +7,9 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
+#include "worker/core/model/table_settings.h"
 #include "worker/core/replica.h"
-#include "worker/core/table_settings.h"
 #include "worker/torch/torch_model.h"
 
 namespace shardstep {

@@ -5,7 +5,7 @@
 
 #include <torch/optim/optimizer.h>
 
-#include "common/hyperparameters.h"
+#include "common/job/hyperparameters.h"
 
 namespace shardstep {
 

@@ -9,8 +9,8 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "common/text.h"
-#include "worker/core/table_settings.h"
+#include "common/base/text.h"
+#include "worker/core/model/table_settings.h"
 #include "worker/torch/dtypes.h"
 
 namespace shardstep {

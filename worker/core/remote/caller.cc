@@ -5,8 +5,8 @@
 
 #include <fmt/format.h>
 
-#include "common/text.h"
-#include "worker/core/network.h"
+#include "common/base/text.h"
+#include "worker/core/net/network.h"
 #include "worker/core/remote/courier.h"
 
 namespace shardstep {

@@ -13,7 +13,7 @@
 
 #include "shardstep/options.h"
 #include "worker/core/remote/letter.h"
-#include "worker/core/settings.h"
+#include "worker/core/settings/settings.h"
 
 namespace shardstep {
 

@@ -6,10 +6,10 @@
 
 #include <fmt/format.h>
 
-#include "common/relay.h"
-#include "common/text.h"
-#include "worker/core/line.h"
-#include "worker/core/network.h"
+#include "common/base/text.h"
+#include "common/net/relay.h"
+#include "worker/core/net/line.h"
+#include "worker/core/net/network.h"
 
 namespace shardstep {
 

@@ -9,10 +9,10 @@
 #include <thread>
 #include <variant>
 
-#include "common/posix.h"
-#include "worker/core/link_user.h"
+#include "common/os/posix.h"
+#include "worker/core/net/link_user.h"
 #include "worker/core/remote/letter.h"
-#include "worker/core/settings.h"
+#include "worker/core/settings/settings.h"
 
 namespace shardstep {
 

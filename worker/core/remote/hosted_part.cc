@@ -4,9 +4,9 @@
 
 #include <fmt/format.h>
 
-#include "common/text.h"
-#include "worker/core/job_checks.h"
-#include "worker/core/packer_choice.h"
+#include "common/base/text.h"
+#include "worker/core/model/job_checks.h"
+#include "worker/core/packing/packer_choice.h"
 
 namespace shardstep {
 namespace {

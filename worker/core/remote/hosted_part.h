@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "worker/core/packer.h"
+#include "worker/core/packing/packer.h"
 #include "worker/core/remote/courier.h"
 #include "worker/core/remote/served.h"
 

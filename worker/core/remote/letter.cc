@@ -4,9 +4,9 @@
 #include <array>
 #include <cstring>
 
-#include "common/arithmetic.h"
-#include "common/relay.h"
-#include "common/wire_checks.h"
+#include "common/base/arithmetic.h"
+#include "common/net/relay.h"
+#include "common/wire/wire_checks.h"
 
 namespace shardstep {
 namespace {

@@ -6,9 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "common/message.h"
+#include "common/wire/message.h"
 #include "worker/core/remote/letters_generated.h"
-#include "worker/core/tensor_view.h"
+#include "worker/core/tensor/tensor_view.h"
 
 namespace shardstep {
 

@@ -2,9 +2,9 @@
 
 #include <vector>
 
-#include "worker/core/client_events.h"
-#include "worker/core/model.h"
-#include "worker/core/settings.h"
+#include "worker/core/model/model.h"
+#include "worker/core/net/client_events.h"
+#include "worker/core/settings/settings.h"
 
 namespace shardstep {
 

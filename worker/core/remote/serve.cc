@@ -6,8 +6,8 @@
 
 #include <fmt/format.h>
 
-#include "common/text.h"
-#include "worker/core/network.h"
+#include "common/base/text.h"
+#include "worker/core/net/network.h"
 #include "worker/core/remote/caller.h"
 #include "worker/core/remote/hosted_part.h"
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardstep/options.h"
-#include "worker/core/model.h"
+#include "worker/core/model/model.h"
 #include "worker/core/remote/letter.h"
 
 namespace shardstep {

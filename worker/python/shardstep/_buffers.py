@@ -91,7 +91,7 @@ class Buffers:
             if name not in self._first or _form(buffer) != self._first[name][0]
         }
 
-    # The core calls these two: see worker/core/model.h.
+    # The core calls these two: see worker/core/model/model.h.
 
     def pack_resized(self) -> bytes:
         resized = self.resized()

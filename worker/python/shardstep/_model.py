@@ -243,7 +243,7 @@ class Model:
             for hook in self._hooks.popitem()[1]:
                 hook.remove()
 
-    # The core calls the rest: see worker/core/model.h.
+    # The core calls the rest: see worker/core/model/model.h.
 
     def values(self) -> list[Tensor] | None:
         """None if a buffer has changed that may not."""

@@ -10,9 +10,9 @@
 #include <fmt/format.h>
 #include <torch/cuda.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "shardstep/error.h"
-#include "worker/core/device.h"
+#include "worker/core/device/device.h"
 
 namespace shardstep::trainer {
 namespace {

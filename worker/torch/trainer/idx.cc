@@ -9,8 +9,8 @@
 
 #include <fmt/format.h>
 
-#include "common/manifest.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/job/manifest.h"
 #include "shardstep/error.h"
 
 namespace shardstep::trainer {

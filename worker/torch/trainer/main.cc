@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "common/program.h"
+#include "common/os/program.h"
 #include "worker/torch/trainer/flags.h"
 
 int main(int argc, char** argv) {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "common/clock.h"
+#include "common/base/clock.h"
 #include "worker/torch/trainer/flags.h"
 
 namespace shardstep::trainer {

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <torch/csrc/jit/serialization/import.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "worker/torch/safetensors_io.h"
 #include "worker/torch/trainer/task.h"
 

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <torch/nn.h>
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "storage/files.h"
 #include "worker/torch/trainer/task.h"
 

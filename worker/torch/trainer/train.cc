@@ -10,10 +10,10 @@
 #include <torch/optim.h>
 #include <torch/utils.h>
 
-#include "common/staleness.h"
-#include "common/text.h"
-#include "worker/core/data_order.h"
-#include "worker/core/settings.h"
+#include "common/base/text.h"
+#include "common/job/staleness.h"
+#include "worker/core/modes/data_order.h"
+#include "worker/core/settings/settings.h"
 #include "worker/torch/safetensors_io.h"
 #include "worker/torch/trainer/device_choice.h"
 #include "worker/torch/trainer/reporter.h"

@@ -1,0 +1,283 @@
+#include "common/job/manifest.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <unordered_set>
+#include <utility>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "common/base/text.h"
+#include "shardstep/error.h"
+
+namespace shardstep {
+namespace {
+
+struct DTypeFacts {
+  std::string_view name;
+  size_t size;
+};
+
+// In the order of wire::DType.
+constexpr std::array<DTypeFacts, static_cast<size_t>(DType::MAX) + 1> kDTypes = {{
+    {"float32", 4},
+    {"float16", 2},
+    {"bfloat16", 2},
+    {"float64", 8},
+    {"int64", 8},
+    {"int32", 4},
+    {"int16", 2},
+    {"int8", 1},
+    {"uint8", 1},
+    {"bool", 1},
+    {"complex64", 8},
+    {"complex128", 16},
+}};
+
+void validate_range(std::string_view what, uint64_t value, uint64_t lowest, uint64_t highest) {
+  if (value < lowest || value > highest) {
+    throw UsageError(
+        fmt::format("{} must be from {} to {}, and it is {}.", what, lowest, highest, value));
+  }
+}
+
+void validate_tensor(const TensorSpec& tensor) {
+  validate_name("tensor", tensor.name);
+  for (const std::string& alias : tensor.aliases) validate_name("tensor", alias);
+  const auto reject = [&](std::string_view why) {
+    throw UsageError(fmt::format("tensor {} {}.", quote(tensor.name), why));
+  };
+  if (tensor.dtype > DType::MAX || tensor.kind > TensorKind::MAX) reject("is of an unknown type");
+  if (tensor.row_optimizer > OptimizerKind::MAX) reject("has an unknown optimizer");
+  if (!tensor.host.empty() && tensor.kind > TensorKind::Buffer)
+    reject(fmt::format("is {}, which a remote module's cannot be", kind_phrase(tensor.kind)));
+  if (tensor.shape.size() > limits::kDimensions) {
+    reject(fmt::format("has more than {} dimensions", limits::kDimensions));
+  }
+  uint64_t elements = 1;
+  for (const int64_t size : tensor.shape) {
+    if (size < 0 || __builtin_mul_overflow(elements, std::max<int64_t>(size, 1), &elements) ||
+        elements > limits::kElements) {
+      reject(fmt::format("has the impossible shape {}", format_shape(tensor.shape)));
+    }
+  }
+  if (has_rows(tensor)) {
+    if (tensor.shape.size() != (tensor.kind == TensorKind::Sparse ? 2 : 1) ||
+        tensor.shape.back() < 1 || tensor.shape.back() > limits::kRowElements) {
+      reject(fmt::format("has shape {}, and a row must have a dimension from 1 to {}",
+                         format_shape(tensor.shape), limits::kRowElements));
+    }
+    if (!steps_rows(tensor.row_optimizer)) {
+      reject(
+          fmt::format("has sparse gradients, which {} cannot apply. Use SGD, Adagrad or "
+                      "SparseAdam, or sparse=False",
+                      EnumNameOptimizerKind(tensor.row_optimizer)));
+    }
+    if (!std::isfinite(tensor.init_std) || tensor.init_std < 0 ||
+        !std::isfinite(tensor.initial_accumulator) || tensor.initial_accumulator < 0) {
+      reject("needs an init_std and an initial_accumulator_value of 0 or more");
+    }
+  }
+  const bool mastered = tensor.kind != TensorKind::Buffer && tensor.kind != TensorKind::Local;
+  if (mastered && tensor.dtype != DType::Float32 && tensor.dtype != DType::Float16 &&
+      tensor.dtype != DType::BFloat16) {
+    reject(fmt::format(
+        "is a {} parameter, and master weights are float32. Use float32, bfloat16 or float16{}",
+        dtype_name(tensor.dtype),
+        tensor.kind == TensorKind::Frozen ? ", or keep frozen tensors local with local_frozen"
+                                          : ""));
+  }
+}
+
+}  // namespace
+
+std::string_view kind_phrase(TensorKind kind) {
+  constexpr std::array kPhrases = {"trained",          "frozen", "a buffer",
+                                   "frozen and local", "sparse", "a table"};
+  return kPhrases.at(static_cast<size_t>(kind));
+}
+
+std::string_view mode_name(Mode mode) {
+  constexpr std::array kNames = {"fixed and synchronous", "asynchronous", "elastic"};
+  return kNames.at(static_cast<size_t>(mode));
+}
+
+size_t dtype_size(DType dtype) { return kDTypes.at(static_cast<size_t>(dtype)).size; }
+
+std::string_view dtype_name(DType dtype) { return kDTypes.at(static_cast<size_t>(dtype)).name; }
+
+std::optional<DType> dtype_named(std::string_view name) {
+  for (const DType dtype : wire::EnumValuesDType()) {
+    if (dtype_name(dtype) == name) return dtype;
+  }
+  return std::nullopt;
+}
+
+uint64_t element_count(std::span<const int64_t> shape) {
+  return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies<>());
+}
+
+std::string job_label(const JobSpec& spec) { return "job " + quote(spec.name); }
+
+uint64_t chunked_bytes(const JobSpec& spec) {
+  uint64_t bytes = 0;
+  for (const TensorSpec& tensor : spec.tensors) {
+    if (tensor.kind == TensorKind::Local || has_rows(tensor)) continue;
+    bytes += element_count(tensor) * dtype_size(wire_dtype(tensor));
+  }
+  return bytes;
+}
+
+std::vector<std::string> hosts_of(const JobSpec& spec) {
+  std::vector<std::string> hosts;
+  for (const TensorSpec& tensor : spec.tensors) {
+    if (!tensor.host.empty() && (hosts.empty() || hosts.back() != tensor.host))
+      hosts.push_back(tensor.host);
+  }
+  return hosts;
+}
+
+void validate_name(std::string_view what, const std::string& name) {
+  if (name.empty() || name.size() > limits::kNameBytes) {
+    throw UsageError(fmt::format("a {} name must have 1 to {} bytes, and {} has {}.", what,
+                                 limits::kNameBytes, quote(name.substr(0, 60)), name.size()));
+  }
+  if (!is_utf8(name)) {
+    throw UsageError(fmt::format("the {} name {} is not UTF-8.", what, quote(name)));
+  }
+}
+
+void validate(const JobSpec& spec) {
+  validate_name("job", spec.name);
+  validate_range("the world size", spec.world_size, 1, limits::kWorkers);
+  validate_range("the number of servers", spec.addresses.size(), 1, limits::kServers);
+  validate_range("the number of server ids", spec.server_ids.size(), spec.addresses.size(),
+                 spec.addresses.size());
+  validate_range("the number of tensors", spec.tensors.size(), 1, limits::kTensors);
+  validate_range("the chunk size in bytes", spec.chunk_bytes, limits::kMinChunkBytes,
+                 limits::kMaxChunkBytes);
+  validate_range("the timeout in milliseconds", spec.timeout_ms, limits::kMinTimeoutMs, UINT32_MAX);
+  if (spec.optimizer > OptimizerKind::MAX) throw UsageError("the optimizer is of an unknown type.");
+  if (spec.mode > Mode::MAX || spec.resume > Resume::MAX || !(spec.checkpoint_seconds >= 0)) {
+    throw UsageError("the mode, resume or checkpoint_seconds has an unknown value.");
+  }
+  if (spec.mode == Mode::Async)
+    validate_range("the slots of an asynchronous job", spec.world_size, 1, 1);
+  validate_range("checkpoint_keep", spec.checkpoint_keep, 1, limits::kCheckpointsKept);
+  for (const auto& address : spec.addresses) validate_name("server", address);
+  for (const std::string& host : hosts_of(spec)) {
+    validate_name("remote module", host);
+    if (is_open(spec) || spec.bf16_gradients || spec.bf16_weights) {
+      throw UsageError(fmt::format(
+          "the remote module {} is for fixed synchronous jobs with wire=fp32, and this one {}.",
+          quote(host), is_open(spec) ? fmt::format("is {}", mode_name(spec.mode)) : "sends bf16"));
+    }
+  }
+
+  std::unordered_set<std::string_view> names;
+  bool were_remote = false;
+  for (const TensorSpec& tensor : spec.tensors) {
+    validate_tensor(tensor);
+    if (std::exchange(were_remote, !tensor.host.empty()) && tensor.host.empty())
+      throw UsageError("the tensors of remote modules must come last.");
+    if (!names.insert(tensor.name).second) {
+      throw UsageError(fmt::format("two tensors are named {}.", quote(tensor.name)));
+    }
+    if (tensor.kind == TensorKind::Parameter && spec.optimizer >= OptimizerKind::SparseAdam) {
+      throw UsageError(fmt::format(
+          "{} is dense, and {} steps only sparse tensors. Give it to another optimizer.",
+          quote(tensor.name), EnumNameOptimizerKind(spec.optimizer)));
+    }
+  }
+  if (const uint64_t bytes = chunked_bytes(spec); bytes / spec.chunk_bytes > limits::kChunks) {
+    throw UsageError(fmt::format("a model of {} would make more than {} chunks. Raise chunk_bytes.",
+                                 format_bytes(bytes), limits::kChunks));
+  }
+}
+
+std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, const JobSpec& b,
+                                            uint32_t rank_b) {
+  const auto differs = [&](std::string_view what, const auto& in_a, const auto& in_b) {
+    return fmt::format("{} {} on rank {} and {} on rank {}.", what, in_a, rank_a, in_b, rank_b);
+  };
+  if (a.mode != b.mode) return differs("the job is", mode_name(a.mode), mode_name(b.mode));
+  if (a.world_size != b.world_size) {
+    return differs(is_open(a) ? "the number of slots is" : "the world size is", a.world_size,
+                   b.world_size);
+  }
+  if (a.server_ids != b.server_ids) {
+    const auto list = [](const JobSpec& spec) {
+      return printable(fmt::format("{}", fmt::join(spec.addresses, ",")));
+    };
+    return differs("the server list is", list(a), list(b)) +
+           " Every rank needs the same servers in the same order.";
+  }
+  if (a.optimizer != b.optimizer) {
+    return differs("the optimizer is", EnumNameOptimizerKind(a.optimizer),
+                   EnumNameOptimizerKind(b.optimizer));
+  }
+  std::optional<std::string> setting;
+  const auto compare = [&](std::string_view what, const auto& in_a, const auto& in_b) {
+    if (!setting && in_a != in_b) setting = differs(what, in_a, in_b);
+  };
+  compare("chunk_bytes is", a.chunk_bytes, b.chunk_bytes);
+  compare("checkpoint_every is", a.checkpoint_every, b.checkpoint_every);
+  compare("checkpoint_seconds is", a.checkpoint_seconds, b.checkpoint_seconds);
+  compare("checkpoint_keep is", a.checkpoint_keep, b.checkpoint_keep);
+  compare("max_staleness is", a.max_staleness, b.max_staleness);
+  compare("scale_by_staleness is", a.scale_by_staleness, b.scale_by_staleness);
+  compare("the seed is", a.seed, b.seed);
+  compare("sending gradients as bf16 is", a.bf16_gradients, b.bf16_gradients);
+  compare("sending weights as bf16 is", a.bf16_weights, b.bf16_weights);
+  if (setting) return setting;
+
+  for (size_t i = 0; i < std::max(a.tensors.size(), b.tensors.size()); ++i) {
+    if (i >= a.tensors.size() || i >= b.tensors.size() || a.tensors[i].name != b.tensors[i].name) {
+      const auto describe = [i](const JobSpec& spec) -> std::string {
+        if (i >= spec.tensors.size()) return "missing";
+        return quote(spec.tensors[i].name) + " " + format_shape(spec.tensors[i].shape);
+      };
+      return differs(fmt::format("the models differ: tensor {} is", i), describe(a), describe(b));
+    }
+    const TensorSpec& x = a.tensors[i];
+    const TensorSpec& y = b.tensors[i];
+    if (x == y) continue;
+    const std::string it = "the models differ: " + quote(x.name);
+    if (x.shape != y.shape) {
+      return differs(it + " has shape", format_shape(x.shape), format_shape(y.shape));
+    }
+    if (x.dtype != y.dtype) return differs(it + " is", dtype_name(x.dtype), dtype_name(y.dtype));
+    if (x.kind != y.kind) return differs(it + " is", kind_phrase(x.kind), kind_phrase(y.kind));
+    if (x.host != y.host) {
+      const auto owner = [](const TensorSpec& t) {
+        return t.host.empty() ? "local" : "in the remote module " + quote(t.host);
+      };
+      return differs(it + " is", owner(x), owner(y));
+    }
+    if (x.aliases != y.aliases) {
+      return differs(it + " is tied to", printable(fmt::format("[{}]", fmt::join(x.aliases, ", "))),
+                     printable(fmt::format("[{}]", fmt::join(y.aliases, ", "))));
+    }
+    if (has_rows(x)) {
+      const auto describe = [](const TensorSpec& t) {
+        return fmt::format("({}, {}, {}, {})", EnumNameOptimizerKind(t.row_optimizer), t.seed,
+                           t.init_std, t.initial_accumulator);
+      };
+      return differs(it + " has the optimizer, seed, init_std and initial accumulator", describe(x),
+                     describe(y));
+    }
+    if (x.transient != y.transient) {
+      return differs(it + " has persistent", !x.transient, !y.transient);
+    }
+    return differs(it + " is frozen and local, and its hash is", fmt::format("{:016x}", x.hash),
+                   fmt::format("{:016x}", y.hash)) +
+           " Load the same values on every rank, or turn local_frozen off.";
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardstep

@@ -1,0 +1,167 @@
+#include "common/net/hatch.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstring>
+#include <mutex>
+
+#include <fmt/format.h>
+
+#include "common/base/text.h"
+
+namespace shardstep {
+namespace {
+
+constexpr std::string_view kDoorPrefix = "shardstep-";
+constexpr int kPacketSocket = SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr size_t kMostLoans = size_t{1} << 20U;
+constexpr size_t kMostSegments = 4096;
+
+/// Calls bind() or connect() with an abstract name.
+template <typename Call>
+bool at_door(Call call, const Descriptor& socket, const std::string& name) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const size_t length = name.copy(&address.sun_path[1], sizeof address.sun_path - 1);
+  return call(socket.get(), reinterpret_cast<const sockaddr*>(&address),
+              offsetof(sockaddr_un, sun_path) + 1 + length) == 0;
+}
+
+bool is_same_user(const Descriptor& socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == geteuid();
+}
+
+/// A segment's number, and room for its descriptor.
+struct SegmentPacket {
+  uint64_t number = 0;
+  iovec data{&number, sizeof number};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{.msg_iov = &data,
+                .msg_iovlen = 1,
+                .msg_control = control.data(),
+                .msg_controllen = CMSG_LEN(sizeof(int))};
+};
+
+bool send_segment(const Descriptor& socket, const SharedSegment& segment) {
+  SegmentPacket packet{segment.number()};
+  cmsghdr& rights = *CMSG_FIRSTHDR(&packet.header);
+  rights.cmsg_len = CMSG_LEN(sizeof(int));
+  rights.cmsg_level = SOL_SOCKET;
+  rights.cmsg_type = SCM_RIGHTS;
+  const int fd = segment.fd();
+  std::memcpy(CMSG_DATA(&rights), &fd, sizeof fd);
+  return sendmsg(socket.get(), &packet.header, MSG_NOSIGNAL) > 0;
+}
+
+}  // namespace
+
+struct Hatch::Counter {
+  Descriptor socket;
+  std::mutex mutex;
+  std::vector<uint64_t> returns;
+};
+
+std::shared_ptr<Hatch> Hatch::knock(const std::string& door, uint64_t channel) {
+  const int made = door.starts_with(kDoorPrefix) ? socket(AF_UNIX, kPacketSocket, 0) : -1;
+  if (made < 0) return nullptr;
+  Descriptor caller(made, "make a socket");
+  keep_from_forked_children(made);
+  if (!at_door(connect, caller, door) || !is_same_user(caller) ||
+      ::send(made, &channel, sizeof channel, MSG_NOSIGNAL) < 0) {
+    return nullptr;
+  }
+  return std::make_shared<Hatch>(std::move(caller));
+}
+
+Hatch::Hatch(Descriptor socket) : counter_(std::make_shared<Counter>()) {
+  counter_->socket = std::move(socket);
+}
+
+std::optional<uint64_t> Hatch::channel() {
+  if (uint64_t id = 0; !channel_ && recv(counter_->socket.get(), &id, sizeof id, 0) == sizeof id) {
+    channel_ = id;
+  }
+  return channel_;
+}
+
+bool Hatch::is_closed() const {
+  pollfd item{counter_->socket.get()};
+  return ::poll(&item, 1, 0) > 0;
+}
+
+std::optional<wire::Loan> Hatch::lend(const Bytes& block) {
+  const auto segment = SharedSegment::holding(block.data());
+  if (!segment || lent_.size() >= kMostLoans) return std::nullopt;
+  if (!segments_sent_.contains(segment->number())) {
+    if (!send_segment(counter_->socket, *segment)) return std::nullopt;
+    segments_sent_.insert(segment->number());
+  }
+  lent_[++loans_] = block;
+  return wire::Loan(loans_, segment->number(), block.data() - segment->memory().data(),
+                    block.size());
+}
+
+// A segment is sent before the message that names it, so it is here by then.
+void Hatch::receive_segments() {
+  for (;;) {
+    SegmentPacket packet;
+    const ssize_t size = recvmsg(counter_->socket.get(), &packet.header, MSG_CMSG_CLOEXEC);
+    if (size <= 0) return;
+    const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);
+    if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) {
+      throw UnavailableError("cannot take a peer's shared memory: too many files are open.");
+    }
+    int fd = -1;
+    std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
+    const Descriptor file(fd, "take shared memory");
+    expect(segments_received_.size() < kMostSegments, "a peer shares too many segments");
+    segments_received_[packet.number] = SharedSegment::open(file);
+  }
+}
+
+Bytes Hatch::borrow(const wire::Loan& loan) {
+  if (!segments_received_.contains(loan.segment())) receive_segments();
+  const auto found = segments_received_.find(loan.segment());
+  expect(found != segments_received_.end(), "a payload is in shared memory that was not shared");
+  const std::span<std::byte> memory = found->second->memory();
+  expect(loan.offset() % alignof(uint64_t) == 0 && loan.offset() <= memory.size() &&
+             loan.size() <= memory.size() - loan.offset(),
+         "a payload is outside its shared memory");
+  std::byte* data = memory.data() + loan.offset();
+  const auto give_back = [counter = counter_, segment = found->second,
+                          number = loan.number()](void*) {
+    const std::lock_guard lock(counter->mutex);
+    counter->returns.push_back(number);
+  };
+  return {std::shared_ptr<void>(data, give_back), data, loan.size()};
+}
+
+std::vector<uint64_t> Hatch::take_returns() {
+  const std::lock_guard lock(counter_->mutex);
+  return std::exchange(counter_->returns, {});
+}
+
+Door::Door()
+    : name_(fmt::format("{}{:016x}", kDoorPrefix, random_id())),
+      socket_(socket(AF_UNIX, kPacketSocket, 0), "make a Unix socket") {
+  if (!at_door(bind, socket_, name_) || ::listen(fd(), SOMAXCONN) != 0) {
+    throw UnavailableError(fmt::format("cannot listen on a Unix socket: {}.", errno_text()));
+  }
+}
+
+std::shared_ptr<Hatch> Door::accept() const {
+  for (int taken = 0;
+       (taken = accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;) {
+    Descriptor caller(taken, "accept a connection");
+    if (is_same_user(caller)) return std::make_shared<Hatch>(std::move(caller));
+  }
+  return nullptr;
+}
+
+}  // namespace shardstep

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "common/memory/segment.h"
+#include "common/wire/message.h"
+
+namespace shardstep {
+
+/// One end of a Unix socket between two processes of one user, through which each lends the other
+/// blocks of its shared memory. The socket carries only the segments; loans and their returns
+/// travel in messages.
+///
+/// A lent block is not written until it is returned or the socket closes, and a borrower keeps the
+/// socket open for as long as it has any. So however late a process reads, it reads what was sent.
+class Hatch {
+ public:
+  /// Null if there is no such door in this network namespace, or it is another user's.
+  static std::shared_ptr<Hatch> knock(const std::string& door, uint64_t channel);
+  explicit Hatch(Descriptor socket);
+
+  /// On the door's side: the channel that was given to knock(), once that has arrived.
+  std::optional<uint64_t> channel();
+  bool is_closed() const;
+
+  /// Nothing if `block` is not in shared memory, or cannot be lent now.
+  std::optional<wire::Loan> lend(const Bytes& block);
+  void take_back(uint64_t loan) { lent_.erase(loan); }
+
+  /// The block is returned when the last copy of the result goes. Throws Error.
+  Bytes borrow(const wire::Loan& loan);
+  std::vector<uint64_t> take_returns();
+
+ private:
+  /// What borrowed blocks hold on to, on any thread.
+  struct Counter;
+
+  void receive_segments();
+
+  std::shared_ptr<Counter> counter_;
+  std::optional<uint64_t> channel_;
+  uint64_t loans_ = 0;
+  std::unordered_map<uint64_t, Bytes> lent_;
+  std::set<uint64_t> segments_sent_;
+  std::unordered_map<uint64_t, std::shared_ptr<SharedSegment>> segments_received_;
+};
+
+/// Where a server takes hatches. Its name is abstract, so it leaves no file behind.
+class Door {
+ public:
+  /// Throws UnavailableError.
+  Door();
+
+  const std::string& name() const { return name_; }
+  int fd() const { return socket_.get(); }
+  /// The next caller of the same user, or null.
+  std::shared_ptr<Hatch> accept() const;
+
+ private:
+  std::string name_;
+  Descriptor socket_;
+};
+
+}  // namespace shardstep

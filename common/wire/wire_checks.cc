@@ -1,0 +1,100 @@
+#include "common/wire/wire_checks.h"
+
+namespace shardstep {
+namespace {
+
+template <typename T>
+size_t length_of(const T* vector) {
+  return vector == nullptr ? 0 : vector->size();
+}
+
+template <typename Holder>
+void expect_aligned_index(const Holder* holder) {
+  if (holder != nullptr && holder->index() != nullptr) expect_aligned(holder->index()->steps());
+}
+
+}  // namespace
+
+void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
+  size_t total = 0;
+  const auto add = [&](size_t bytes) {
+    total += bytes;
+    expect(total <= header_bytes, "a message header refers to more than it holds");
+  };
+  const auto add_strings = [&](const auto* strings) {
+    for (size_t i = 0; i < length_of(strings); ++i) add(1 + strings->Get(i)->size());
+  };
+
+  const auto add_states = [&](const auto* holder) {
+    for (size_t i = 0; holder != nullptr && i < length_of(holder->states()); ++i) {
+      const wire::NamedState* state = holder->states()->Get(i);
+      add(1 + length_of(state->name()) + length_of(state->value()));
+    }
+  };
+
+  add_states(envelope.body_as_Report());
+  if (const auto* commit = envelope.body_as_Commit()) add_states(commit->report());
+  if (const auto* request = envelope.body_as_Checkpoint()) add_states(request->report());
+  if (const auto* lease = envelope.body_as_Lease()) add_states(lease->progress());
+  if (const auto* turn = envelope.body_as_NextTurn();
+      turn != nullptr && turn->commit() != nullptr) {
+    add_states(turn->commit()->report());
+  }
+  if (const auto* apply = envelope.body_as_Apply();
+      apply != nullptr && apply->commit() != nullptr) {
+    add_states(apply->commit()->report());
+  }
+  if (const auto* started = envelope.body_as_Started()) add_states(started->progress());
+  if (const auto* loaded = envelope.body_as_Loaded()) add_states(loaded->progress());
+  if (const auto* save = envelope.body_as_Save()) add_states(save->progress());
+  if (const auto* list = envelope.body_as_Jobs()) {
+    for (size_t i = 0; i < length_of(list->jobs()); ++i)
+      add(length_of(list->jobs()->Get(i)->name()));
+  }
+
+  const wire::JobSpec* spec = nullptr;
+  if (const auto* attach = envelope.body_as_Attach()) spec = attach->spec();
+  if (const auto* open = envelope.body_as_Open()) spec = open->spec();
+  if (spec != nullptr) {
+    add_strings(spec->addresses());
+    for (size_t i = 0; i < length_of(spec->tensors()); ++i) {
+      const wire::TensorSpec* tensor = spec->tensors()->Get(i);
+      add(length_of(tensor->name()) + length_of(tensor->shape()) + length_of(tensor->host()));
+      add_strings(tensor->aliases());
+    }
+  }
+  if (const auto* decision = envelope.body_as_Decision()) {
+    for (size_t i = 0; i < length_of(decision->contributions()); ++i) {
+      const wire::Contribution* contribution = decision->contributions()->Get(i);
+      add(length_of(contribution->revisions()) + length_of(contribution->present()));
+    }
+  }
+}
+
+void expect_aligned(const wire::JobSpec* spec) {
+  if (spec == nullptr) return;
+  expect_aligned(spec->server_ids());
+  for (size_t i = 0; i < length_of(spec->tensors()); ++i)
+    expect_aligned(spec->tensors()->Get(i)->shape());
+}
+
+void expect_aligned(const wire::Commit* commit) { expect_aligned_index(commit); }
+
+void expect_aligned(const wire::Envelope& envelope) {
+  if (const auto* carriage = envelope.carriage()) expect_aligned(carriage->returned());
+  if (const auto* attach = envelope.body_as_Attach()) expect_aligned(attach->spec());
+  if (const auto* open = envelope.body_as_Open()) expect_aligned(open->spec());
+  if (const auto* apply = envelope.body_as_Apply()) expect_aligned(apply->commit());
+  if (const auto* turn = envelope.body_as_NextTurn()) expect_aligned(turn->commit());
+  if (const auto* norm = envelope.body_as_PartialNorm()) expect_aligned(norm->digits());
+  if (const auto* beat = envelope.body_as_Heartbeat();
+      beat != nullptr && beat->activity() != nullptr)
+    expect_aligned(beat->activity()->stretches());
+  expect_aligned_index(envelope.body_as_Commit());
+  expect_aligned_index(envelope.body_as_Decision());
+  expect_aligned_index(envelope.body_as_Done());
+  expect_aligned_index(envelope.body_as_Loaded());
+  expect_aligned_index(envelope.body_as_Save());
+}
+
+}  // namespace shardstep

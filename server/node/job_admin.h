@@ -1,0 +1,16 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "server/protocol/outbox.h"
+
+// What `shardstep jobs` asks of a server. Each answers `from` once the disk has.
+
+namespace shardstep {
+
+/// `running` has, by name, what is known of the jobs in memory.
+void list_jobs(Host& host, Peer from, std::map<std::string, msg::JobInfo> running);
+void delete_job(Host& host, Peer from, const std::string& name);
+
+}  // namespace shardstep

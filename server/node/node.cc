@@ -1,0 +1,331 @@
+#include "server/node/node.h"
+
+#include <algorithm>
+#include <array>
+#include <new>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "common/base/text.h"
+#include "server/node/job_admin.h"
+#include "server/node/job_list.h"
+
+namespace shardstep {
+namespace {
+
+bool is_local(Peer peer) { return peer == kLocalCoordinator || peer == kLocalShard; }
+
+/// The role for this epoch, if it is still going.
+template <typename Role>
+Role* find_role(const std::map<Epoch, std::unique_ptr<Role>>& roles, Epoch epoch) {
+  const auto found = roles.find(epoch);
+  const bool live = found != roles.end() && !found->second->finished();
+  return live ? found->second.get() : nullptr;
+}
+
+bool is_for_coordinator(wire::Body type) {
+  using wire::Body;
+  constexpr std::array kTypes = {
+      Body::Commit,     Body::Report,      Body::Checkpoint, Body::Abort,          Body::Register,
+      Body::WorkerLost, Body::PartialNorm, Body::Surveyed,   Body::Misplaced,      Body::Loaded,
+      Body::Saved,      Body::Halted,      Body::Ended,      Body::WantCheckpoint, Body::Request,
+      Body::Accept,     Body::Computing,   Body::GiveBack,   Body::NextTurn,       Body::Leave};
+  return std::find(kTypes.begin(), kTypes.end(), type) != kTypes.end();
+}
+
+Error shutdown_error(const JobSpec& spec, size_t shard) {
+  return PeerLostError(fmt::format("{}: server {} is shutting down, and is saving the last step.",
+                                   job_label(spec), printable(spec.addresses[shard])));
+}
+
+const JobSpec& checked_spec(const std::unique_ptr<JobSpec>& spec, uint32_t rank) {
+  expect(spec != nullptr, "a request describes no job");
+  validate(*spec);
+  expect(is_open(*spec) || rank < spec->world_size, "a rank is not below the world size");
+  return *spec;
+}
+
+}  // namespace
+
+void Node::on_message(Peer from, Message message, Time now) {
+  host_.now = now;
+  if (const auto heard = last_heard_.find(from); heard != last_heard_.end()) heard->second = now;
+  dispatch(from, message);
+  settle();
+}
+
+void Node::dispatch(Peer from, Message& message) try {
+  if (exchange_.on_message(from, message)) {
+    if (message.type() != wire::Body::Relay) next_tick_ = {};
+    return;
+  }
+  if (const auto* heartbeat = message.as<msg::Heartbeat>()) {
+    Coordinator* coordinator = find_role(coordinators_, message.epoch());
+    if (coordinator != nullptr && heartbeat->activity)
+      coordinator->on_activity(from, *heartbeat->activity);
+    return;
+  }
+  if (message.as<msg::Hello>() != nullptr) {
+    host_.effects.sends.push_back(
+        {from, Message({}, msg::Welcome{.server_id = options_.server_id, .door = options_.door})});
+    return;
+  }
+  if (const auto* attach = message.as<msg::Attach>()) return on_attach(from, *attach);
+  if (const auto* open = message.as<msg::Open>()) return on_open(from, message.epoch(), *open);
+  if (const auto* request = message.as<msg::DeleteJob>()) return on_delete(from, request->name);
+  if (message.as<msg::ListJobs>() != nullptr) return list_jobs(host_, from, running_jobs());
+
+  JobRole* role = find_role(shards_, message.epoch());
+  if (is_for_coordinator(message.type())) role = find_role(coordinators_, message.epoch());
+  if (role != nullptr) {
+    role->on_message(from, message);
+    if (message.as<msg::Survey>() != nullptr) drop_older_runs(*shards_.at(message.epoch()));
+  } else if (message.as<msg::Register>() != nullptr) {
+    const PeerLostError over("a job was over before this server could join it.");
+    host_.effects.sends.push_back({from, Message(message.epoch(), to_failure(over))});
+  }
+  // Anything else for a job that is over is a straggler, whose sender has been told why.
+} catch (const Error& error) {
+  refuse(from, message.epoch(), error);
+} catch (const std::bad_alloc&) {
+  refuse(from, message.epoch(), UnavailableError("the server ran out of memory."));
+}
+
+void Node::on_attach(Peer from, const msg::Attach& request) {
+  const JobSpec& spec = checked_spec(request.spec, request.rank);
+  expect(spec.server_ids[0] == options_.server_id, "a worker attached to the wrong server");
+  if (shutting_down_) {
+    host_.effects.sends.push_back(
+        {from, Message({}, msg::Busy{.why = "its first server is shutting down"})});
+    return;
+  }
+  next_tick_ = {};  // So that those who wait hear who is still missing.
+  for (const auto& [epoch, coordinator] : coordinators_) {
+    if (coordinator->spec().name == spec.name) return coordinator->attach(from, request);
+  }
+  check_job_limit(spec, 0);
+  const Epoch epoch{next_epoch_++};
+  auto coordinator = std::make_unique<Coordinator>(host_, epoch, request);
+  coordinator->attach(from, request);
+  coordinators_[epoch] = std::move(coordinator);
+}
+
+void Node::on_open(Peer from, Epoch epoch, const msg::Open& request) {
+  const JobSpec& spec = checked_spec(request.spec, 0);
+  if (is_host_seat(spec, request.seat) && find_role(shards_, epoch) == nullptr) {
+    host_.effects.sends.push_back({from, Message(epoch, msg::Ended{})});
+    return;
+  }
+  expect(request.shard < spec.server_ids.size() &&
+             spec.server_ids[request.shard] == options_.server_id,
+         "a worker opened a shard on the wrong server");
+  if (!shards_.contains(epoch)) {
+    if (shutting_down_) throw shutdown_error(spec, request.shard);
+    refuse_other_server_list(spec);
+    shards_.emplace(epoch, make_shard(epoch, request));
+    ++runs_;
+    next_tick_ = {};
+  }
+  if (Shard* shard = find_role(shards_, epoch)) shard->open(from, request);
+}
+
+// Ranks whose lists begin with different servers reach different coordinators, and each would
+// wait for the other. They meet here, as two jobs of one name.
+void Node::refuse_other_server_list(const JobSpec& spec) {
+  for (const auto& [epoch, shard] : shards_) {
+    const JobSpec& other = shard->spec();
+    if (other.name != spec.name || other.server_ids == spec.server_ids) continue;
+    const std::string text = printable(fmt::format(
+        "{}: one worker has the server list {} and another has {}. Every rank needs the same "
+        "servers in the same order.",
+        job_label(spec), fmt::join(other.addresses, ","), fmt::join(spec.addresses, ",")));
+    if (!shard->started()) shard->abandon(MismatchError(text));
+    throw MismatchError(text);
+  }
+}
+
+// A coordinator has one run of a job at a time, so any other has lost its own.
+void Node::drop_older_runs(const Shard& newest) {
+  for (const auto& [epoch, shard] : shards_) {
+    if (epoch == newest.epoch() || shard->finished() || !newest.started() ||
+        shard->spec().name != newest.spec().name) {
+      continue;
+    }
+    shard->abandon(PeerLostError(job_label(shard->spec()) + ": a new run has taken its place."));
+  }
+}
+
+std::map<std::string, msg::JobInfo> Node::running_jobs() const {
+  std::map<std::string, msg::JobInfo> jobs;
+  const auto add = [&](const JobRole& role, uint32_t shard, bool in_use) {
+    if (role.finished()) return;
+    msg::JobInfo& job = jobs[role.spec().name];
+    job.name = role.spec().name;
+    job.running = true;
+    job.shards = static_cast<uint32_t>(role.spec().addresses.size());
+    job.held = {shard};
+    job.in_use = job.in_use || in_use;
+  };
+  for (const auto& [epoch, coordinator] : coordinators_)
+    add(*coordinator, 0, !coordinator->stuck() && !coordinator->deserted());
+  for (const auto& [epoch, shard] : shards_) add(*shard, shard->index(), shard->in_use());
+  return jobs;
+}
+
+void Node::on_delete(Peer from, const std::string& name) {
+  if (running_jobs()[name].in_use) throw still_running(name);
+  for (const auto& [epoch, coordinator] : coordinators_) {
+    if (coordinator->spec().name != name) continue;
+    coordinator->abandon(DataError(job_label(coordinator->spec()) + " was deleted."));
+  }
+  for (const auto& [epoch, shard] : shards_) {
+    if (shard->spec().name != name || shard->finished()) continue;
+    shard->abandon(DataError(job_label(shard->spec()) + " was deleted."));
+  }
+  delete_job(host_, from, name);
+}
+
+std::unique_ptr<Shard> Node::make_shard(Epoch epoch, const msg::Open& request) {
+  const JobSpec& spec = *request.spec;
+  check_job_limit(spec, request.shard);
+  auto placement = std::make_shared<const Placement>(spec);
+  const uint64_t table_memory = options_.table_memory.value_or(free_bytes() / 4);
+  check_memory(spec, request.shard,
+               Shard::bytes_needed(spec, *placement, request.shard, table_memory));
+  Peer coordinator = kLocalCoordinator;
+  if (request.shard != 0) {
+    coordinator = next_dialled_peer_++;
+    host_.effects.dials.push_back({coordinator, parse_address(spec.addresses[0])});
+  }
+  return std::make_unique<Shard>(host_, epoch, spec, std::move(placement), request.shard,
+                                 coordinator, table_memory);
+}
+
+void Node::on_bad_message(Peer from, const Error& error) {
+  refuse(from, {}, error);
+  settle();
+}
+
+void Node::refuse(Peer from, Epoch epoch, const Error& error) {
+  host_.effects.notes.push_back({true, fmt::format("refused a request: {}", error.what()), true});
+  ++refusals_;
+  // Answering a server that we dialled could start an exchange of refusals without end.
+  if (from < kLocalCoordinator)
+    host_.effects.sends.push_back({from, Message({}, to_failure(error))});
+  const std::string what = fmt::format("was refused: {}", error.what());
+  if (!is_local(from)) return lose(from, what);
+  // All jobs share the local peers, and only this one is at fault.
+  if (JobRole* role = find_role(coordinators_, epoch)) role->on_peer_lost(from, what);
+  if (JobRole* role = find_role(shards_, epoch)) role->on_peer_lost(from, what);
+}
+
+void Node::on_disconnect(Peer peer) {
+  lose(peer, "disconnected. Its process died, or its network did.");
+  settle();
+}
+
+void Node::lose(Peer peer, const std::string& what) {
+  for (JobRole* role : live_roles()) role->on_peer_lost(peer, what);
+  exchange_.on_peer_lost(peer, what);
+}
+
+void Node::on_task_done(ChunkTask task) {
+  if (Shard* shard = find_role(shards_, task.epoch)) shard->on_task_done(std::move(task));
+  settle();
+}
+
+void Node::on_errand_done(const Errand& errand, Time now) {
+  host_.now = now;
+  if (!errand.owner.expired()) errand.then(errand.failure);
+  settle();
+}
+
+void Node::request_checkpoints(Time now) {
+  host_.now = now;
+  for (const auto& [epoch, shard] : shards_) shard->want_checkpoint();
+  settle();
+}
+
+void Node::shut_down(Time now) {
+  host_.now = now;
+  shutting_down_ = true;
+  for (const auto& [epoch, coordinator] : coordinators_) {
+    coordinator->stop(shutdown_error(coordinator->spec(), 0));
+  }
+  for (const auto& [epoch, shard] : shards_) {
+    const Error why = shutdown_error(shard->spec(), shard->index());
+    if (!shard->started()) {
+      shard->abandon(why);
+    } else if (!shard->halted()) {
+      shard->ask_to_stop(why);
+    }
+  }
+  settle();
+}
+
+void Node::suspect_disconnect() {
+  next_tick_ = {};
+  probe_interval_ = std::chrono::milliseconds(1);
+}
+
+// A heartbeat is also how a dropped connection is found: the shell's send fails.
+void Node::on_tick(Time now) {
+  if (now < next_tick().value_or(Time::max())) return;
+  host_.now = now;
+  next_tick_ = std::min(now + probe_interval_, exchange_.on_tick());
+  probe_interval_ = std::min<Duration>(4 * probe_interval_, std::chrono::hours(1));
+  std::unordered_map<Peer, Time> watched;
+  for (JobRole* role : live_roles()) {
+    next_tick_ = std::min(next_tick_, now + heartbeat_interval(role->spec()));
+    role->on_tick();
+    const msg::Heartbeat heartbeat = role->heartbeat();
+    for (const Peer peer : role->peers()) {
+      if (is_local(peer) || role->finished()) continue;
+      const Time heard = watched[peer] = last_heard_.try_emplace(peer, now).first->second;
+      if (now - heard > timeout_of(role->spec())) {
+        role->on_peer_lost(peer, fmt::format("has been silent for {}. It is stopped or cut off.",
+                                             format_duration(timeout_of(role->spec()))));
+      } else {
+        host_.effects.sends.push_back({peer, Message(role->epoch(), heartbeat)});
+      }
+    }
+  }
+  last_heard_ = std::move(watched);
+  settle();
+}
+
+void Node::inspect(const std::function<void(Epoch, const Share&, const Contents&)>& visit) const {
+  for (const auto& [epoch, shard] : shards_) {
+    if (const Contents* contents = shard->newest()) visit(epoch, shard->share(), *contents);
+  }
+}
+
+std::optional<Time> Node::next_tick() const {
+  return idle() && exchange_.empty() ? std::nullopt : std::optional(next_tick_);
+}
+
+void Node::settle() {
+  auto& sends = host_.effects.sends;
+  for (size_t i = 0; i < sends.size(); ++i) {
+    if (!is_local(sends[i].peer)) continue;
+    const Peer from = sends[i].peer == kLocalShard ? kLocalCoordinator : kLocalShard;
+    Message message = std::move(sends[i].message);  // dispatch() may grow `sends`.
+    dispatch(from, message);
+  }
+  std::erase_if(sends, [](const Effects::Send& send) { return is_local(send.peer); });
+
+  const auto finished = [](const auto& entry) { return entry.second->finished(); };
+  std::erase_if(coordinators_, finished);
+  std::erase_if(shards_, finished);
+}
+
+std::vector<JobRole*> Node::live_roles() const {
+  std::vector<JobRole*> roles;
+  for (const auto& [epoch, coordinator] : coordinators_) roles.push_back(coordinator.get());
+  for (const auto& [epoch, shard] : shards_) roles.push_back(shard.get());
+  std::erase_if(roles, [](const JobRole* role) { return role->finished(); });
+  return roles;
+}
+
+}  // namespace shardstep

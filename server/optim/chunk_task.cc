@@ -1,0 +1,156 @@
+#include "server/optim/chunk_task.h"
+
+#include <algorithm>
+#include <cmath>
+#include <new>
+
+#include "common/base/text.h"
+#include "common/wire/bf16_payload.h"
+#include "server/optim/kernels.h"
+
+namespace shardstep {
+namespace {
+
+/// The gradients that the slots gave for `segment`, in slot order.
+std::vector<const float*> gradients_of(const ChunkTask& task, const Segment& segment) {
+  std::vector<const float*> gradients;
+  for (size_t i = 0; i < task.inputs.size(); ++i) {
+    if (!task.inputs[i].empty() &&
+        task.plan->decision.contributions[i].present[segment.tensor] != 0) {
+      gradients.push_back(task.inputs[i].at<float>(segment.offset));
+    }
+  }
+  return gradients;
+}
+
+/// Pooled blocks hold old data, and the gaps between packed segments go out on the wire too.
+Bytes new_block(const ChunkTask& task, const BytePool& pool) {
+  const Chunk& chunk = task.layout();
+  return chunk.segments.size() > 1 ? pool.take_zeroed(chunk.bytes) : pool.take(chunk.bytes);
+}
+
+const BytePool& pool_for_weights(const ChunkTask& task) {
+  return task.narrows ? task.plan->pool : task.plan->outbound;
+}
+
+void adopt(ChunkTask& task) {
+  const msg::Decision& decision = task.plan->decision;
+  if (decision.operation == Operation::SetState) {
+    task.values.state.at(decision.array) = task.plan->pool.take_copy(task.inputs.front());
+  } else {
+    task.values.weights = pool_for_weights(task).take_copy(task.inputs.front());
+    task.values.narrow = {};
+  }
+}
+
+void average(ChunkTask& task) {
+  const msg::Decision& decision = task.plan->decision;
+  const bool is_sent = task.kind == ChunkTask::Kind::kAverage;
+  task.average = new_block(task, is_sent ? task.plan->outbound : task.plan->pool);
+  for (const Segment& segment : task.layout().segments) {
+    const auto gradients = gradients_of(task, segment);
+    auto* out = task.average.at<float>(segment.offset);
+    if (gradients.empty()) {
+      std::fill_n(out, segment.count, 0.0F);
+      task.unchanged.push_back(segment.tensor);
+      continue;
+    }
+    kernels::sum({gradients, decision.slot_scale, decision.unscale}, out, segment.count);
+    if (task.kind != ChunkTask::Kind::kMeasure) continue;
+    for (size_t first = 0; first < segment.count; first += kBlockElements) {
+      const double squares =
+          kernels::sum_of_squares(out + first, std::min(kBlockElements, segment.count - first));
+      if (!std::isfinite(squares)) {
+        task.non_finite = segment.tensor;
+        return;
+      }
+      task.squares.add(squares);
+    }
+  }
+}
+
+/// Points the kernel at a segment's arrays, and carries over those that it will not write.
+kernels::Parameters prepare(const ChunkValues& from, const ChunkValues& to, const Segment& segment,
+                            const UpdateRule* rule) {
+  kernels::Parameters parameters{from.weights.at<float>(segment.offset),
+                                 to.weights.at<float>(segment.offset)};
+  if (rule == nullptr) std::copy_n(parameters.weights, segment.count, parameters.new_weights);
+  for (size_t array = 0; array < kStateArrays; ++array) {
+    if (to.state[array].data() == from.state[array].data()) continue;
+    float* target = parameters.new_state[array] = to.state[array].at<float>(segment.offset);
+    const bool used = rule != nullptr && has_array(rule->arrays, array);
+    if (from.state[array].empty() || (used && has_array(rule->new_arrays, array))) {
+      std::fill_n(target, segment.count, used ? rule->initial_state : 0);
+      parameters.state[array] = target;
+      continue;
+    }
+    parameters.state[array] = from.state[array].at<float>(segment.offset);
+    if (!used) std::copy_n(parameters.state[array], segment.count, target);
+  }
+  return parameters;
+}
+
+void step(ChunkTask& task) {
+  const msg::Decision& decision = task.plan->decision;
+  const bool clipped = !task.average.empty();
+  ChunkValues next{new_block(task, pool_for_weights(task)), task.values.state};
+  for (size_t array = 0; array < kStateArrays; ++array) {
+    const auto uses = [&](const auto& rule) { return rule && has_array(rule->arrays, array); };
+    if (std::any_of(task.rules.begin(), task.rules.end(), uses))
+      next.state[array] = new_block(task, task.plan->pool);
+  }
+  for (size_t i = 0; i < task.rules.size(); ++i) {
+    const Segment& segment = task.layout().segments[i];
+    const auto& rule = task.rules[i];
+    const auto gradients = clipped
+                               ? std::vector<const float*>{task.average.at<float>(segment.offset)}
+                               : gradients_of(task, segment);
+    if (!rule || gradients.empty()) {
+      prepare(task.values, next, segment, nullptr);
+      task.unchanged.push_back(segment.tensor);
+      continue;
+    }
+    const kernels::GradientSum sum{gradients, clipped ? 1 : decision.slot_scale,
+                                   clipped ? task.clip_factor : decision.unscale};
+    if (!kernels::step(*rule, sum, prepare(task.values, next, segment, &*rule), segment.count)) {
+      task.non_finite = segment.tensor;
+      return;
+    }
+  }
+  task.average = {};
+  task.values = std::move(next);
+}
+
+}  // namespace
+
+void ChunkTask::run() noexcept {
+  try {
+    for (Bytes& input : inputs) {
+      if (!input.empty() && input.size() < layout().bytes) input = from_bf16(input, plan->pool);
+    }
+    if (kind == Kind::kAdopt) {
+      adopt(*this);
+    } else if (kind == Kind::kStep) {
+      step(*this);
+    } else {
+      shardstep::average(*this);
+    }
+    if (narrows && values.narrow.empty()) values.narrow = to_bf16(values.weights, plan->outbound);
+  } catch (const std::bad_alloc&) {
+    out_of_memory = true;
+  }
+  inputs.clear();
+}
+
+void ChunkTask::check(const JobSpec& spec) const {
+  if (out_of_memory) throw UnavailableError("it ran out of memory.");
+  if (non_finite) throw not_finite(spec.tensors[*non_finite]);
+}
+
+DataError not_finite(const TensorSpec& tensor) {
+  return DataError(
+      "the summed gradient of " + quote(tensor.name) +
+      " is not finite, though no worker reported that its own was not. It was not applied.");
+}
+
+}  // namespace shardstep

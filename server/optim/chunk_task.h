@@ -1,0 +1,78 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "common/job/placement.h"
+#include "common/wire/message.h"
+#include "server/optim/exact_sum.h"
+#include "server/optim/update_rule.h"
+
+namespace shardstep {
+
+/// What a shard holds for one chunk. A block is never written once it is set: a step fills new
+/// ones, so sends, checkpoints and the restore point may go on reading the old.
+struct ChunkValues {
+  Bytes weights;
+  /// Each is empty until a step needs it.
+  std::array<Bytes, kStateArrays> state;
+  /// `weights` in bfloat16, if they travel so and a task has made them.
+  Bytes narrow;
+};
+
+/// What the tasks of one round share.
+struct RoundPlan {
+  std::shared_ptr<const Placement> placement;
+  BytePool pool;
+  msg::Decision decision;
+  /// As in Share.
+  BytePool outbound = pool;
+};
+
+/// The work on one chunk. It owns all that it touches, so any thread may run it, and it may
+/// outlive its job.
+struct ChunkTask {
+  enum class Kind {
+    /// The first input becomes the weights, or the state array that the decision names.
+    kAdopt,
+    /// Sums the inputs into `average`.
+    kAverage,
+    /// As kAverage, and adds up `squares`.
+    kMeasure,
+    /// Steps `values`: with `average` times `clip_factor` if there is one, else with the inputs.
+    kStep,
+  };
+
+  Kind kind = Kind::kStep;
+  Epoch epoch = Epoch::kNone;
+  uint32_t chunk = 0;
+  std::shared_ptr<const RoundPlan> plan;
+  /// One for each of the decision's contributions. Empty where the slot pushed nothing.
+  std::vector<Bytes> inputs;
+  ChunkValues values;
+  /// For kStep, per segment. Nothing where no slot has a gradient.
+  std::vector<std::optional<UpdateRule>> rules;
+  Bytes average;
+  float clip_factor = 1;
+  /// Whether to fill in `values.narrow`.
+  bool narrows = false;
+
+  ExactSum squares;
+  /// The tensors for which no slot gave a value.
+  std::vector<uint32_t> unchanged;
+  /// A tensor whose summed gradient was not finite. The task stopped there.
+  std::optional<uint32_t> non_finite;
+  bool out_of_memory = false;
+
+  const Chunk& layout() const { return plan->placement->chunks()[chunk]; }
+  void run() noexcept;
+  /// Throws if run() failed.
+  void check(const JobSpec& spec) const;
+};
+
+/// For a summed gradient that is not finite, though no worker said so of its own.
+DataError not_finite(const TensorSpec& tensor);
+
+}  // namespace shardstep

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+
+#include "common/wire/message.h"
+#include "storage/job_folder.h"
+
+// Between a checkpoint's name on the wire and on disk.
+
+namespace shardstep {
+
+inline CheckpointName name_of(const wire::CheckpointRefT& ref) {
+  return {ref.serial, ref.step, ref.shards};
+}
+
+/// Throws ProtocolError if a peer left it out.
+inline CheckpointName name_of(const std::unique_ptr<wire::CheckpointRefT>& ref) {
+  expect(ref != nullptr, "a message names no checkpoint");
+  return name_of(*ref);
+}
+
+inline wire::CheckpointRefT ref_of(const CheckpointName& name) {
+  return {.serial = name.serial, .step = name.step, .shards = name.shards};
+}
+
+inline std::unique_ptr<wire::CheckpointRefT> new_ref(const CheckpointName& name) {
+  return std::make_unique<wire::CheckpointRefT>(ref_of(name));
+}
+
+}  // namespace shardstep

@@ -1,0 +1,277 @@
+#include "server/protocol/decision.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include <fmt/format.h>
+
+#include "common/base/text.h"
+
+namespace shardstep {
+namespace {
+
+bool is_active(const msg::Commit& commit) { return commit.operation < Operation::Join; }
+
+bool sends_gradients(Operation operation) {
+  return operation == Operation::Step || operation == Operation::Average;
+}
+
+/// Compares the commits of two ranks. Under DDP, ranks that differ in any of this drift apart.
+class Comparison {
+ public:
+  Comparison(const JobSpec& spec, std::span<const msg::Commit> commits, size_t first, size_t second)
+      : spec_(spec), a_(commits[first]), b_(commits[second]), first_(first), second_(second) {}
+
+  void require_agreement() const {
+    if (!is_active(b_) && sends_gradients(a_.operation)) return;
+    if (a_.operation != b_.operation || a_.array != b_.array) {
+      throw MismatchError(fmt::format(
+          "rank {} called {} where rank {} called {}. Every rank must make these calls in the "
+          "same order.",
+          first_, call_name(a_.operation), second_, call_name(b_.operation)));
+    }
+    if (!sends_gradients(a_.operation)) return;
+    require("the loss scale", a_.loss_scale, b_.loss_scale);
+    require("samples=", given(a_.samples >= 0), given(b_.samples >= 0));
+    if (a_.operation == Operation::Average) return;
+    require("max_norm of clip_grad_norm_", max_norm(a_), max_norm(b_));
+    require("the number of parameter groups", a_.groups.size(), b_.groups.size());
+    for (size_t group = 0; group < a_.groups.size(); ++group) {
+      if (const auto field = first_difference(a_.groups[group], b_.groups[group])) {
+        fail(fmt::format("{} of parameter group {}", field->name, group), field->first,
+             field->second);
+      }
+    }
+    const auto [in_a, in_b] = std::mismatch(a_.group_of.begin(), a_.group_of.end(),  //
+                                            b_.group_of.begin());
+    if (in_a != a_.group_of.end()) {
+      fail("the parameter group of " + quote(spec_.tensors[in_a - a_.group_of.begin()].name),
+           group_name(*in_a), group_name(*in_b));
+    }
+  }
+
+ private:
+  static std::string_view given(bool is_given) { return is_given ? "given" : "not given"; }
+  static std::string max_norm(const msg::Commit& commit) {
+    return commit.max_norm < 0 ? "not given" : fmt::to_string(commit.max_norm);
+  }
+  static std::string group_name(int group) { return group < 0 ? "none" : fmt::to_string(group); }
+
+  template <typename T>
+  void require(std::string_view what, const T& in_a, const T& in_b) const {
+    if (in_a != in_b) fail(what, fmt::to_string(in_a), fmt::to_string(in_b));
+  }
+
+  [[noreturn]] void fail(std::string_view what, std::string_view in_a,
+                         std::string_view in_b) const {
+    throw MismatchError(
+        fmt::format("{} is {} on rank {} and {} on rank {}. It must be the same on every rank.",
+                    what, in_a, first_, in_b, second_));
+  }
+
+  const JobSpec& spec_;
+  const msg::Commit& a_;
+  const msg::Commit& b_;
+  size_t first_;
+  size_t second_;
+};
+
+/// Under DDP a script sees the averaged gradient, so all its ranks keep it or all discard it.
+void require_same_discards(const JobSpec& spec, std::span<const msg::Commit> commits) {
+  constexpr std::string_view kWayOut =
+      "Under DDP every rank decides that from the same averaged gradient, and here .grad is only "
+      "the rank's own. Call optimizer.average_gradients() before looking at it. Run a backward "
+      "that only some ranks make inside optimizer.no_sync().";
+  std::vector<size_t> ranks;
+  for (size_t rank = 0; rank < commits.size(); ++rank) {
+    if (is_active(commits[rank]) && !commits[rank].fates.empty()) ranks.push_back(rank);
+  }
+  const auto batches = [&](size_t rank) { return commits[rank].discarded_batches; };
+  for (const size_t rank : ranks) {
+    if (batches(rank) == batches(ranks[0])) continue;
+    const bool has_more = batches(rank) > batches(ranks[0]);
+    const size_t more = has_more ? rank : ranks[0];
+    const size_t fewer = has_more ? ranks[0] : rank;
+    throw MismatchError(
+        fmt::format("rank {} has discarded the gradients of more backward passes than rank {}: {} "
+                    "against {}. {}",
+                    more, fewer, batches(more), batches(fewer), kWayOut));
+  }
+  for (size_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
+    const auto first_with = [&](GradientFate fate) {
+      return std::find_if(ranks.begin(), ranks.end(),
+                          [&](size_t rank) { return commits[rank].fates[tensor] == fate; });
+    };
+    const auto discarder = first_with(GradientFate::Discarded);
+    if (discarder == ranks.end()) continue;
+    if (const auto other = first_with(GradientFate::Kept); other != ranks.end()) {
+      throw MismatchError(
+          fmt::format("rank {} has discarded the gradient of {}, and rank {} has not. {}",
+                      *discarder, quote(spec.tensors[tensor].name), *other, kWayOut));
+    }
+  }
+}
+
+/// Sets what the sum is divided by, and whether the step is skipped.
+void weigh(const JobSpec& spec, std::span<const msg::Commit> commits, const msg::Commit& lead,
+           msg::Decision& decision) {
+  double samples = 0;
+  double active = 0;
+  for (size_t slot = 0; slot < commits.size(); ++slot) {
+    const msg::Commit& commit = commits[slot];
+    if (!is_active(commit)) continue;
+    active += 1;
+    samples += static_cast<double>(commit.samples);
+    if (commit.non_finite >= 0 && decision.skip.empty() && lead.operation == Operation::Step) {
+      decision.skip = fmt::format("the gradient of {} on rank {} is not finite",
+                                  quote(spec.tensors[commit.non_finite].name), slot);
+    }
+  }
+  double divisor = lead.samples >= 0 ? samples : spec.world_size;
+  // Each active slot holds the same mean over all slots, so it is sent `active` times over.
+  if (lead.averaged) divisor *= active / spec.world_size;
+  if (divisor == 0 && lead.operation == Operation::Step) decision.skip = "no rank had any samples";
+  decision.slot_scale = divisor == 0 ? 0 : static_cast<float>(1 / divisor);
+  decision.unscale = static_cast<float>(1 / lead.loss_scale);
+  if (spec.mode == Mode::Async) decision.unscale *= lead.clip_factor;
+}
+
+}  // namespace
+
+void check_groups(const JobSpec& spec, std::span<const int32_t> group_of,
+                  std::span<const Hyperparameters> groups) {
+  expect(group_of.size() == spec.tensors.size(), "the parameter groups do not fit the job");
+  for (const int64_t group : group_of) {
+    expect(group < static_cast<int64_t>(groups.size()), "a parameter group does not exist");
+  }
+  for (const Hyperparameters& group : groups) validate(group);
+  for (size_t tensor = 0; tensor < group_of.size(); ++tensor) {
+    if (group_of[tensor] >= 0) validate_for(spec.tensors[tensor], groups[group_of[tensor]]);
+  }
+}
+
+void check_report(const JobSpec& spec, const msg::Report* report) {
+  expect(report != nullptr, "a worker's report is missing");
+  check_groups(spec, report->group_of, report->groups);
+  size_t bytes = 0;
+  for (const NamedState& state : report->states) {
+    expect(state.name.size() <= limits::kNameBytes && is_utf8(state.name), "a state is misnamed");
+    bytes += state.name.size() + state.value.size();
+  }
+  expect(bytes <= limits::kStateBytes / spec.world_size, "a worker's states are too large");
+}
+
+void check_state(const JobSpec& spec, size_t array, const StateIndex* index) {
+  expect(array < kStateArrays && index != nullptr && index->steps.size() == spec.tensors.size() &&
+             index->arrays.size() == spec.tensors.size(),
+         "the optimizer state does not fit the job");
+}
+
+void check_commit(const JobSpec& spec, const Placement& placement, const msg::Commit& commit) {
+  expect(commit.operation <= Operation::MAX, "a commit has an unknown operation");
+  if (!is_active(commit)) return;
+  expect(commit.revisions.size() == placement.chunks().size() &&
+             commit.present.size() == spec.tensors.size() &&
+             (commit.fates.empty() || commit.fates.size() == spec.tensors.size()) &&
+             commit.resized_buffers.size() <= limits::kStateBytes / spec.world_size &&
+             commit.non_finite < static_cast<int64_t>(spec.tensors.size()),
+         "a commit does not fit the job");
+  expect(std::isnormal(static_cast<float>(commit.loss_scale)) && !std::isnan(commit.max_norm) &&
+             commit.clip_factor >= 0 && commit.clip_factor <= 1,
+         "a commit has an unusable loss scale or max_norm");
+  for (size_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
+    if (commit.present[tensor] == 0) continue;
+    for (const uint32_t chunk : placement.of_tensor(tensor)) {
+      expect(commit.revisions[chunk] != 0, "a commit promises a tensor that was not pushed");
+    }
+  }
+  if (commit.operation == Operation::Step) check_groups(spec, commit.group_of, commit.groups);
+  if (commit.operation == Operation::SetState) check_state(spec, commit.array, commit.index.get());
+}
+
+msg::Decision decide(const JobSpec& spec, const Placement& placement,
+                     std::span<const msg::Commit> commits) {
+  msg::Decision decision;
+  decision.round = commits.front().round;
+  const size_t first = std::find_if(commits.begin(), commits.end(), is_active) - commits.begin();
+  if (first == commits.size()) {
+    const bool all_close = std::all_of(commits.begin(), commits.end(), [](const auto& commit) {
+      return commit.operation == Operation::Close;
+    });
+    decision.operation = all_close ? Operation::Close : Operation::Join;
+    return decision;
+  }
+  for (size_t slot = 0; slot < commits.size(); ++slot) {
+    Comparison(spec, commits, first, slot).require_agreement();
+  }
+  require_same_discards(spec, commits);
+
+  const msg::Commit& lead = commits[first];
+  decision.operation = lead.operation;
+  decision.group_of = lead.group_of;
+  decision.groups = lead.groups;
+  decision.max_norm = lead.max_norm;
+  decision.array = lead.array;
+  decision.resized_buffers = lead.resized_buffers;
+  if (lead.index) decision.index = std::make_unique<StateIndex>(*lead.index);
+  if (sends_gradients(lead.operation)) weigh(spec, commits, lead, decision);
+
+  const size_t end = sends_gradients(lead.operation) ? commits.size() : first + 1;
+  for (size_t slot = first; slot < end; ++slot) {
+    const msg::Commit& commit = commits[slot];
+    if (!is_active(commit)) continue;
+    msg::Contribution contribution{.slot = static_cast<uint32_t>(slot),
+                                   .attempt = commit.attempt,
+                                   .revisions = commit.revisions,
+                                   .present = commit.present};
+    for (size_t chunk = 0; chunk < placement.chunks().size(); ++chunk) {
+      const bool used = placement.chunks()[chunk].is_buffer ? slot == first : decision.skip.empty();
+      if (!used) contribution.revisions[chunk] = 0;
+    }
+    decision.contributions.push_back(std::move(contribution));
+  }
+  return decision;
+}
+
+msg::Decision narrow_to_shard(const msg::Decision& decision, const Placement& placement,
+                              uint32_t shard) {
+  msg::Decision narrowed = decision;
+  if (shard != 0) narrowed.resized_buffers = {};
+  for (msg::Contribution& contribution : narrowed.contributions) {
+    std::vector<uint32_t> revisions;
+    for (const uint32_t chunk : placement.of_shard(shard)) {
+      revisions.push_back(contribution.revisions[chunk]);
+    }
+    contribution.revisions = std::move(revisions);
+  }
+  return narrowed;
+}
+
+const Hyperparameters* settings_for(const msg::Decision& decision, size_t tensor) {
+  if (decision.operation != Operation::Step || !decision.skip.empty() ||
+      decision.group_of[tensor] < 0) {
+    return nullptr;
+  }
+  const bool has_gradient =
+      std::any_of(decision.contributions.begin(), decision.contributions.end(),
+                  [&](const msg::Contribution& slot) { return slot.present[tensor] != 0; });
+  return has_gradient ? &decision.groups[decision.group_of[tensor]] : nullptr;
+}
+
+void count_updates(const JobSpec& spec, const msg::Decision& decision, StateIndex& index) {
+  for (size_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
+    if (const Hyperparameters* settings = settings_for(decision, tensor)) {
+      ++index.steps[tensor];
+      index.arrays[tensor] |= state_arrays_used(optimizer_of(spec, tensor), *settings);
+    }
+  }
+}
+
+const char* call_name(Operation operation) {
+  constexpr std::array kCalls = {
+      "step()", "average_gradients()", "push_weights()", "load_state_dict()", "join()", "close()"};
+  return kCalls.at(static_cast<size_t>(operation));
+}
+
+}  // namespace shardstep

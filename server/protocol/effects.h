@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/net/address.h"
+#include "common/wire/message.h"
+#include "server/optim/chunk_task.h"
+#include "server/protocol/errand.h"
+
+namespace shardstep {
+
+/// One connection. A process that reconnects is a new peer.
+using Peer = uint64_t;
+
+/// The shell numbers the connections that it accepts, below these.
+constexpr Peer kLocalCoordinator = Peer{1} << 32U;
+constexpr Peer kLocalShard = kLocalCoordinator + 1;
+constexpr Peer kFirstDialledPeer = kLocalCoordinator + 2;
+
+/// What the server's state machines ask their shell to do, in the order of these members.
+struct Effects {
+  struct Note {
+    bool is_warning;
+    std::string text;
+    /// Any peer can cause these without end.
+    bool is_refusal = false;
+  };
+  struct Dial {
+    Peer peer;
+    Address address;
+  };
+  struct Send {
+    Peer peer;
+    Message message;
+  };
+
+  std::vector<Note> notes;
+  std::vector<Dial> dials;
+  std::vector<Send> sends;
+  /// Dialled peers to disconnect, once what was sent to them has gone.
+  std::vector<Peer> hangups;
+  /// To be run in any order, on any thread, and handed back.
+  std::vector<ChunkTask> tasks;
+  std::vector<Errand> errands;
+
+  bool empty() const {
+    return notes.empty() && dials.empty() && sends.empty() && hangups.empty() && tasks.empty() &&
+           errands.empty();
+  }
+};
+
+}  // namespace shardstep

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "server/protocol/outbox.h"
+
+namespace shardstep {
+
+/// What a server's two parts in a job, Coordinator and Shard, have in common. Node watches their
+/// peers for them, and drops them once they are finished.
+class JobRole {
+ public:
+  JobRole(Host& host, Epoch epoch, JobSpec spec) : out_(host, epoch, std::move(spec)) {}
+  JobRole(const JobRole&) = delete;
+  JobRole& operator=(const JobRole&) = delete;
+  virtual ~JobRole() = default;
+
+  Epoch epoch() const { return out_.epoch(); }
+  const JobSpec& spec() const { return out_.spec(); }
+  bool finished() const { return finished_; }
+
+  virtual std::vector<Peer> peers() const = 0;
+  /// Throws ProtocolError if the sender is at fault.
+  virtual void on_message(Peer from, Message& message) = 0;
+  /// `what` completes "the peer ...". Does nothing if `peer` is not one of peers().
+  virtual void on_peer_lost(Peer peer, const std::string& what) = 0;
+  virtual void on_tick() {}
+  virtual msg::Heartbeat heartbeat() const { return {}; }
+
+ protected:
+  const Outbox& out() const { return out_; }
+  void set_finished() { finished_ = true; }
+
+ private:
+  Outbox out_;
+  bool finished_ = false;
+};
+
+}  // namespace shardstep

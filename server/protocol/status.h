@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/job/manifest.h"
+#include "common/job/staleness.h"
+
+// What a server knows of itself at one moment. Texts may come from peers, and hold any bytes.
+// Counts run from the start of the job's run, or of the server.
+
+namespace shardstep {
+
+struct WorkerStatus {
+  uint32_t seat = 0;
+  uint32_t rank = 0;
+  /// "host:pid", as the worker tells it.
+  std::string process;
+  /// Time outside and inside calls that wait for the servers, as of its last heartbeat.
+  double compute_seconds = 0;
+  double wait_seconds = 0;
+  bool waiting = false;
+  double silent_seconds = 0;
+};
+
+/// A stretch of a job's recent past, on the clock of its first server.
+struct Span {
+  enum class Kind { kCompute, kWait, kStep, kCheckpoint };
+
+  Kind kind = Kind::kStep;
+  /// For kCompute and kWait.
+  uint32_t seat = 0;
+  uint64_t step = 0;
+  /// Since the run began.
+  int64_t start_us = 0;
+  int64_t duration_us = 0;
+};
+
+struct CheckpointStatus {
+  uint64_t step = 0;
+  /// Since 1970. It is 0 for the checkpoint that the run resumed from.
+  int64_t time_ms = 0;
+  double seconds = 0;
+};
+
+/// Only a job's first server has it.
+struct CoordinatorStatus {
+  /// "starting", "restoring", "running" or "saving".
+  std::string state;
+  uint64_t step = 0;
+  /// Over the last ten seconds or so.
+  double steps_per_second = 0;
+  double seconds_since_step = 0;
+  /// Completes "waiting: ...". It is never empty.
+  std::string waiting_for;
+  std::optional<CheckpointStatus> checkpoint;
+  /// Why the last attempt at one failed. Empty if it did not.
+  std::string checkpoint_error;
+  uint64_t checkpoint_failures = 0;
+  uint64_t skipped_steps = 0;
+  uint64_t workers_lost = 0;
+  /// For an asynchronous job.
+  Staleness staleness;
+  std::vector<WorkerStatus> workers;
+  /// Empty unless it was asked for.
+  std::vector<Span> timeline;
+};
+
+struct ShardStatus {
+  uint32_t index = 0;
+  uint64_t reserved_bytes = 0;
+  /// Of payloads from and to workers.
+  uint64_t received_bytes = 0;
+  uint64_t sent_bytes = 0;
+  /// As "the gradient of rank 2 is still on its way". Empty if the shard holds nothing up.
+  std::string waiting_for;
+};
+
+struct JobStatus {
+  std::string name;
+  Mode mode = Mode::Sync;
+  uint32_t slots = 0;
+  uint32_t shards = 0;
+  std::optional<CoordinatorStatus> coordinator;
+  std::optional<ShardStatus> shard;
+};
+
+struct ServerStatus {
+  uint64_t server_id = 0;
+  std::string address;
+  /// "none", "token" or "key".
+  std::string access;
+  double uptime_seconds = 0;
+  /// It is saving its jobs in order to stop.
+  bool stopping = false;
+  uint64_t memory_limit = 0;
+  uint64_t memory_reserved = 0;
+  uint64_t job_limit = 0;
+  uint64_t connections = 0;
+  uint64_t connection_limit = 0;
+  uint64_t denied_connections = 0;
+  uint64_t refused_requests = 0;
+  uint64_t runs_started = 0;
+  /// Those that are in memory.
+  std::vector<JobStatus> jobs;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "common/os/posix.h"
+#include "server/optim/chunk_task.h"
+
+namespace shardstep {
+
+/// Runs ChunkTasks on threads of its own, and hands them back to a thread that polls fd().
+class TaskPool {
+ public:
+  explicit TaskPool(unsigned threads);
+  /// Drops the tasks that have not begun.
+  ~TaskPool();
+
+  void submit(ChunkTask task);
+  int fd() const { return doorbell_.fd(); }
+  std::vector<ChunkTask> take_done();
+
+ private:
+  void work();
+
+  Doorbell doorbell_;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<ChunkTask> waiting_;
+  std::vector<ChunkTask> done_;
+  bool stopping_ = false;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,252 @@
+#include "server/shard/shard.h"
+
+#include <fmt/format.h>
+
+#include "common/base/text.h"
+#include "server/protocol/decision.h"
+
+namespace shardstep {
+
+Shard::Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
+             uint32_t index, Peer coordinator, uint64_t table_memory)
+    : JobRole(host, epoch, std::move(job)),
+      parts_{out(),
+             spec(),
+             {out().shared_spec(), std::move(placement), index, BytePool(), host.outbound_pool()},
+             coordinator,
+             Roster::for_workers(spec(), hosts_of(spec()).size()),
+             [this](const std::function<void()>& work) { guarded(work); }},
+      reserved_bytes_(bytes_needed(spec(), *parts_.share.placement, index, table_memory)),
+      rows_(parts_, table_memory),
+      sync_(parts_, rows_, [this] { save_when_ready(); }),
+      archivist_(out(), parts_.share, coordinator) {
+  out().note(fmt::format("holding shard {} of {}, with {} reserved", index, spec().addresses.size(),
+                         format_bytes(reserved_bytes_)));
+}
+
+uint64_t Shard::bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t index,
+                             uint64_t table_memory) {
+  // A row, its state and their copies for the restore point. Only a table has no end.
+  constexpr uint64_t kBytesPerSparseValue = 6 * sizeof(float);
+  uint64_t rows = 0;
+  // A worker that starts is sent every row of a Sparse tensor at once.
+  uint64_t outbound = 0;
+  for (const TensorSpec& tensor : spec.tensors) {
+    if (tensor.kind == TensorKind::Table) rows = table_memory;
+    if (tensor.kind != TensorKind::Sparse) continue;
+    const uint64_t values = element_count(tensor) / spec.addresses.size();
+    rows += std::min(table_memory - rows, values * kBytesPerSparseValue);
+    outbound += values * sizeof(float) + tensor.shape[0] / spec.addresses.size() * sizeof(int64_t);
+  }
+  return SyncStore::bytes_needed(spec, placement, index) + Placement::size_for(spec) +
+         std::min(rows, UINT64_MAX / 2) + outbound;
+}
+
+ShardStatus Shard::status() const {
+  return {.index = index(),
+          .reserved_bytes = reserved_bytes_,
+          .received_bytes = received_bytes_,
+          .sent_bytes = parts_.sent_bytes,
+          .waiting_for = halted_ ? "" : sync_.waiting_for()};
+}
+
+void Shard::open(Peer worker, const msg::Open& request) {
+  const bool is_host = is_host_seat(spec(), request.seat);
+  if (halted_ && is_host) out().send(worker, msg::Ended{});
+  if (halted_) return;  // The coordinator has told the workers why.
+  expect((started_ == is_host || is_open(spec())) && request.shard == index() &&
+             !first_difference(spec(), 0, *request.spec, 0),
+         "a worker opened a shard of another job");
+  parts_.workers.seat(request.seat, worker);
+  identities_[request.seat] = request.identity;
+  if (started_) return;
+  tell_coordinator(
+      msg::Register{.shard = index(), .workers = static_cast<uint32_t>(parts_.workers.seated())});
+}
+
+std::vector<Peer> Shard::peers() const {
+  std::vector<Peer> peers = parts_.workers.peers();
+  peers.push_back(parts_.coordinator);
+  return peers;
+}
+
+void Shard::on_message(Peer from, Message& message) {
+  if (from == parts_.coordinator) {
+    on_coordinator_message(message);
+  } else if (const auto seat = parts_.workers.seat_of(from); seat && started_ && !halted_) {
+    on_worker_message(*seat, message);
+  }
+}
+
+void Shard::on_worker_message(uint32_t seat, Message& message) {
+  if (spec().mode == Mode::Async && !async_ && sync_.created()) {
+    async_.emplace(parts_, rows_, sync_.take_contents());
+  }
+  received_bytes_ += message.payload().size();
+  const auto* lookup = message.as<msg::Lookup>();
+  const auto* fetch = message.as<msg::Fetch>();
+  if (fetch != nullptr || (lookup != nullptr && !lookup->deferred)) {
+    constexpr uint32_t kMostUnanswered = 8;
+    expect(++parts_.unanswered[seat] <= kMostUnanswered,
+           "a worker reads without waiting for answers");
+  }
+  if (lookup != nullptr) return rows_.look_up(seat, *lookup, message.payload());
+  expect(fetch == nullptr || fetch->array < static_cast<int>(kStateArrays),
+         "a fetch names an unknown state array");
+  // Credit comes back on arrival. If a chunk held it until it was stepped, a worker could run out
+  // before its last chunk, and the step would never come.
+  if (const auto* push = message.as<msg::Push>(); push != nullptr && push->wants_credit) {
+    parts_.tell(seat, msg::Credit{});
+  }
+  store().on_worker_message(seat, identities_.at(seat), message);
+}
+
+void Shard::on_coordinator_message(Message& message) {
+  if (auto* decision = message.as<msg::Decision>()) {
+    expect(!async_, "a decision came for an asynchronous job");
+    if (!halted_) sync_.on_decision(std::move(*decision));
+  } else if (const auto* norm = message.as<msg::Norm>()) {
+    if (!halted_) sync_.on_norm(*norm);
+  } else if (message.as<msg::Halt>() != nullptr) {
+    halt();
+  } else if (message.as<msg::End>() != nullptr) {
+    tell_coordinator(msg::Ended{});
+    leave();
+  } else if (const auto* failure = message.as<msg::Failure>()) {
+    if (index() != 0) out().log(error_from_peer(failure->code, failure->text));
+    leave();
+  } else {
+    expect(on_checkpoint_message(message), "a coordinator sent a message that is not for a shard");
+  }
+}
+
+bool Shard::on_checkpoint_message(Message& message) {
+  if (message.as<msg::Survey>() != nullptr) {
+    started_ = true;
+    archivist_.survey();
+  } else if (const auto* load = message.as<msg::Load>()) {
+    load->continues ? archivist_.load_more(*load) : archivist_.load(*load, rows_.make_engine());
+  } else if (const auto* move = message.as<msg::Move>()) {
+    archivist_.add(*move, message.payload());
+  } else if (message.as<msg::Seal>() != nullptr) {
+    archivist_.seal([this](Restored restored) {
+      guarded([&] {
+        sync_.install(std::move(restored.contents), !restored.imported);
+        rows_.install(std::move(restored.rows));
+      });
+    });
+  } else if (auto* save = message.as<msg::Save>()) {
+    expect(!pending_save_ && save->name && save->progress &&
+               (store().contents(save->version) != nullptr || save->version > store().version()),
+           "a version that is gone is to be saved");
+    if (save->index) check_state(spec(), 0, save->index.get());
+    pending_save_ = std::move(*save);
+    save_when_ready();
+  } else if (const auto* mark = message.as<msg::Mark>()) {
+    archivist_.mark(*mark);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void Shard::save_when_ready() {
+  if (!pending_save_) return;
+  const msg::Save request = *pending_save_;
+  const Contents* contents = store().contents(request.version);
+  if (contents == nullptr) return;
+  pending_save_.reset();
+  rows_.snapshot(sync_.is_restore_point(request.version),
+                 [this, request, contents = *contents](std::shared_ptr<RowSnapshot> rows) mutable {
+                   archivist_.save(request, std::move(contents), std::move(rows),
+                                   [this](const Error& why) { on_rows_lost(why); });
+                 });
+}
+
+void Shard::on_rows_lost(const Error& why) {
+  abandon(DataError(out().labelled(
+      fmt::format("server {} has lost rows, so the next run resumes from the newest checkpoint: {}",
+                  address(), why.what()))));
+}
+
+void Shard::stop_working() {
+  if (std::exchange(halted_, true)) return;
+  for (const auto& [seat, peer] : parts_.workers.by_seat()) {
+    if (is_host_seat(spec(), seat)) out().send(peer, msg::Ended{});
+  }
+}
+
+void Shard::halt() {
+  stop_working();
+  if (std::exchange(pending_save_, std::nullopt)) {
+    tell_coordinator(msg::Saved{.error = "the step was not finished."});
+  }
+  tell_coordinator(msg::Halted{.version = store().version()});
+}
+
+void Shard::on_task_done(ChunkTask task) {
+  guarded([&] { store().on_task_done(std::move(task)); });
+}
+
+void Shard::guarded(const std::function<void()>& work) {
+  const auto give_up = [&](const Error& error) {
+    stop_working();
+    abort({error.code(),
+           out().labelled(fmt::format("server {} gave up: {}", address(), error.what()))});
+  };
+  try {
+    if (!halted_) work();
+  } catch (const Error& error) {
+    give_up(error);
+  } catch (const std::bad_alloc&) {
+    give_up(UnavailableError("it ran out of memory."));
+  }
+}
+
+void Shard::on_peer_lost(Peer peer, const std::string& what) {
+  if (peer == parts_.coordinator) {
+    abandon(PeerLostError(
+        out().labelled(fmt::format("server {} reports that the coordinator at {} {}", address(),
+                                   printable(spec().addresses[0]), what))));
+  } else if (const auto seat = parts_.workers.seat_of(peer)) {
+    parts_.workers.vacate(*seat);
+    identities_.erase(*seat);
+    parts_.unanswered.erase(*seat);
+    store().on_worker_gone(*seat);
+    rows_.forget(*seat);
+    if (!is_host_seat(spec(), *seat)) {
+      tell_coordinator(msg::WorkerLost{.rank = *seat, .text = what});
+    } else if (!halted_) {
+      const std::string name = quote(hosts_of(spec()).at(*seat - spec().world_size));
+      abort(PeerLostError(out().labelled(fmt::format("the host of {} {}", name, what))));
+    }
+    // The coordinator may be out of reach, and there is nothing to save yet.
+    if (!started_ && parts_.workers.seated() == 0) {
+      abandon(PeerLostError(out().labelled("every worker has left.")));
+    }
+  }
+}
+
+void Shard::abort(const Error& error, bool can_go_on) {
+  if (index() != 0) out().log(error);
+  tell_coordinator(
+      msg::Abort{.code = error.exit_code(), .text = error.what(), .between_rounds = can_go_on});
+}
+
+void Shard::abandon(const Error& error) {
+  abort(error);
+  tell_coordinator(msg::Ended{});  // So that the coordinator does not wait for it to save.
+  leave();
+}
+
+void Shard::leave() {
+  stop_working();
+  if (parts_.coordinator != kLocalCoordinator)
+    out().host().effects.hangups.push_back(parts_.coordinator);
+  rows_.close();
+  set_finished();
+}
+
+std::string Shard::address() const { return printable(spec().addresses[index()]); }
+
+}  // namespace shardstep

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "server/protocol/job_role.h"
+#include "server/protocol/status.h"
+#include "server/shard/archivist.h"
+#include "server/shard/async_store.h"
+#include "server/shard/sync_store.h"
+
+namespace shardstep {
+
+/// One server's share of a job, as a state machine: its workers, their credit, and its link to
+/// the coordinator. It reports trouble to the coordinator, which alone tells the workers, so that
+/// all of them hear the same first cause.
+class Shard final : public JobRole {
+ public:
+  Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
+        uint32_t index, Peer coordinator, uint64_t table_memory);
+
+  /// What shard `index` of a job sets aside.
+  static uint64_t bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t index,
+                               uint64_t table_memory);
+
+  /// Adds a worker. Throws if it does not belong here.
+  void open(Peer worker, const msg::Open& request);
+  void on_task_done(ChunkTask task);
+  void want_checkpoint() const { tell_coordinator(msg::WantCheckpoint{}); }
+  /// Asks the coordinator to end the run at a step that can be saved.
+  void ask_to_stop(const Error& why) { abort(why, true); }
+  /// Gives up the job at once.
+  void abandon(const Error& error);
+
+  /// Whether the coordinator has turned to it, as it does once the first workers are there.
+  bool started() const { return started_; }
+  bool halted() const { return halted_; }
+  bool in_use() const { return !halted_ && parts_.workers.seated() > 0; }
+  uint32_t index() const { return parts_.share.shard; }
+  const Share& share() const { return parts_.share; }
+  /// Null while a round is changing it.
+  const Contents* newest() { return store().contents(store().version()); }
+  uint64_t reserved_bytes() const { return reserved_bytes_; }
+  ShardStatus status() const;
+
+  std::vector<Peer> peers() const override;
+  void on_message(Peer from, Message& message) override;
+  void on_peer_lost(Peer peer, const std::string& what) override;
+
+ private:
+  void on_coordinator_message(Message& message);
+  /// Returns false if the message is about something else.
+  bool on_checkpoint_message(Message& message);
+  void on_worker_message(uint32_t seat, Message& message);
+  void guarded(const std::function<void()>& work);
+  void save_when_ready();
+  void on_rows_lost(const Error& why);
+  void abort(const Error& error, bool can_go_on = false);
+  /// Also tells the hosts of remote modules, whom the coordinator does not know.
+  void stop_working();
+  void halt();
+  void leave();
+  Store& store() { return async_ ? static_cast<Store&>(*async_) : sync_; }
+  std::string address() const;
+
+  template <typename Body>
+  void tell_coordinator(Body body) const {
+    out().send(parts_.coordinator, std::move(body));
+  }
+
+  ShardParts parts_;
+  uint64_t reserved_bytes_;
+  uint64_t received_bytes_ = 0;
+  /// By seat.
+  std::map<uint32_t, uint64_t> identities_;
+  bool started_ = false;
+  bool halted_ = false;
+  RowStore rows_;
+  SyncStore sync_;
+  /// Takes over from `sync_` once an asynchronous job has been created.
+  std::optional<AsyncStore> async_;
+  Archivist archivist_;
+  /// For the version that the present round is making.
+  std::optional<msg::Save> pending_save_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "server/shard/row_staging.h"
+#include "server/shard/staging.h"
+#include "server/shard/store.h"
+#include "server/shard/version_feed.h"
+
+namespace shardstep {
+
+/// The Store of a job that moves in rounds, each of which the coordinator decides. Every job is
+/// created through one.
+///
+/// A chunk is stepped as soon as the decision and all its pushes are here, and goes straight back
+/// to a fixed job's workers. Only clipping makes chunks wait for one another. The rows are stepped
+/// together, as one more chunk.
+class SyncStore final : public Store {
+ public:
+  /// The first two must outlive it. `on_version` is called whenever version() has risen.
+  SyncStore(const ShardParts& parts, RowStore& rows, std::function<void()> on_version);
+
+  /// The memory to set aside: two versions of the weights and the optimizer state, and every slot's
+  /// pushes.
+  static uint64_t bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t shard);
+  /// Nearly the same, for the average shard.
+  static uint64_t mean_bytes_needed(const JobSpec& spec);
+
+  /// Before the first round. Unless `created`, the contents are only imported weights.
+  void install(Contents contents, bool created);
+  /// Whether it has the job's first weights and optimizer state, and is between rounds.
+  bool created() const { return created_ && !plan_; }
+  /// Leaves it with nothing.
+  Contents take_contents();
+  bool is_restore_point(uint64_t version) const {
+    return restore_point_ && restore_point_->first == version;
+  }
+
+  /// As ShardStatus::waiting_for.
+  std::string waiting_for() const;
+
+  // These throw ProtocolError for input that the protocol does not allow.
+  void on_decision(msg::Decision decision);
+  void on_norm(const msg::Norm& norm);
+
+  void on_worker_message(uint32_t seat, uint64_t identity, Message& message) override;
+  void on_worker_gone(uint32_t seat) override { feed_.forget(seat); }
+  void on_task_done(ChunkTask task) override;
+  uint64_t version() const override { return version_; }
+  const Contents* contents(uint64_t version) const override;
+
+ private:
+  /// The slot that a push is for, or nothing if its round is over.
+  std::optional<uint32_t> slot_for(uint32_t seat, uint32_t slot, uint64_t round) const;
+  bool clipping() const;
+  void check(const msg::Decision& decision) const;
+  void advance_state(const msg::Decision& decision);
+  void start_chunk(uint32_t index);
+  void start_rows();
+  void apply_rows();
+  ChunkTask make_task(ChunkTask::Kind kind, uint32_t index);
+  void publish(const ChunkTask& task);
+  void finish_one();
+  void finish_round();
+
+  const ShardParts& parts_;
+  const JobSpec& spec_;
+  RowStore& rows_;
+  std::function<void()> on_version_;
+
+  Contents contents_;
+  bool created_ = false;
+  uint64_t version_ = 0;
+  std::optional<std::pair<uint64_t, Contents>> restore_point_;
+  VersionFeed feed_;
+
+  Staging staging_;
+  /// By slot.
+  std::map<uint32_t, RowStaging> staged_rows_;
+  /// Summed gradients that wait for the global norm, by Chunk::index_in_shard.
+  std::vector<Bytes> averages_;
+
+  uint64_t round_ = 0;
+  enum class Phase { kCollecting, kMeasuring, kAwaitingNorm, kApplying };
+  Phase phase_ = Phase::kCollecting;
+  std::shared_ptr<const RoundPlan> plan_;
+  /// Per tensor. Nothing where no slot has a gradient.
+  std::vector<std::optional<UpdateRule>> rules_;
+  /// Null unless the round changes rows. Its inputs are filled in once all are here.
+  std::shared_ptr<RowUpdate> row_update_;
+  bool awaits_rows_ = false;
+  /// Chunks that have yet to finish the current phase.
+  size_t unfinished_ = 0;
+  ExactSum squares_;
+  msg::Done outcome_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,103 @@
+#include "worker/core/embedding/row_packing.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "common/base/text.h"
+
+namespace shardstep {
+
+Lookups make_lookups(const JobSpec& spec, WantedRows wanted, bool deferred) {
+  const size_t shards = spec.addresses.size();
+  Lookups lookups(shards, {msg::Lookup{.deferred = deferred}, {}});
+  std::vector<std::vector<int64_t>> ids(shards);
+  std::vector<uint64_t> bytes(shards);
+  for (auto& [tensor, of_table] : wanted) {
+    if (!std::is_sorted(of_table.begin(), of_table.end()))
+      std::sort(of_table.begin(), of_table.end());
+    of_table.erase(std::unique(of_table.begin(), of_table.end()), of_table.end());
+    for (auto& [request, payload] : lookups) {
+      request.tensors.push_back(tensor);
+      request.counts.push_back(0);
+    }
+    for (const int64_t id : of_table) {
+      const uint32_t shard = shard_of_row(id, shards);
+      ids[shard].push_back(id);
+      ++lookups[shard].first.counts.back();
+      bytes[shard] += row_dim(spec.tensors[tensor]) * sizeof(float);
+    }
+  }
+  for (size_t shard = 0; shard < shards; ++shard) {
+    if (bytes[shard] > limits::kLookupBytes || ids[shard].size() > limits::kLookupIds) {
+      throw UsageError(
+          fmt::format("one lookup asks a server for {} rows of {}, and the most is {} or {}. Look "
+                      "up fewer ids at a time.",
+                      ids[shard].size(), format_bytes(bytes[shard]), limits::kLookupIds,
+                      format_bytes(limits::kLookupBytes)));
+    }
+    lookups[shard].second = Bytes::copy_of(ids[shard].data(), ids[shard].size() * sizeof(int64_t));
+  }
+  return lookups;
+}
+
+bool pack_row_gradients(const JobSpec& spec, uint32_t tensor,
+                        std::span<const RowGradient> gradients, OutgoingRows& out) {
+  const TensorSpec& table = spec.tensors[tensor];
+  const size_t dim = row_dim(table);
+  using Term = std::pair<int64_t, const float*>;
+  std::vector<std::vector<Term>> terms(out.size());
+  for (const auto& [ids, values, version] : gradients) {
+    if (values.elements != ids.elements * dim) {
+      throw UsageError(fmt::format("the gradient of {} does not have rows of dimension {}.",
+                                   quote(table.name), dim));
+    }
+    for (size_t i = 0; i < ids.elements; ++i) {
+      const int64_t id = static_cast<const int64_t*>(ids.data)[i];
+      terms[shard_of_row(id, out.size())].emplace_back(
+          id, static_cast<const float*>(values.data) + i * dim);
+    }
+  }
+  bool finite = true;
+  for (size_t shard = 0; shard < out.size(); ++shard) {
+    std::vector<Term>& own = terms[shard];
+    const auto by_id = [](const Term& a, const Term& b) { return a.first < b.first; };
+    if (!std::is_sorted(own.begin(), own.end(), by_id))
+      std::stable_sort(own.begin(), own.end(), by_id);
+    std::vector<int64_t> ids;
+    for (const Term& term : own) {
+      if (ids.empty() || ids.back() != term.first) ids.push_back(term.first);
+    }
+    auto term = own.begin();
+    in_blocks(ids, dim, [&](std::span<const int64_t> some) {
+      const RowBlock& block = out[shard].emplace_back(tensor, dim, some);
+      for (size_t i = 0; i < some.size(); ++i) {
+        float* sum = std::copy_n((term++)->second, dim, block.row(i)) - dim;
+        for (; term != own.end() && term->first == some[i]; ++term) {
+          std::transform(sum, sum + dim, term->second, sum, std::plus<>());
+        }
+      }
+      finite = finite && all_finite(block.values());
+    });
+  }
+  return finite;
+}
+
+void pack_all_rows(const JobSpec& spec, uint32_t tensor, const TensorView& values, Packer& packer,
+                   OutgoingRows& out) {
+  const size_t dim = row_dim(spec.tensors[tensor]);
+  const TensorView on_host = packer.whole_on_host(values);
+  std::vector<std::vector<int64_t>> ids(out.size());
+  for (int64_t id = 0; id < spec.tensors[tensor].shape[0]; ++id)
+    ids[shard_of_row(id, out.size())].push_back(id);
+  for (size_t shard = 0; shard < out.size(); ++shard) {
+    in_blocks(ids[shard], dim, [&](std::span<const int64_t> some) {
+      const RowBlock& block = out[shard].emplace_back(tensor, dim, some);
+      for (size_t i = 0; i < some.size(); ++i) {
+        read_elements(on_host, some[i] * dim, dim, DType::Float32, block.row(i));
+      }
+    });
+  }
+}
+
+}  // namespace shardstep

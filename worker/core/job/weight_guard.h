@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "worker/core/job/neighbours.h"
+#include "worker/core/model/model.h"
+#include "worker/core/net/session.h"
+#include "worker/core/packing/stamp.h"
+
+namespace shardstep {
+
+/// Notices when anything but the job changes a parameter. The next weights from the servers would
+/// overwrite such an edit, or ranks would drift apart through it.
+class WeightGuard {
+ public:
+  /// The arguments must outlive it.
+  WeightGuard(const JobSpec& spec, Packer& packer, Neighbours& neighbours);
+
+  /// `value` is as the job has it, before step number `step` if a thorough look may be due.
+  void accept(size_t tensor, const TensorView& value, std::optional<int64_t> step);
+  /// Tells the other optimizers of this process which parameters are this one's.
+  void claim(std::span<const TensorView> values, const Groups& groups);
+  /// Throws UsageError for an edit. With a `session`, one that has been undone is let pass.
+  void check(std::span<const TensorView> values, const Groups& groups, Session* session);
+  /// Says so, once, if a frozen parameter is no longer as checkpoints have it.
+  void warn_of_frozen_edits(std::span<const TensorView> values, const Groups& groups,
+                            Session* session);
+  /// Says so if the last checkpoint will not be this model. Buffers take a `session` to compare.
+  void warn_of_last_edits(std::span<const TensorView> values, const Groups& groups,
+                          Session* session, bool with_buffers);
+
+  /// Lets the next optimizer that this process makes for the job know this model again.
+  void remember_model() const { neighbours_.set_last_model(stamps_); }
+  /// Throws UsageError if this process is done with the job, and `values` are another model's.
+  void require_last_model(std::span<const TensorView> values, const Groups& groups, int64_t step);
+
+ private:
+  /// Whether the parameter has changed, and not through another optimizer of this process.
+  bool is_suspect(size_t tensor, const TensorView& value, const Groups& groups);
+  /// The first suspect that does differ from the job's copy.
+  std::optional<size_t> first_edited(std::span<const TensorView> values,
+                                     const std::vector<bool>& suspect, Session* session);
+
+  const JobSpec& spec_;
+  Packer& packer_;
+  Neighbours& neighbours_;
+  // Per tensor.
+  std::vector<Stamp> stamps_;
+  std::vector<int32_t> claimed_;
+  std::vector<bool> trained_by_another_;
+  bool has_warned_ = false;
+};
+
+}  // namespace shardstep

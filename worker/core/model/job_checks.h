@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "worker/core/model/model.h"
+#include "worker/core/settings/settings.h"
+
+// A worker's description of its job, and the checks that a front end's tensors still fit it. The
+// core reads and writes by the manifest's sizes, so every view must pass one. All throw UsageError.
+
+namespace shardstep {
+
+JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<TensorSpec> tensors,
+                     OptimizerKind optimizer, const Groups& groups);
+
+/// Each parameter has a master copy of its own, so of two that share memory one would be lost.
+void check_no_overlap(const JobSpec& spec, std::span<const TensorView> values);
+
+void check_value(const TensorSpec& tensor, const TensorView& value, int device);
+void check_gradient(const TensorSpec& tensor, const TensorView& gradient, int device);
+void check_state(const TensorSpec& tensor, const TensorView& array);
+
+}  // namespace shardstep

@@ -1,0 +1,330 @@
+#include "worker/core/net/client.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "common/base/text.h"
+#include "common/wire/bf16_payload.h"
+
+namespace shardstep {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kFirstStartReport = 3s;
+constexpr Duration kFirstRoundReport = 10s;
+constexpr Duration kLaterReports = 30s;
+constexpr Duration kFirstRetry = 10ms;
+/// How long a leaving worker waits for the coordinator to hear why.
+constexpr Duration kFarewell = 1s;
+
+}  // namespace
+
+Client::Client(msg::Attach request, std::shared_ptr<const Placement> placement, Time now)
+    : spec_(std::move(*request.spec)),
+      placement_(std::move(placement)),
+      request_(std::move(request)),
+      links_(spec_.addresses.size() + 1),
+      greeting_(links_.size()),
+      queues_(spec_.addresses.size(), PushQueue(spec_.chunk_bytes)),
+      narrower_(spec_.mode == Mode::Sync),
+      stopwatch_(now),
+      now_(now),
+      next_tick_(now),
+      start_deadline_(now + timeout_of(spec_)) {
+  begin_waiting(Phase::kGreeting, now);
+}
+
+// ---- Events from the network ----
+
+void Client::on_connected(size_t link) {
+  if (phase_ != Phase::kGreeting) return;
+  greeting_.set_trouble(link, "accepts connections but does not answer as a Shardstep server");
+  send(link, msg::Hello{});
+}
+
+void Client::on_disconnected(size_t link, const std::string& why, Time now) {
+  if (phase_ == Phase::kGreeting) {
+    greeting_.set_trouble(link, why);
+  } else {
+    on_server_lost(link, "disconnected. Its process died, or its network did.", now);
+  }
+}
+
+void Client::on_server_lost(size_t link, const std::string& what, Time now) {
+  if (stopped()) return;
+  abort(PeerLostError(fmt::format("{}: at step {}, server {} {}", job_label(spec_), steps_,
+                                  address(link), what)),
+        now);
+  // With the coordinator gone there is nobody to tell.
+  if (link == control_link() && leaving_because_ && !stopped()) stop(*leaving_because_);
+}
+
+void Client::on_message(size_t link, Message message, Time now) {
+  if (stopped()) return;
+  links_[link].last_heard = now_ = now;
+  try {
+    handle(link, message, now);
+    stopwatch_.set(phase_ != Phase::kIdle, steps_, now);
+  } catch (const ProtocolError& error) {
+    on_bad_message(link, error, now);
+  } catch (const Error& error) {
+    abort(error, now);
+  }
+}
+
+void Client::on_bad_message(size_t link, const Error& error, Time now) {
+  abort(ProtocolError(fmt::format("server {}: {}", address(link), error.what())), now);
+}
+
+void Client::handle(size_t link, Message& message, Time now) {
+  if (const auto* failure = message.as<msg::Failure>()) {
+    const Error error = error_from_peer(failure->code, failure->text);
+    return link == control_link() ? stop(leaving_because_.value_or(error)) : abort(error, now);
+  }
+  if (phase_ == Phase::kLeaving) return;
+  if (const auto* welcome = message.as<msg::Welcome>()) return on_welcome(link, welcome->server_id);
+  if (const auto* busy = message.as<msg::Busy>()) return on_busy(*busy, now);
+  if (const auto* admitted = message.as<msg::Admitted>())
+    return on_admitted(message.epoch(), admitted->seat);
+  if (message.epoch() != epoch_) return;
+  if (link == control_link()) return on_control_message(message, now);
+  on_shard_message(link, message);
+}
+
+void Client::on_welcome(size_t link, uint64_t server_id) {
+  if (phase_ != Phase::kGreeting || !greeting_.welcome(link, server_id, spec_)) return;
+  phase_ = Phase::kStarting;
+  attach();
+}
+
+void Client::attach() {
+  msg::Attach request = request_;
+  request.spec = std::make_unique<JobSpec>(spec_);
+  send(control_link(), std::move(request));
+}
+
+void Client::on_busy(const msg::Busy& busy, Time now) {
+  expect(phase_ == Phase::kStarting && epoch_ == Epoch::kNone, "a refusal is out of turn");
+  coordinator_waits_for_ = printable(busy.why);
+  start_deadline_ = now + timeout_of(spec_);
+  turned_away_ = true;
+  next_tick_ =
+      std::min(next_tick_, now + std::max<Duration>(kFirstRetry, (now - waiting_since_) / 4));
+}
+
+void Client::on_admitted(Epoch epoch, uint32_t seat) {
+  expect(phase_ == Phase::kStarting && epoch_ == Epoch::kNone, "an admission is out of turn");
+  epoch_ = epoch;
+  slot_ = is_open(spec_) ? 0 : seat;
+  if (!hosts_of(spec_).empty()) effects_.events.emplace_back(Admission{epoch, spec_.server_ids});
+  for (uint32_t shard = 0; shard < control_link(); ++shard) {
+    msg::Open open;
+    open.spec = std::make_unique<JobSpec>(spec_);
+    open.seat = seat;
+    open.identity = request_.identity;
+    open.shard = shard;
+    send(shard, std::move(open));
+  }
+}
+
+void Client::on_control_message(Message& message, Time now) {
+  if (const auto* heartbeat = message.as<msg::Heartbeat>()) {
+    coordinator_waits_for_ = printable(heartbeat->waiting_for);
+    if (heartbeat->restoring) start_deadline_ = now + timeout_of(spec_);
+  } else if (const auto* notice = message.as<msg::Notice>()) {
+    effects_.notes.push_back(printable(notice->text));
+  } else if (const auto* question = message.as<msg::AskReport>()) {
+    if (question->round == round_ && phase_ == Phase::kInRound)
+      effects_.events.emplace_back(*question);
+  } else if (auto* saved = message.as<msg::Checkpointed>()) {
+    on_answer(std::move(*saved));
+  } else if (auto* lease = message.as<msg::Lease>()) {
+    round_ = lease->round;
+    steps_ = lease->step;
+    slot_ = lease->slot;
+    attempt_ = lease->attempt;
+    for (PushQueue& queue : queues_) queue.clear();
+    on_answer(std::move(*lease));
+  } else if (const auto* turn = message.as<msg::Turn>()) {
+    steps_ = turn->steps;
+    on_answer(*turn);
+  } else if (auto* started = message.as<msg::Started>()) {
+    expect(phase_ == Phase::kStarting && started->progress, "a start is out of turn");
+    steps_ = started->progress->steps;
+    phase_ = Phase::kIdle;
+    for (Link& link : links_) link.last_heard = now;
+    effects_.events.emplace_back(std::move(*started));
+  } else if (const auto* request = message.as<msg::SendBuffers>()) {
+    if (request->round != round_) return;
+    for (OutgoingChunk& chunk : std::exchange(buffers_, {})) push(std::move(chunk));
+  } else {
+    expect(message.as<msg::Closed>() != nullptr &&
+               (phase_ == Phase::kInRound || phase_ == Phase::kAsking),
+           "a coordinator's message is out of turn");
+    stop(msg::Closed());
+  }
+}
+
+void Client::on_answer(ClientEvent answer) {
+  expect(phase_ == Phase::kAsking, "an answer is out of turn");
+  phase_ = Phase::kIdle;
+  effects_.events.push_back(std::move(answer));
+}
+
+void Client::on_shard_message(size_t shard, Message& message) {
+  if (message.as<msg::Credit>() != nullptr) {
+    queues_[shard].credit(now_);
+    drain(shard);
+  } else if (auto* data = message.as<msg::Data>()) {
+    on_data(shard, std::move(*data), message.payload());
+  } else if (const auto* rows = message.as<msg::Rows>()) {
+    expect(links_[shard].owes_done && rows->round == round_, "rows are out of turn");
+    effects_.events.emplace_back(IncomingRows{
+        rows->array,
+        RowBlock::parse(spec_, rows->tensor, static_cast<uint32_t>(shard), message.payload())});
+  } else if (auto* done = message.as<msg::Done>()) {
+    on_done(shard, std::move(*done));
+  } else {
+    expect(message.as<msg::Heartbeat>() != nullptr, "a shard's message is not for a worker");
+  }
+}
+
+void Client::on_data(size_t shard, msg::Data data, const Bytes& payload) {
+  if (data.round < round_) return;
+  const auto& chunks = placement_->chunks();
+  expect(links_[shard].owes_done && data.round == round_ && data.chunk < chunks.size() &&
+             chunks[data.chunk].shard == shard,
+         "a chunk is out of turn");
+  const Chunk& chunk = chunks[data.chunk];
+  const bool is_narrow =
+      spec_.bf16_weights && !chunk.is_buffer && payload.size() == chunk.bytes / 2;
+  expect(is_narrow || payload.size() == chunk.bytes, "a chunk does not fit the job");
+  effects_.events.emplace_back(
+      IncomingChunk{std::move(data), is_narrow ? from_bf16(payload, widened_) : payload});
+}
+
+void Client::on_done(size_t shard, msg::Done done) {
+  if (done.round < round_) return;
+  expect(links_[shard].owes_done && done.round == round_, "a round ended out of turn");
+  const size_t tensors = spec_.tensors.size();
+  expect(
+      !done.index || (done.index->steps.size() == tensors && done.index->arrays.size() == tensors),
+      "the optimizer state does not fit the job");
+  links_[shard].owes_done = false;
+  done.gone = done.gone || outcome_.gone;
+  done.staleness = std::max(done.staleness, outcome_.staleness);
+  if (done.resized_buffers.empty()) done.resized_buffers = std::move(outcome_.resized_buffers);
+  // In an asynchronous job each shard counts only the steps of its own tensors.
+  for (size_t i = 0; done.index && outcome_.index && i < spec_.tensors.size(); ++i) {
+    done.index->steps[i] = std::max(done.index->steps[i], outcome_.index->steps[i]);
+    done.index->arrays[i] |= outcome_.index->arrays[i];
+  }
+  outcome_ = std::move(done);
+  if (std::any_of(links_.begin(), links_.end(), [](const Link& l) { return l.owes_done; })) return;
+  if (phase_ == Phase::kInRound) {
+    ++round_;
+    if (outcome_.operation == Operation::Step) ++steps_;
+    if (!outcome_.skipped.empty()) committed_.clear();
+    narrower_.end_round(std::exchange(committed_, {}));
+    buffers_.clear();
+    for (PushQueue& queue : queues_) queue.clear();  // A skipped step leaves chunks unsent.
+  }
+  if (undelivered_) send(control_link(), std::move(*undelivered_));
+  undelivered_.reset();
+  phase_ = Phase::kIdle;
+  effects_.events.emplace_back(std::exchange(outcome_, {}));
+}
+
+void Client::on_tick(Time now) {
+  now_ = now;
+  if (stopped() || now < next_tick_) return;
+  next_tick_ = now + heartbeat_interval(spec_);
+  const Duration timeout = timeout_of(spec_);
+  if (leaving_because_) {
+    if (now - waiting_since_ >= kFarewell) stop(*leaving_because_);
+    return;
+  }
+  if (phase_ <= Phase::kStarting && now >= start_deadline_) {
+    return abort(UnavailableError(fmt::format(
+                     "{} has not started after {}: {}. Check that every server and worker is "
+                     "running, and that all workers have the same SHARDSTEP_SERVERS and job name.",
+                     job_label(spec_), format_duration(timeout), waiting_for())),
+                 now);
+  }
+  report_waiting(now);
+  if (std::exchange(turned_away_, false)) attach();
+  if (epoch_ == Epoch::kNone) return;
+  for (size_t link = links_.size(); link-- > 0;) {
+    if (phase_ > Phase::kStarting && now - links_[link].last_heard > timeout) {
+      return on_server_lost(link,
+                            fmt::format("has been silent for {}. It is stopped or cut off.",
+                                        format_duration(timeout)),
+                            now);
+    }
+    msg::Heartbeat heartbeat;
+    if (link == control_link()) {
+      heartbeat.activity = std::make_unique<msg::Activity>(stopwatch_.tell(now));
+      heartbeat.activity->process = process_;
+    }
+    send(link, std::move(heartbeat));
+  }
+}
+
+void Client::abort(const Error& error, Time now) {
+  if (phase_ >= Phase::kLeaving) return;
+  if (epoch_ == Epoch::kNone) return stop(error);
+  send(control_link(), msg::Abort{.code = error.exit_code(),
+                                  .text = error.what(),
+                                  .between_rounds = phase_ == Phase::kIdle});
+  phase_ = Phase::kLeaving;
+  leaving_because_ = error;
+  waiting_since_ = now;
+}
+
+void Client::stop(ClientEvent last_event) {
+  phase_ = Phase::kStopped;
+  effects_.events.push_back(std::move(last_event));
+}
+
+// ---- Saying what it waits for ----
+
+void Client::begin_waiting(Phase phase, Time now) {
+  phase_ = phase;
+  waiting_since_ = now;
+  stopwatch_.set(true, steps_, now);
+  const bool starting = phase == Phase::kGreeting;
+  next_report_ =
+      now + std::min(starting ? kFirstStartReport : kFirstRoundReport, timeout_of(spec_) / 2);
+  coordinator_waits_for_.clear();
+  for (size_t shard = 0; shard < control_link(); ++shard)
+    links_[shard].owes_done = !starting && phase != Phase::kAsking;
+}
+
+void Client::report_waiting(Time now) {
+  if (phase_ == Phase::kIdle || now < next_report_) return;
+  next_report_ = now + kLaterReports;
+  effects_.notes.push_back(
+      fmt::format("{}: rank {} has waited {} {}: {}.", job_label(spec_), request_.rank,
+                  format_duration(now - waiting_since_),
+                  phase_ <= Phase::kStarting ? "for the start" : fmt::format("at step {}", steps_),
+                  waiting_for()));
+}
+
+std::string Client::waiting_for() const {
+  if (const auto complaint = greeting_.complaint(spec_)) {
+    return fmt::format("rank {}{} {}", request_.rank,
+                       is_open(spec_) ? "" : fmt::format(" of {}", spec_.world_size), *complaint);
+  }
+  if (!coordinator_waits_for_.empty()) return coordinator_waits_for_;
+  const auto late = std::find_if(links_.begin(), links_.end(), [](auto& l) { return l.owes_done; });
+  return fmt::format("server {} has not finished its answer",
+                     address(late == links_.end() ? 0 : late - links_.begin()));
+}
+
+const std::string& Client::address(size_t link) const {
+  return spec_.addresses[link == control_link() ? 0 : link];
+}
+
+}  // namespace shardstep

@@ -1,0 +1,174 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/base/clock.h"
+#include "common/job/hyperparameters.h"
+#include "common/job/placement.h"
+#include "common/wire/message.h"
+#include "worker/core/net/gradient_narrower.h"
+#include "worker/core/net/greeting.h"
+#include "worker/core/net/link_user.h"
+#include "worker/core/net/push_queue.h"
+#include "worker/core/net/stopwatch.h"
+
+namespace shardstep {
+
+/// A worker's side of the protocol, as a state machine without I/O.
+///
+/// Link i leads to shard i. One more, control_link(), leads to the coordinator, so that a commit
+/// never waits behind chunks.
+class Client final : public LinkUser {
+ public:
+  struct Effects {
+    std::vector<std::pair<size_t, Message>> sends;
+    std::vector<ClientEvent> events;
+    /// For the user to read.
+    std::vector<std::string> notes;
+  };
+
+  /// The server ids in the request's job are filled in as the servers answer.
+  Client(msg::Attach request, std::shared_ptr<const Placement> placement, Time now);
+
+  size_t control_link() const { return spec_.addresses.size(); }
+  /// How the job's status is to name this process.
+  void set_process(std::string name) { process_ = std::move(name); }
+
+  // From the network.
+  void on_connected(size_t link) override;
+  void on_disconnected(size_t link, const std::string& why, Time now) override;
+  void on_message(size_t link, Message message, Time now) override;
+  void on_bad_message(size_t link, const Error& error, Time now) override;
+
+  /// Also tells it the time of the calls that follow.
+  void on_tick(Time now);
+
+  // From the training thread. These have no answer.
+  void push(OutgoingChunk chunk);
+  void push_rows(const OutgoingRows& rows);
+  /// Answers AskReport.
+  void report(msg::Report report);
+  /// For Computing and GiveBack.
+  template <typename News>
+  void tell(News news) {
+    if (phase_ == Phase::kIdle) send(control_link(), std::move(news));
+  }
+
+  // Each of these has its answer before any other call but abort(). It is Done, unless one says.
+
+  /// Takes part in a fixed round, which may end in Closed. `buffers` are pushed only if the
+  /// coordinator asks for them.
+  void commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now);
+  /// Commits the leased slot, once every shard holds what was pushed for it.
+  void deliver(msg::Commit commit, Time now);
+  /// Begins the asynchronous push that is number `commit.round`. Its chunks and rows follow.
+  void apply(const msg::Commit& commit, Time now);
+  void fetch(int array, Time now);
+  /// Deferred lookups have no answer of their own.
+  void look_up(Lookups lookups, Time now);
+  /// Answered by Checkpointed.
+  void checkpoint(msg::Report report, Time now);
+  /// For Request, Accept, NextTurn and Leave.
+  template <typename Question>
+  void ask(Question question, Time now) {
+    if (phase_ >= Phase::kLeaving) return;
+    send(control_link(), std::move(question));
+    begin_waiting(Phase::kAsking, now);
+  }
+
+  /// Tells the coordinator why this worker is leaving, and then stops with that error.
+  void abort(const Error& error, Time now) override;
+
+  bool stopped() const { return phase_ == Phase::kStopped; }
+  Time next_tick() const { return next_tick_; }
+  Effects take_effects() { return std::exchange(effects_, {}); }
+
+ private:
+  enum class Phase {
+    kGreeting,
+    kStarting,
+    kIdle,
+    kInRound,
+    kFetching,
+    kAsking,
+    kLeaving,
+    kStopped
+  };
+
+  struct Link {
+    Time last_heard;
+    /// Whether this shard's Done is still to come.
+    bool owes_done = false;
+    /// Whether Flush is to follow the chunks that wait for credit.
+    bool flushing = false;
+  };
+
+  void handle(size_t link, Message& message, Time now);
+  void on_welcome(size_t link, uint64_t server_id);
+  void attach();
+  void on_busy(const msg::Busy& busy, Time now);
+  void on_admitted(Epoch epoch, uint32_t seat);
+  void on_answer(ClientEvent answer);
+  void on_control_message(Message& message, Time now);
+  void on_shard_message(size_t shard, Message& message);
+  void on_data(size_t shard, msg::Data data, const Bytes& payload);
+  void on_done(size_t shard, msg::Done done);
+  void on_server_lost(size_t link, const std::string& what, Time now);
+  void drain(size_t shard);
+  void begin_waiting(Phase phase, Time now);
+  void report_waiting(Time now);
+  std::string waiting_for() const;
+  void stop(ClientEvent last_event);
+  const std::string& address(size_t link) const;
+
+  template <typename Body>
+  void send(size_t link, Body body, Bytes payload = {}) {
+    effects_.sends.emplace_back(link, Message(epoch_, std::move(body), std::move(payload)));
+  }
+
+  JobSpec spec_;
+  std::shared_ptr<const Placement> placement_;
+  /// Without its job.
+  msg::Attach request_;
+  Epoch epoch_ = Epoch::kNone;
+  Phase phase_ = Phase::kGreeting;
+  std::vector<Link> links_;
+  Greeting greeting_;
+  std::vector<PushQueue> queues_;
+  GradientNarrower narrower_;
+  /// The revisions of this round's commit, if they may be applied.
+  std::vector<uint32_t> committed_;
+  /// For weights that come as bfloat16.
+  BytePool widened_;
+  Stopwatch stopwatch_;
+  std::string process_;
+  Effects effects_;
+
+  uint64_t round_ = 0;
+  uint32_t slot_ = 0;
+  /// Only an elastic job has more than one for a slot.
+  uint32_t attempt_ = 1;
+  uint64_t steps_ = 0;
+  std::vector<OutgoingChunk> buffers_;
+  /// To be sent when the shards have answered.
+  std::optional<msg::Commit> undelivered_;
+  /// What they have answered so far.
+  msg::Done outcome_;
+
+  Time now_;
+  Time next_tick_;
+  Time waiting_since_;
+  /// When to give up on the start. It moves on while the servers are at work on the job.
+  Time start_deadline_;
+  /// Set while it is to attach again, at the next tick.
+  bool turned_away_ = false;
+  Time next_report_;
+  /// From the coordinator's last heartbeat.
+  std::string coordinator_waits_for_;
+  std::optional<Error> leaving_because_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <variant>
+
+#include "common/job/row_block.h"
+#include "common/wire/message.h"
+
+// What passes between a Client and the training thread.
+
+namespace shardstep {
+
+struct OutgoingChunk {
+  uint32_t chunk = 0;
+  uint32_t revision = 0;
+  Bytes payload;
+  bool is_gradient = false;
+};
+
+/// One list for each shard, in the order of tensors and ids. No lists in a job without rows.
+using OutgoingRows = std::vector<std::vector<RowBlock>>;
+/// One request for each shard, with its ids.
+using Lookups = std::vector<std::pair<msg::Lookup, Bytes>>;
+
+/// These two come from a shard, and have been checked against the job.
+struct IncomingChunk {
+  msg::Data data;
+  Bytes payload;
+};
+struct IncomingRows {
+  int array;
+  RowBlock block;
+};
+
+/// What the hosts of remote modules need to find the run. Only a job with some has this event.
+struct Admission {
+  Epoch epoch = Epoch::kNone;
+  std::vector<uint64_t> server_ids;
+};
+
+/// Done comes once every shard has answered. Nothing follows an Error or Closed.
+using ClientEvent =
+    std::variant<IncomingChunk, IncomingRows, msg::Done, msg::Started, msg::AskReport,
+                 msg::Checkpointed, msg::Lease, msg::Turn, msg::Closed, Admission, Error>;
+
+}  // namespace shardstep

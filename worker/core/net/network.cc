@@ -1,0 +1,180 @@
+#include "worker/core/net/network.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include <fmt/format.h>
+
+#include "common/os/output_queue.h"
+#include "common/os/posix.h"
+#include "worker/core/net/line.h"
+
+namespace shardstep {
+namespace {
+
+class ZmqConnection final : public Connection {
+ public:
+  ZmqConnection(Settings settings, Client client);
+  ~ZmqConnection() override { ZmqConnection::join(); }
+
+  void post(Command command) override;
+  std::optional<ClientEvent> next(Duration patience) override;
+  void join() override {
+    if (thread_.joinable()) thread_.join();
+  }
+
+  Bytes shared_block(uint32_t shard, size_t size) override;
+
+ private:
+  void run(Client& client);
+  void turn(std::deque<Line>& lines, Client& client);
+  void set_shared_pool(size_t shard, std::optional<BytePool> pool);
+  std::vector<Command> take_commands();
+  void deliver(std::vector<ClientEvent> events);
+
+  const Settings settings_;
+  std::vector<zmq::pollitem_t> items_;
+  Doorbell doorbell_;
+  std::mutex mutex_;
+  /// By shard. Only the connection's thread changes them.
+  std::vector<std::optional<BytePool>> shared_pools_;
+  std::condition_variable arrived_;
+  std::vector<Command> commands_;
+  std::deque<ClientEvent> events_;
+  std::thread thread_;
+};
+
+ZmqConnection::ZmqConnection(Settings settings, Client client)
+    : settings_(std::move(settings)),
+      shared_pools_(settings_.servers.size()),
+      thread_([this, client = std::move(client)]() mutable {
+        pthread_setname_np(pthread_self(), "shardstep-link");
+        try {
+          run(client);
+        } catch (const std::exception& error) {
+          deliver({UnavailableError(fmt::format("the network failed: {}", error.what()))});
+        }
+      }) {}
+
+void ZmqConnection::run(Client& client) {
+  const size_t connections = settings_.servers.size() * settings_.connections + 1;
+  // Each connection has three sockets, counting its monitor's.
+  zmq::context_t context(static_cast<int>(std::min(settings_.connections, usable_cores())),
+                         static_cast<int>(1024 + 3 * connections));
+  const auto budget = std::make_shared<SharedBudget>();
+  budget->limit = settings_.shared_memory;
+  budget->on_shortage = say;
+  std::deque<Line> lines;
+  for (size_t i = 0; i <= client.control_link(); ++i)
+    lines.emplace_back(context, settings_, i, budget);
+  client.set_process(process_name());
+
+  // Before the lines go, and so free blocks that a server may still be reading.
+  const auto stop_sharing = [this] {
+    for (size_t shard = 0; shard < shared_pools_.size(); ++shard)
+      set_shared_pool(shard, std::nullopt);
+  };
+  try {
+    while (!client.stopped()) turn(lines, client);
+  } catch (...) {
+    stop_sharing();
+    throw;
+  }
+  stop_sharing();
+}
+
+void ZmqConnection::turn(std::deque<Line>& lines, Client& client) {
+  items_ = {{nullptr, doorbell_.fd(), ZMQ_POLLIN}};
+  for (Line& line : lines) line.add_poll_items(items_);
+  poll(items_, client.next_tick());
+  // The control link comes first, so that the first cause of a failure is the one reported.
+  for (size_t i = lines.size(); i-- > 0;) lines[i].read(items_, client);
+  client.on_tick(Clock::now());
+  if (items_.front().revents != 0) {
+    for (const Command& command : take_commands()) command(client, Clock::now());
+  }
+
+  Client::Effects effects = client.take_effects();
+  for (auto& [link, message] : effects.sends) lines[link].send(std::move(message));
+  for (const std::string& note : effects.notes) say(note);
+  for (size_t shard = 0; shard < shared_pools_.size(); ++shard) {
+    if (shared_pools_[shard]) continue;
+    if (auto pool = lines[shard].shared_pool()) set_shared_pool(shard, std::move(pool));
+  }
+  deliver(std::move(effects.events));
+}
+
+void ZmqConnection::set_shared_pool(size_t shard, std::optional<BytePool> pool) {
+  const std::lock_guard lock(mutex_);
+  shared_pools_[shard] = std::move(pool);
+}
+
+Bytes ZmqConnection::shared_block(uint32_t shard, size_t size) {
+  const std::lock_guard lock(mutex_);
+  const std::optional<BytePool>& pool = shared_pools_[shard];
+  return pool && size >= kSmallestLoan ? pool->take(size) : Bytes();
+}
+
+void ZmqConnection::post(Command command) {
+  {
+    const std::lock_guard lock(mutex_);
+    commands_.push_back(std::move(command));
+    if (commands_.size() > 1) return;
+  }
+  doorbell_.ring();
+}
+
+std::vector<Connection::Command> ZmqConnection::take_commands() {
+  doorbell_.clear();
+  const std::lock_guard lock(mutex_);
+  return std::exchange(commands_, {});
+}
+
+void ZmqConnection::deliver(std::vector<ClientEvent> events) {
+  if (events.empty()) return;
+  {
+    const std::lock_guard lock(mutex_);
+    for (ClientEvent& event : events) events_.push_back(std::move(event));
+  }
+  arrived_.notify_one();
+}
+
+std::optional<ClientEvent> ZmqConnection::next(Duration patience) {
+  std::unique_lock lock(mutex_);
+  if (!arrived_.wait_for(lock, patience, [this] { return !events_.empty(); })) return std::nullopt;
+  ClientEvent event = std::move(events_.front());
+  events_.pop_front();
+  return event;
+}
+
+class ZmqNetwork final : public Network {
+ public:
+  std::unique_ptr<Connection> connect(const Settings& settings, Client client) override {
+    return std::make_unique<ZmqConnection>(settings, std::move(client));
+  }
+  Time now() override { return Clock::now(); }
+  void sleep(Duration duration) override { std::this_thread::sleep_for(duration); }
+  uint64_t random() override { return random_id(); }
+};
+
+}  // namespace
+
+Network& zmq_network() {
+  // Never destroyed, since an optimizer may outlive static objects.
+  static auto* network = new ZmqNetwork();
+  return *network;
+}
+
+void say(const std::string& text) {
+  // The thread that sends heartbeats calls this too, so it must not wait long for a reader.
+  OutputQueue& output = OutputQueue::of(STDERR_FILENO);
+  output.write(fmt::format("shardstep: {}\n", text));
+  output.flush_unless_stalled(std::chrono::milliseconds(250));
+}
+
+}  // namespace shardstep

@@ -1,0 +1,93 @@
+#include "worker/core/net/session.h"
+
+#include <fmt/format.h>
+
+#include "common/base/text.h"
+
+namespace shardstep {
+
+Session::Session(Network& network, const Settings& settings, msg::Attach request,
+                 std::shared_ptr<const Placement> placement, Hooks hooks)
+    : who_(fmt::format("{}: rank {}", job_label(*request.spec), settings.rank)),
+      hooks_(std::move(hooks)),
+      connection_(network.connect(settings,
+                                  Client(std::move(request), std::move(placement), network.now()))),
+      start_(expect_answer<msg::Started>(await({}))) {}
+
+Session::~Session() { abandon("exited without calling close()"); }
+
+void Session::check_open() const {
+  if (ended_by_) throw_typed(*ended_by_);
+}
+
+msg::Done Session::fetch(int array, const OnChunk& on_chunk) {
+  return call([array](Client& client, Time now) { client.fetch(array, now); }, on_chunk);
+}
+
+void Session::checkpoint() {
+  const auto answer =
+      call<msg::Checkpointed>([report = hooks_.full_report()](Client& client, Time now) mutable {
+        client.checkpoint(std::move(report), now);
+      });
+  if (!answer.error.empty()) throw DataError(fmt::format("{}: {}", who_, printable(answer.error)));
+}
+
+std::optional<msg::Done> Session::follow(const OnChunk& on_chunk,
+                                         const std::function<bool()>& enough) {
+  check_open();
+  if (enough()) return std::nullopt;
+  ClientEvent event = await(on_chunk, enough);
+  if (std::holds_alternative<IncomingChunk>(event)) return std::nullopt;
+  return expect_answer<msg::Done>(std::move(event));
+}
+
+ClientEvent Session::await(const OnChunk& on_chunk, const std::function<bool()>& enough) try {
+  for (Time next_check = Clock::now() + kInterruptInterval;;) {
+    auto event = connection_->next(kInterruptInterval);
+    if (const Time now = Clock::now(); now >= next_check) {
+      hooks_.check_interrupt();
+      next_check = now + kInterruptInterval;
+    }
+    if (!event) continue;
+    if (const auto* chunk = std::get_if<IncomingChunk>(&*event)) {
+      expect(on_chunk != nullptr, "a chunk is out of turn");
+      on_chunk(*chunk);
+      if (enough && enough()) return std::move(*event);
+    } else if (const auto* rows = std::get_if<IncomingRows>(&*event)) {
+      hooks_.on_rows(*rows);
+    } else if (auto* admission = std::get_if<Admission>(&*event)) {
+      admission_ = std::move(*admission);
+    } else if (std::holds_alternative<msg::AskReport>(*event)) {
+      post([report = hooks_.full_report()](Client& client, Time) mutable {
+        client.report(std::move(report));
+      });
+    } else if (const auto* error = std::get_if<Error>(&*event)) {
+      end(*error);
+      throw_typed(*error);
+    } else if (std::holds_alternative<msg::Closed>(*event)) {
+      end(UsageError(who_ + " has closed its optimizer, and cannot use it again."));
+      msg::Done done;
+      done.operation = Operation::Close;
+      return done;
+    } else {
+      return std::move(*event);
+    }
+  }
+} catch (...) {
+  abandon("was interrupted");
+  throw;
+}
+
+void Session::abandon(const std::string& did) noexcept {
+  if (is_over()) return;
+  const PeerLostError error(fmt::format("{} {}.", who_, did));
+  connection_->post([error](Client& client, Time now) { client.abort(error, now); });
+  end(error);
+}
+
+void Session::end(const Error& error) {
+  ended_by_ = error;
+  connection_->join();
+}
+
+}  // namespace shardstep

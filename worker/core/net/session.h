@@ -1,0 +1,92 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "worker/core/net/network.h"
+#include "worker/core/settings/settings.h"
+
+namespace shardstep {
+
+/// The training thread's blocking view of a Connection. Once a wait has thrown, the session is over
+/// and every later call throws the same error. Not thread-safe.
+class Session {
+ public:
+  using OnChunk = std::function<void(const IncomingChunk&)>;
+
+  /// What a wait needs from the program.
+  struct Hooks {
+    /// Called now and then, and may throw.
+    std::function<void()> check_interrupt;
+    /// This worker's report, with nothing withheld.
+    std::function<msg::Report()> full_report;
+    std::function<void(const IncomingRows&)> on_rows;
+    /// Returns once no other thread is about to post().
+    std::function<void()> settle;
+  };
+
+  /// Returns when the job has started.
+  Session(Network& network, const Settings& settings, msg::Attach request,
+          std::shared_ptr<const Placement> placement, Hooks hooks);
+  ~Session();
+
+  const msg::Started& start() const { return start_; }
+  const Admission& admission() const { return admission_; }
+
+  /// For a call of the Client that has no answer. Any thread may use this one.
+  void post(Connection::Command command) { connection_->post(std::move(command)); }
+  Bytes shared_block(uint32_t shard, size_t size) { return connection_->shared_block(shard, size); }
+  /// For one that has. A round that closes the job ends in a Done of Operation::Close.
+  template <typename Answer = msg::Done>
+  Answer call(Connection::Command command, const OnChunk& on_chunk = {}) {
+    check_open();
+    post(std::move(command));
+    return expect_answer<Answer>(await(on_chunk));
+  }
+  template <typename Answer, typename Question>
+  Answer ask(Question question) {
+    return call<Answer>([question = std::move(question)](Client& client, Time now) mutable {
+      client.ask(std::move(question), now);
+    });
+  }
+
+  /// Goes on with a round that was post()ed, until it ends or there is `enough`.
+  std::optional<msg::Done> follow(const OnChunk& on_chunk, const std::function<bool()>& enough);
+
+  /// `array` is a state array's number, or -1 for the weights.
+  msg::Done fetch(int array, const OnChunk& on_chunk);
+  /// Returns once the step is durable. If that fails it throws DataError, and the job goes on.
+  void checkpoint();
+
+  /// Leaves, and tells the others that this rank `did` something, unless the job is over already.
+  void abandon(const std::string& did) noexcept;
+
+  bool is_over() const { return ended_by_.has_value(); }
+  /// Throws if the job is over.
+  void check_open() const;
+
+ private:
+  /// Handles what comes in on the way, and returns the event that ends the wait. That is a chunk
+  /// if there is `enough` after it.
+  ClientEvent await(const OnChunk& on_chunk, const std::function<bool()>& enough = {});
+  void end(const Error& error);
+
+  template <typename Answer>
+  Answer expect_answer(ClientEvent event) {
+    auto* answer = std::get_if<Answer>(&event);
+    if (answer == nullptr) abandon("got the wrong answer from a server");
+    expect(answer != nullptr, "a server answered another question");
+    return std::move(*answer);
+  }
+
+  std::string who_;
+  Hooks hooks_;
+  std::unique_ptr<Connection> connection_;
+  std::optional<Error> ended_by_;
+  Admission admission_;
+  msg::Started start_;
+};
+
+}  // namespace shardstep

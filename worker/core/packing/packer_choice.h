@@ -1,0 +1,14 @@
+#pragma once
+
+#include "worker/core/packing/packer.h"
+#include "worker/core/settings/settings.h"
+
+namespace shardstep {
+
+/// As TensorView::device, for a model with these values.
+int device_of(const std::vector<TensorView>& values);
+
+std::unique_ptr<Packer> make_packer(const Settings& settings, int device,
+                                    const std::shared_ptr<const Placement>& placement);
+
+}  // namespace shardstep

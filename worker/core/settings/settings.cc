@@ -1,0 +1,176 @@
+#include "worker/core/settings/settings.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <type_traits>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "common/base/text.h"
+#include "common/job/manifest.h"
+#include "common/os/posix.h"
+#include "shardstep/error.h"
+
+namespace shardstep {
+namespace {
+
+constexpr double kDefaultTimeout = 60;
+constexpr int64_t kLoopbackChunkBytes = int64_t{1} << 20U;
+/// A link idles while the first chunk goes up and the last comes down.
+constexpr int64_t kNetworkChunkBytes = int64_t{256} << 10U;
+constexpr double kDefaultCheckpointSeconds = 600;
+constexpr int kDefaultCheckpointsKept = 3;
+
+/// The variable's value without the white space that a Windows file or a template leaves.
+std::optional<std::string> trimmed_environment(const char* name) {
+  const std::string value(trim(environment(name).value_or("")));
+  return value.empty() ? std::nullopt : std::optional(value);
+}
+
+/// `argument` if it is given, else the first of `variables` that is set.
+template <typename T>
+std::optional<T> setting(std::optional<T> argument, const char* name,
+                         std::initializer_list<const char*> variables, T lowest, T highest) {
+  const auto checked = [&](T value, const char* source) {
+    if (value >= lowest && value <= highest) return value;
+    throw UsageError(
+        fmt::format("{} is {}, and it must be from {} to {}.", source, value, lowest, highest));
+  };
+  if (argument) return checked(*argument, name);
+  for (const char* variable : variables) {
+    const auto text = trimmed_environment(variable);
+    if (!text) continue;
+    T value{};
+    const char* end = text->data() + text->size();
+    if (const auto read = std::from_chars(text->data(), end, value);
+        read.ec != std::errc() || read.ptr != end) {
+      throw UsageError(fmt::format("{} is {}, which is not a {}.", variable, quote(*text),
+                                   std::is_integral_v<T> ? "whole number" : "plain number"));
+    }
+    return checked(value, variable);
+  }
+  return std::nullopt;
+}
+
+/// The place in `words` of `argument` if it is given, else of the variable's value, else 0.
+size_t choice(const std::optional<std::string>& argument, const char* name, const char* variable,
+              std::initializer_list<std::string_view> words) {
+  const auto word = argument ? argument : trimmed_environment(variable);
+  if (!word) return 0;
+  const auto* found = std::find(words.begin(), words.end(), *word);
+  if (found != words.end()) return found - words.begin();
+  throw UsageError(fmt::format("{} is {}, and it must be one of: {}.", argument ? name : variable,
+                               quote(*word), fmt::join(words, ", ")));
+}
+
+struct Place {
+  int rank;
+  int world_size;
+};
+
+Place find_place(const Options& options) {
+  const auto rank =
+      setting<int>(options.rank, "rank", {"RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"}, 0,
+                   limits::kWorkers - 1);
+  const auto world_size =
+      setting<int>(options.world_size, "world_size",
+                   {"WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}, 1, limits::kWorkers);
+  if (!rank && world_size.value_or(1) > 1) {
+    throw UsageError(fmt::format("the world size is {}, and this worker has no rank. Set RANK.",
+                                 world_size.value_or(1)));
+  }
+  const Place place{rank.value_or(0), world_size.value_or(1)};
+  if (place.rank >= place.world_size) {
+    throw UsageError(fmt::format(
+        "rank {} does not fit a world size of {}. Ranks count from 0; check RANK and WORLD_SIZE.",
+        place.rank, place.world_size));
+  }
+  return place;
+}
+
+void choose_mode(const Options& options, Settings& settings) {
+  const bool is_async = choice(options.mode, "mode", "SHARDSTEP_MODE", {"sync", "async"}) == 1;
+  const auto slots = setting<int>(options.slots, "slots", {"SHARDSTEP_SLOTS"}, 1, limits::kWorkers);
+  const auto bound = setting<int>(options.max_staleness, "max_staleness",
+                                  {"SHARDSTEP_MAX_STALENESS"}, 0, INT32_MAX);
+  if (is_async && slots) {
+    throw UsageError(
+        "slots are for synchronous jobs. An asynchronous one takes any number of workers as it "
+        "is.");
+  }
+  if (!is_async && (bound || options.scale_by_staleness)) {
+    throw UsageError("max_staleness and scale_by_staleness are only for the mode \"async\".");
+  }
+  settings.mode = is_async ? Mode::Async : slots ? Mode::Elastic : Mode::Sync;
+  settings.slots = is_async ? 1 : slots.value_or(settings.world_size);
+  settings.max_staleness = bound.value_or(-1);
+  settings.scale_by_staleness = options.scale_by_staleness;
+  settings.seed = slots ? options.seed : 0;
+}
+
+void choose_transport(const Options& options, Settings& settings) {
+  const bool is_local = std::all_of(settings.servers.begin(), settings.servers.end(),
+                                    [](const Address& server) { return is_loopback(server.host); });
+  settings.chunk_bytes = static_cast<uint32_t>(
+      setting<int64_t>(options.chunk_bytes, "chunk_bytes", {"SHARDSTEP_CHUNK_BYTES"},
+                       limits::kMinChunkBytes, limits::kMaxChunkBytes)
+          .value_or(is_local ? kLoopbackChunkBytes : kNetworkChunkBytes));
+  settings.access = Access::find(options.token_file, options.key_file);
+  static const uint64_t host_memory = usable_memory();
+  settings.shared_memory = setting<int64_t>(options.shared_memory, "shared_memory",
+                                            {"SHARDSTEP_SHARED_MEMORY"}, 0, INT64_MAX)
+                               .value_or(host_memory / 2);
+  settings.connections = setting<int>(options.connections, "connections", {"SHARDSTEP_CONNECTIONS"},
+                                      1, limits::kConnections)
+                             .value_or(1);
+  const size_t wire = choice(options.wire, "wire", "SHARDSTEP_WIRE",
+                             {"fp32", "bf16-gradients", "bf16-weights", "bf16"});
+  settings.bf16_gradients = (wire & 1U) != 0;
+  settings.bf16_weights = (wire & 2U) != 0;
+}
+
+}  // namespace
+
+int rank() { return find_place({}).rank; }
+
+int world_size() { return find_place({}).world_size; }
+
+Settings::Settings(const Options& options) {
+  const auto list = options.servers ? options.servers : trimmed_environment("SHARDSTEP_SERVERS");
+  if (!list) {
+    throw UsageError(
+        "no servers are given. Start this program with `shardstep run --servers 1 --workers 2 -- "
+        "PROGRAM`, or set SHARDSTEP_SERVERS to host:port,host:port.");
+  }
+  servers = parse_server_list(*list);
+  job = run = options.job.value_or(trimmed_environment("SHARDSTEP_JOB").value_or("default"));
+  if (!options.name.empty()) job += "/" + options.name;
+
+  const Place place = find_place(options);
+  rank = place.rank;
+  world_size = place.world_size;
+  choose_mode(options, *this);
+  const double timeout = setting<double>(options.timeout, "timeout", {"SHARDSTEP_TIMEOUT"},
+                                         limits::kMinTimeoutMs / 1000.0, UINT32_MAX / 1000)
+                             .value_or(kDefaultTimeout);
+  timeout_ms = static_cast<uint32_t>(std::llround(timeout * 1000));
+  choose_transport(options, *this);
+  resume = static_cast<Resume>(
+      choice(options.resume, "resume", "SHARDSTEP_RESUME", {"allow", "never", "must"}));
+  resume_is_given = options.resume || trimmed_environment("SHARDSTEP_RESUME");
+  checkpoint_every = setting<int64_t>(options.checkpoint_every, "checkpoint_every",
+                                      {"SHARDSTEP_CHECKPOINT_EVERY"}, 0, INT64_MAX)
+                         .value_or(0);
+  checkpoint_seconds = setting<double>(options.checkpoint_seconds, "checkpoint_seconds",
+                                       {"SHARDSTEP_CHECKPOINT_SECONDS"}, 0, UINT32_MAX)
+                           .value_or(kDefaultCheckpointSeconds);
+  checkpoint_keep = setting<int>(options.checkpoint_keep, "checkpoint_keep",
+                                 {"SHARDSTEP_CHECKPOINT_KEEP"}, 1, limits::kCheckpointsKept)
+                        .value_or(kDefaultCheckpointsKept);
+  local_rank = setting<int>({}, "", {"LOCAL_RANK", "SLURM_LOCALID"}, 0, INT32_MAX).value_or(0);
+  test_device_seed = setting<int>({}, "", {"SHARDSTEP_TEST_DEVICE"}, 0, INT32_MAX);
+}
+
+}  // namespace shardstep

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/job/manifest.h"
+#include "common/net/access.h"
+#include "common/net/address.h"
+#include "shardstep/options.h"
+
+namespace shardstep {
+
+/// Options with every gap filled from the environment, and checked.
+struct Settings {
+  /// Throws UsageError, naming the argument or variable at fault.
+  explicit Settings(const Options& options);
+
+  Duration timeout() const { return std::chrono::milliseconds(timeout_ms); }
+
+  std::vector<Address> servers;
+  /// The job's name without and with Options::name.
+  std::string run;
+  std::string job;
+  uint32_t rank = 0;
+  uint32_t world_size = 1;
+  uint32_t timeout_ms = 0;
+  uint32_t chunk_bytes = 0;
+  Resume resume = Resume::Allow;
+  bool resume_is_given = false;
+  uint64_t checkpoint_every = 0;
+  double checkpoint_seconds = 0;
+  uint32_t checkpoint_keep = 0;
+  Mode mode = Mode::Sync;
+  /// The gradients in a step.
+  uint32_t slots = 1;
+  int max_staleness = -1;
+  bool scale_by_staleness = false;
+  uint64_t seed = 0;
+  Access access;
+  uint64_t shared_memory = 0;
+  uint32_t connections = 1;
+  bool bf16_gradients = false;
+  bool bf16_weights = false;
+  /// This worker's place among those of its host.
+  int local_rank = 0;
+  /// If set, a model on the host trains through a TestDevice.
+  std::optional<int> test_device_seed;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,264 @@
+// shardstep._core: the worker core for Python. shardstep/_core.pyi has the types.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "worker/core/replica.h"
+#include "worker/python/bindings/python_model.h"
+#include "worker/python/bindings/remote.h"
+
+namespace shardstep {
+namespace {
+
+class PythonReplica {
+ public:
+  PythonReplica(const Options& options, std::string_view optimizer, nb::object model)
+      : model_(std::move(model)) {
+    const WithoutGil released;
+    replica_ =
+        std::make_unique<Replica>(options, model_.manifest(), optimizer_named(optimizer), model_);
+  }
+
+  Replica& core() const { return *replica_; }
+
+  void before_gradient(uint32_t tensor, nb::handle parameter, nb::handle /*increment*/) const {
+    const TensorView gradient = model_.view(parameter.attr("grad"), tensor);
+    const WithoutGil released;
+    replica_->before_gradient(tensor, gradient);
+  }
+
+  void on_gradient(uint32_t tensor, nb::handle parameter) const {
+    TensorView gradient = model_.view(parameter.attr("grad"), tensor);
+    const WithoutGil released;
+    replica_->on_gradient(tensor, std::move(gradient));
+  }
+
+  std::vector<uint64_t> read_state(const nb::callable& create) const {
+    const WithoutGil released;
+    return replica_->read_state([&](uint32_t tensor, size_t array) {
+      const nb::gil_scoped_acquire gil;
+      return model_.view(create(tensor, array), tensor);
+    });
+  }
+
+  void write_state(std::vector<uint64_t> steps, const nb::list& arrays) const {
+    OptimizerState state(model_.manifest().size());
+    state.steps = std::move(steps);
+    for (size_t i = 0; i < arrays.size(); ++i) state.arrays.at(i) = model_.views(arrays[i]);
+    const WithoutGil released;
+    replica_->write_state(state);
+  }
+
+  void register_state(const std::string& name, nb::callable save, nb::callable load) {
+    // The core's copies of the functions may go without the GIL, so they only borrow these.
+    const nb::handle saver = callables_.emplace_back(std::move(save));
+    const nb::handle loader = callables_.emplace_back(std::move(load));
+    const WithoutGil released;
+    replica_->register_state(
+        name,
+        [saver] {
+          const nb::gil_scoped_acquire gil;
+          const auto state = nb::cast<nb::bytes>(saver());
+          return std::string(state.c_str(), state.size());
+        },
+        [loader](const std::string& state) {
+          const nb::gil_scoped_acquire gil;
+          loader(nb::bytes(state.data(), state.size()));
+        });
+  }
+
+  std::optional<std::pair<int64_t, int>> next_slot(int64_t total_steps, nb::handle advance) const {
+    std::function<void(bool)> hook;
+    if (!advance.is_none()) {
+      hook = [advance](bool skipped) {
+        const nb::gil_scoped_acquire gil;
+        advance(skipped);
+      };
+    }
+    const WithoutGil released;
+    const auto slot = replica_->next_slot(total_steps, hook);
+    return slot ? std::optional(std::pair(slot->step, slot->slot)) : std::nullopt;
+  }
+
+  void read_rows(uint32_t table, nb::handle ids, nb::handle out) const {
+    const TensorView wanted = model_.plain_view(ids);
+    const TensorView rows = model_.plain_view(out);
+    const WithoutGil released;
+    replica_->read_rows(table, ids_in(wanted), static_cast<float*>(rows.data));
+  }
+
+  void fetch_rows(const nb::dict& ids, bool ahead) const {
+    WantedRows wanted;
+    for (const auto [table, of_table] : ids) {
+      const TensorView view = model_.plain_view(of_table);
+      wanted[nb::cast<uint32_t>(table)].assign(ids_in(view).begin(), ids_in(view).end());
+    }
+    const WithoutGil released;
+    ahead ? replica_->prefetch_rows(std::move(wanted)) : replica_->fetch_rows(std::move(wanted));
+  }
+
+  void on_row_gradient(uint32_t table, nb::handle ids, nb::handle values) const {
+    RowGradient gradient{model_.plain_view(ids), model_.plain_view(values)};
+    const WithoutGil released;
+    replica_->on_row_gradient(table, std::move(gradient));
+  }
+
+ private:
+  static std::span<const int64_t> ids_in(const TensorView& view) {
+    return {static_cast<const int64_t*>(view.data), view.elements};
+  }
+
+  PythonModel model_;
+  std::vector<nb::callable> callables_;
+  std::unique_ptr<Replica> replica_;
+};
+
+/// A Replica's method as one of PythonReplica.
+template <typename Result, typename... Arguments>
+auto forward(Result (Replica::*method)(Arguments...)) {
+  return [method](const PythonReplica& self, Arguments... arguments) {
+    const WithoutGil released;
+    return (self.core().*method)(arguments...);
+  };
+}
+
+template <typename Result>
+auto getter(Result (Replica::*method)() const) {
+  return [method](const PythonReplica& self) { return (self.core().*method)(); };
+}
+
+void translate_error(const std::exception_ptr& thrown, void* /*unused*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object type =
+        nb::module_::import_("shardstep._errors").attr("type_for")(error.exit_code());
+    PyErr_SetString(type.ptr(), error.what());
+  }
+}
+
+void define(nb::module_& module) {
+  // An optimizer that is alive at exit is the user's business, and no leak of ours.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_error);
+
+  module.attr("version") = SHARDSTEP_VERSION;
+  module.def("rank", rank);
+  module.def("world_size", world_size);
+  module.def("state_array_names", [](std::string_view optimizer) {
+    return state_array_names(optimizer_named(optimizer));
+  });
+
+  module.def("check_table", [](nb::handle table) { describe_python_table(table); });
+  // The words of errors that both front ends raise.
+  module.def("bad_ids", [](const std::string& table, const std::string& dtype) {
+    return std::string(bad_ids(table, dtype).what());
+  });
+  module.def("unbound_table",
+             [](const std::string& table) { return std::string(unbound_table(table).what()); });
+  module.def("table_in_use",
+             [](const std::string& table) { return std::string(table_in_use(table).what()); });
+  module.def("unsupported_embedding_option",
+             [](const std::string& name, const std::string& option) {
+               return std::string(unsupported_embedding_option(name, option).what());
+             });
+
+  nb::class_<Options> options(module, "Options");
+  options.def(nb::init());
+  const auto field = [&](const char* name, auto member) {
+    options.def_rw(name, member, nb::for_setter(nb::arg().none()));
+  };
+  field("name", &Options::name);
+  field("servers", &Options::servers);
+  field("job", &Options::job);
+  field("rank", &Options::rank);
+  field("world_size", &Options::world_size);
+  field("timeout", &Options::timeout);
+  field("chunk_bytes", &Options::chunk_bytes);
+  field("broadcast_buffers", &Options::broadcast_buffers);
+  field("local_frozen", &Options::local_frozen);
+  field("resume", &Options::resume);
+  field("checkpoint_every", &Options::checkpoint_every);
+  field("checkpoint_seconds", &Options::checkpoint_seconds);
+  field("checkpoint_keep", &Options::checkpoint_keep);
+  field("mode", &Options::mode);
+  field("max_staleness", &Options::max_staleness);
+  field("scale_by_staleness", &Options::scale_by_staleness);
+  field("slots", &Options::slots);
+  field("seed", &Options::seed);
+  field("token_file", &Options::token_file);
+  field("key_file", &Options::key_file);
+  field("shared_memory", &Options::shared_memory);
+  field("connections", &Options::connections);
+  field("wire", &Options::wire);
+
+  nb::class_<PythonReplica>(module, "Replica")
+      .def(nb::init<const Options&, std::string_view, nb::object>())
+      .def_prop_ro("name", getter(&Replica::name))
+      .def_prop_ro("rank", getter(&Replica::rank))
+      .def_prop_ro("world_size", getter(&Replica::world_size))
+      .def_prop_ro("step", getter(&Replica::step))
+      .def_prop_ro("resumed", getter(&Replica::resumed))
+      .def_prop_ro("is_new", getter(&Replica::is_new))
+      .def_prop_ro("is_elastic", getter(&Replica::is_elastic))
+      .def_prop_ro("slot_count", getter(&Replica::slot_count))
+      .def_prop_ro("skipped", getter(&Replica::skipped))
+      .def_prop_ro("grad_norm", getter(&Replica::grad_norm))
+      .def("digest", forward(&Replica::digest))
+      .def("join", forward(&Replica::join))
+      .def("push_weights", forward(&Replica::push_weights))
+      .def("checkpoint", forward(&Replica::checkpoint))
+      .def("register_state", &PythonReplica::register_state)
+      .def("staleness", forward(&Replica::staleness))
+      .def("require_whole",
+           [](const PythonReplica& self, const char* call) { self.core().require_whole(call); })
+      .def("slot_seed", [](const PythonReplica& self, int64_t step,
+                           int slot) { return self.core().slot_seed(step, slot); })
+      .def("begin_slots", forward(&Replica::begin_slots))
+      .def("begin_loader", forward(&Replica::begin_loader))
+      .def("next_slot", &PythonReplica::next_slot, nb::arg(), nb::arg().none())
+      .def("begin_slot", forward(&Replica::begin_slot))
+      .def("leave_slots", forward(&Replica::leave_slots))
+      .def("batch_indices",
+           [](const PythonReplica& self, int64_t examples, int64_t batch_size, bool shuffle,
+              int64_t step, int slot) {
+             const WithoutGil released;
+             return self.core().batch_indices(examples, batch_size, shuffle, {step, slot});
+           })
+      .def("read_rows", &PythonReplica::read_rows)
+      .def("fetch_rows", &PythonReplica::fetch_rows)
+      .def("on_row_gradient", &PythonReplica::on_row_gradient)
+      .def("on_sparse_gradient", forward(&Replica::on_sparse_gradient))
+      .def("forget_row_gradients", forward(&Replica::forget_row_gradients))
+      .def("before_gradient", &PythonReplica::before_gradient, nb::arg(), nb::arg(),
+           nb::arg().none())
+      .def("on_gradient", &PythonReplica::on_gradient)
+      .def("hold_gradients", forward(&Replica::hold_gradients))
+      .def("forget_gradients", forward(&Replica::forget_gradients))
+      .def("has_run_backward", forward(&Replica::has_run_backward))
+      .def("on_group_added", forward(&Replica::on_group_added))
+      .def("clip", forward(&Replica::clip))
+      .def("unscale", forward(&Replica::unscale))
+      .def("take_step", forward(&Replica::take_step), nb::arg("samples").none())
+      .def("allow_overlap", forward(&Replica::allow_overlap))
+      .def("need", forward(&Replica::need))
+      .def("finish_step", forward(&Replica::finish_step))
+      .def("average_gradients", forward(&Replica::average_gradients), nb::arg("samples").none())
+      .def("read_state", &PythonReplica::read_state)
+      .def("write_state", &PythonReplica::write_state)
+      .def("close", forward(&Replica::close))
+      .def("drop", forward(&Replica::drop))
+      .def("abandon", forward(&Replica::abandon));
+  define_remote(module);
+}
+
+}  // namespace
+}  // namespace shardstep
+
+NB_MODULE(_core, module) { shardstep::define(module); }

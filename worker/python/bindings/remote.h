@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "worker/python/bindings/python_model.h"
+
+namespace shardstep {
+
+struct PythonCaller {
+  std::shared_ptr<Caller> core;
+};
+
+/// Adds what remote modules need to shardstep._core.
+void define_remote(nb::module_& module);
+
+}  // namespace shardstep
