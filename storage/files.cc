@@ -17,9 +17,9 @@ namespace shardstep {
 namespace {
 
 /// Checks the system calls of one operation on one file.
-class Checker {
+class SyscallChecker {
  public:
-  Checker(std::string_view verb, const std::filesystem::path& path)
+  SyscallChecker(std::string_view verb, const std::filesystem::path& path)
       : what_(fmt::format("{} {}", verb, quote(path.string()))) {}
 
   [[noreturn]] void fail(const std::string& why) const {
@@ -43,7 +43,7 @@ class Checker {
 }  // namespace
 
 Bytes map_file(const std::filesystem::path& path) {
-  const Checker check("read", path);
+  const SyscallChecker check("read", path);
   const Descriptor file = check.open(path, O_RDONLY | O_NONBLOCK);
   struct stat status {};
   check.require(fstat(file.get(), &status) == 0);
@@ -59,10 +59,11 @@ Bytes map_file(const std::filesystem::path& path) {
 }
 
 InputFile::InputFile(std::filesystem::path path)
-    : path_(std::move(path)), file_(Checker("read", path_).open(path_, O_RDONLY | O_NONBLOCK)) {}
+    : path_(std::move(path)),
+      file_(SyscallChecker("read", path_).open(path_, O_RDONLY | O_NONBLOCK)) {}
 
 Bytes InputFile::read(uint64_t offset, size_t size) const {
-  const Checker check("read", path_);
+  const SyscallChecker check("read", path_);
   void* data = ::operator new(size);
   Bytes bytes(std::shared_ptr<void>(data, [](void* block) { ::operator delete(block); }), data,
               size);
@@ -77,7 +78,7 @@ Bytes InputFile::read(uint64_t offset, size_t size) const {
 
 FileReplacement::FileReplacement(std::filesystem::path path)
     : path_(std::move(path)), partial_(fmt::format("{}.partial-{}", path_.string(), getpid())) {
-  const Checker check("write", path_);
+  const SyscallChecker check("write", path_);
   if (struct stat status{}; stat(path_.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
     check.fail(S_ISDIR(status.st_mode) ? "it is a folder" : "it is not a regular file");
   }
@@ -87,7 +88,7 @@ FileReplacement::FileReplacement(std::filesystem::path path)
 FileReplacement::~FileReplacement() { unlink(partial_.c_str()); }
 
 void FileReplacement::write(uint64_t offset, std::string_view bytes) const {
-  const Checker check("write", path_);
+  const SyscallChecker check("write", path_);
   for (size_t done = 0; done < bytes.size();) {
     const ssize_t count = pwrite(file_.get(), &bytes[done], bytes.size() - done, offset + done);
     check.require(count >= 0 || errno == EINTR);
@@ -96,7 +97,7 @@ void FileReplacement::write(uint64_t offset, std::string_view bytes) const {
 }
 
 void FileReplacement::commit() const {
-  const Checker check("write", path_);
+  const SyscallChecker check("write", path_);
   check.require(fsync(file_.get()) == 0 && rename(partial_.c_str(), path_.c_str()) == 0);
   check.require(fsync(check.open(absolute(path_).parent_path(), O_RDONLY).get()) == 0);
 }

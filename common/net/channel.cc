@@ -12,14 +12,14 @@ bool may_be_lent(const Message& message) {
 }  // namespace
 
 size_t Channel::dispatch(Message& message, size_t connections) {
-  auto& carriage = message.carriage() = std::make_unique<wire::CarriageT>();
-  carriage->channel = id_;
-  carriage->sequence = ++dispatched_;
-  carriage->shares = hatch_ != nullptr;
-  if (hatch_) carriage->returned = hatch_->take_returns();
-  if (shares() && may_be_lent(message) && message.payload().size() >= kSmallestLoan) {
-    if (const auto loan = hatch_->lend(message.payload())) {
-      carriage->loan = *loan;
+  auto& channel_header = message.channel_header() = std::make_unique<wire::ChannelHeaderT>();
+  channel_header->channel = id_;
+  channel_header->sequence = ++dispatched_;
+  channel_header->shares = shm_link_ != nullptr;
+  if (shm_link_) channel_header->returned = shm_link_->take_returns();
+  if (shares() && may_be_lent(message) && message.payload().size() >= kSmallestShmRef) {
+    if (const auto shm_ref = shm_link_->lend(message.payload())) {
+      channel_header->shm_ref = *shm_ref;
       message.exchange_payload({});
     }
   }
@@ -28,16 +28,16 @@ size_t Channel::dispatch(Message& message, size_t connections) {
 
 Message Channel::probe() const {
   Message message({}, msg::Heartbeat{});
-  message.carriage() = std::make_unique<wire::CarriageT>();
-  message.carriage()->channel = id_;
+  message.channel_header() = std::make_unique<wire::ChannelHeaderT>();
+  message.channel_header()->channel = id_;
   return message;
 }
 
 void Channel::arrive(Message message) {
   constexpr uint64_t kFurthestAhead = uint64_t{1} << 20U;
-  const uint64_t sequence = message.carriage()->sequence;
+  const uint64_t sequence = message.channel_header()->sequence;
   if (sequence == 0) return;
-  expect(message.carriage()->channel == id_ && sequence > delivered_ &&
+  expect(message.channel_header()->channel == id_ && sequence > delivered_ &&
              sequence - delivered_ <= kFurthestAhead &&
              early_.emplace(sequence, std::move(message)).second,
          "a message is out of sequence");
@@ -48,14 +48,14 @@ std::optional<Message> Channel::next() {
   if (!entry) return std::nullopt;
   ++delivered_;
   Message& message = entry.mapped();
-  const auto carriage = std::exchange(message.carriage(), nullptr);
-  peer_shares_ = carriage->shares;
-  if (carriage->loan.number() != 0) {
-    expect(hatch_ && may_be_lent(message), "a payload is in shared memory that was not shared");
-    message.exchange_payload(hatch_->borrow(carriage->loan));
+  const auto channel_header = std::exchange(message.channel_header(), nullptr);
+  peer_shares_ = channel_header->shares;
+  if (channel_header->shm_ref.number() != 0) {
+    expect(shm_link_ && may_be_lent(message), "a payload is in shared memory that was not shared");
+    message.exchange_payload(shm_link_->borrow(channel_header->shm_ref));
   }
-  for (const uint64_t loan : carriage->returned) {
-    if (hatch_) hatch_->take_back(loan);
+  for (const uint64_t shm_ref : channel_header->returned) {
+    if (shm_link_) shm_link_->take_back(shm_ref);
   }
   return std::move(message);
 }

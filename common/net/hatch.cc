@@ -16,14 +16,14 @@
 namespace shardstep {
 namespace {
 
-constexpr std::string_view kDoorPrefix = "shardstep-";
+constexpr std::string_view kShmListenerPrefix = "shardstep-";
 constexpr int kPacketSocket = SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC;
-constexpr size_t kMostLoans = size_t{1} << 20U;
+constexpr size_t kMostShmRefs = size_t{1} << 20U;
 constexpr size_t kMostSegments = 4096;
 
 /// Calls bind() or connect() with an abstract name.
 template <typename Call>
-bool at_door(Call call, const Descriptor& socket, const std::string& name) {
+bool at_shm_listener(Call call, const Descriptor& socket, const std::string& name) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const size_t length = name.copy(&address.sun_path[1], sizeof address.sun_path - 1);
   return call(socket.get(), reinterpret_cast<const sockaddr*>(&address),
@@ -61,54 +61,55 @@ bool send_segment(const Descriptor& socket, const SharedSegment& segment) {
 
 }  // namespace
 
-struct Hatch::Counter {
+struct ShmLink::Counter {
   Descriptor socket;
   std::mutex mutex;
   std::vector<uint64_t> returns;
 };
 
-std::shared_ptr<Hatch> Hatch::knock(const std::string& door, uint64_t channel) {
-  const int made = door.starts_with(kDoorPrefix) ? socket(AF_UNIX, kPacketSocket, 0) : -1;
+std::shared_ptr<ShmLink> ShmLink::knock(const std::string& shm_listener, uint64_t channel) {
+  const int made =
+      shm_listener.starts_with(kShmListenerPrefix) ? socket(AF_UNIX, kPacketSocket, 0) : -1;
   if (made < 0) return nullptr;
   Descriptor caller(made, "make a socket");
   keep_from_forked_children(made);
-  if (!at_door(connect, caller, door) || !is_same_user(caller) ||
+  if (!at_shm_listener(connect, caller, shm_listener) || !is_same_user(caller) ||
       ::send(made, &channel, sizeof channel, MSG_NOSIGNAL) < 0) {
     return nullptr;
   }
-  return std::make_shared<Hatch>(std::move(caller));
+  return std::make_shared<ShmLink>(std::move(caller));
 }
 
-Hatch::Hatch(Descriptor socket) : counter_(std::make_shared<Counter>()) {
+ShmLink::ShmLink(Descriptor socket) : counter_(std::make_shared<Counter>()) {
   counter_->socket = std::move(socket);
 }
 
-std::optional<uint64_t> Hatch::channel() {
+std::optional<uint64_t> ShmLink::channel() {
   if (uint64_t id = 0; !channel_ && recv(counter_->socket.get(), &id, sizeof id, 0) == sizeof id) {
     channel_ = id;
   }
   return channel_;
 }
 
-bool Hatch::is_closed() const {
+bool ShmLink::is_closed() const {
   pollfd item{counter_->socket.get()};
   return ::poll(&item, 1, 0) > 0;
 }
 
-std::optional<wire::Loan> Hatch::lend(const Bytes& block) {
+std::optional<wire::ShmRef> ShmLink::lend(const Bytes& block) {
   const auto segment = SharedSegment::holding(block.data());
-  if (!segment || lent_.size() >= kMostLoans) return std::nullopt;
+  if (!segment || lent_.size() >= kMostShmRefs) return std::nullopt;
   if (!segments_sent_.contains(segment->number())) {
     if (!send_segment(counter_->socket, *segment)) return std::nullopt;
     segments_sent_.insert(segment->number());
   }
-  lent_[++loans_] = block;
-  return wire::Loan(loans_, segment->number(), block.data() - segment->memory().data(),
-                    block.size());
+  lent_[++shm_refs_] = block;
+  return wire::ShmRef(shm_refs_, segment->number(), block.data() - segment->memory().data(),
+                      block.size());
 }
 
 // A segment is sent before the message that names it, so it is here by then.
-void Hatch::receive_segments() {
+void ShmLink::receive_segments() {
   for (;;) {
     SegmentPacket packet;
     const ssize_t size = recvmsg(counter_->socket.get(), &packet.header, MSG_CMSG_CLOEXEC);
@@ -125,41 +126,41 @@ void Hatch::receive_segments() {
   }
 }
 
-Bytes Hatch::borrow(const wire::Loan& loan) {
-  if (!segments_received_.contains(loan.segment())) receive_segments();
-  const auto found = segments_received_.find(loan.segment());
+Bytes ShmLink::borrow(const wire::ShmRef& shm_ref) {
+  if (!segments_received_.contains(shm_ref.segment())) receive_segments();
+  const auto found = segments_received_.find(shm_ref.segment());
   expect(found != segments_received_.end(), "a payload is in shared memory that was not shared");
   const std::span<std::byte> memory = found->second->memory();
-  expect(loan.offset() % alignof(uint64_t) == 0 && loan.offset() <= memory.size() &&
-             loan.size() <= memory.size() - loan.offset(),
+  expect(shm_ref.offset() % alignof(uint64_t) == 0 && shm_ref.offset() <= memory.size() &&
+             shm_ref.size() <= memory.size() - shm_ref.offset(),
          "a payload is outside its shared memory");
-  std::byte* data = memory.data() + loan.offset();
+  std::byte* data = memory.data() + shm_ref.offset();
   const auto give_back = [counter = counter_, segment = found->second,
-                          number = loan.number()](void*) {
+                          number = shm_ref.number()](void*) {
     const std::lock_guard lock(counter->mutex);
     counter->returns.push_back(number);
   };
-  return {std::shared_ptr<void>(data, give_back), data, loan.size()};
+  return {std::shared_ptr<void>(data, give_back), data, shm_ref.size()};
 }
 
-std::vector<uint64_t> Hatch::take_returns() {
+std::vector<uint64_t> ShmLink::take_returns() {
   const std::lock_guard lock(counter_->mutex);
   return std::exchange(counter_->returns, {});
 }
 
-Door::Door()
-    : name_(fmt::format("{}{:016x}", kDoorPrefix, random_id())),
+ShmListener::ShmListener()
+    : name_(fmt::format("{}{:016x}", kShmListenerPrefix, random_id())),
       socket_(socket(AF_UNIX, kPacketSocket, 0), "make a Unix socket") {
-  if (!at_door(bind, socket_, name_) || ::listen(fd(), SOMAXCONN) != 0) {
+  if (!at_shm_listener(bind, socket_, name_) || ::listen(fd(), SOMAXCONN) != 0) {
     throw UnavailableError(fmt::format("cannot listen on a Unix socket: {}.", errno_text()));
   }
 }
 
-std::shared_ptr<Hatch> Door::accept() const {
+std::shared_ptr<ShmLink> ShmListener::accept() const {
   for (int taken = 0;
        (taken = accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;) {
     Descriptor caller(taken, "accept a connection");
-    if (is_same_user(caller)) return std::make_shared<Hatch>(std::move(caller));
+    if (is_same_user(caller)) return std::make_shared<ShmLink>(std::move(caller));
   }
   return nullptr;
 }

@@ -13,27 +13,27 @@
 namespace shardstep {
 
 /// One end of a Unix socket between two processes of one user, through which each lends the other
-/// blocks of its shared memory. The socket carries only the segments; loans and their returns
+/// blocks of its shared memory. The socket carries only the segments; references and their returns
 /// travel in messages.
 ///
 /// A lent block is not written until it is returned or the socket closes, and a borrower keeps the
 /// socket open for as long as it has any. So however late a process reads, it reads what was sent.
-class Hatch {
+class ShmLink {
  public:
-  /// Null if there is no such door in this network namespace, or it is another user's.
-  static std::shared_ptr<Hatch> knock(const std::string& door, uint64_t channel);
-  explicit Hatch(Descriptor socket);
+  /// Null if there is no such listener in this network namespace, or it is another user's.
+  static std::shared_ptr<ShmLink> knock(const std::string& shm_listener, uint64_t channel);
+  explicit ShmLink(Descriptor socket);
 
-  /// On the door's side: the channel that was given to knock(), once that has arrived.
+  /// On the listener's side: the channel that was given to knock(), once that has arrived.
   std::optional<uint64_t> channel();
   bool is_closed() const;
 
   /// Nothing if `block` is not in shared memory, or cannot be lent now.
-  std::optional<wire::Loan> lend(const Bytes& block);
-  void take_back(uint64_t loan) { lent_.erase(loan); }
+  std::optional<wire::ShmRef> lend(const Bytes& block);
+  void take_back(uint64_t shm_ref) { lent_.erase(shm_ref); }
 
   /// The block is returned when the last copy of the result goes. Throws Error.
-  Bytes borrow(const wire::Loan& loan);
+  Bytes borrow(const wire::ShmRef& shm_ref);
   std::vector<uint64_t> take_returns();
 
  private:
@@ -44,22 +44,22 @@ class Hatch {
 
   std::shared_ptr<Counter> counter_;
   std::optional<uint64_t> channel_;
-  uint64_t loans_ = 0;
+  uint64_t shm_refs_ = 0;
   std::unordered_map<uint64_t, Bytes> lent_;
   std::set<uint64_t> segments_sent_;
   std::unordered_map<uint64_t, std::shared_ptr<SharedSegment>> segments_received_;
 };
 
-/// Where a server takes hatches. Its name is abstract, so it leaves no file behind.
-class Door {
+/// Where a server takes shared-memory links. Its name is abstract, so it leaves no file behind.
+class ShmListener {
  public:
   /// Throws UnavailableError.
-  Door();
+  ShmListener();
 
   const std::string& name() const { return name_; }
   int fd() const { return socket_.get(); }
   /// The next caller of the same user, or null.
-  std::shared_ptr<Hatch> accept() const;
+  std::shared_ptr<ShmLink> accept() const;
 
  private:
   std::string name_;

@@ -31,7 +31,7 @@ std::optional<std::string> resolve(const std::string& host) {
 }
 
 struct HostLookup::State {
-  Doorbell doorbell;
+  WakeupFd wakeup;
   std::optional<std::string> result;
   std::atomic<bool> is_done = false;
 };
@@ -47,11 +47,11 @@ HostLookup::HostLookup(std::string host, Duration delay) : state_(std::make_shar
                             if (!state) return;
                             state->result = std::move(result);
                             state->is_done = true;
-                            state->doorbell.ring();
+                            state->wakeup.ring();
                           });
 }
 
-int HostLookup::fd() const { return state_->doorbell.fd(); }
+int HostLookup::fd() const { return state_->wakeup.fd(); }
 
 bool HostLookup::is_done() const { return state_->is_done; }
 

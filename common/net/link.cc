@@ -25,15 +25,15 @@ std::string_view secret_wanted_by(const Address& address) {
   zmq::socket_t stream(context, zmq::socket_type::stream);
   stream.set(zmq::sockopt::linger, 0);
   dial(stream, address);
-  std::string greeting;
+  std::string handshake;
   bool has_spoken = false;
   for (const Time end = Clock::now() + std::chrono::seconds(1);
-       greeting.size() < kEnough && Clock::now() < end;) {
+       handshake.size() < kEnough && Clock::now() < end;) {
     std::array<zmq::pollitem_t, 1> items = {{{stream.handle(), 0, ZMQ_POLLIN}}};
     poll(items, end);
     const auto frames = receive(stream, true);
     if (!frames) continue;
-    greeting.append(frames->header.at<char>(), frames->header.size());
+    handshake.append(frames->header.at<char>(), frames->header.size());
     if (std::exchange(has_spoken, true)) continue;
     try {
       stream.send(zmq::buffer(frames->route), zmq::send_flags::sndmore | zmq::send_flags::dontwait);
@@ -42,15 +42,15 @@ std::string_view secret_wanted_by(const Address& address) {
       return {};
     }
   }
-  if (greeting.size() < kEnough || greeting[0] != kSignatureAndVersion[0]) return {};
-  const std::string_view name = std::string_view(greeting).substr(kMechanismAt);
+  if (handshake.size() < kEnough || handshake[0] != kSignatureAndVersion[0]) return {};
+  const std::string_view name = std::string_view(handshake).substr(kMechanismAt);
   if (name.starts_with("CURVE")) return "key";
   return name.starts_with("PLAIN") ? "token" : name.starts_with("NULL") ? "none" : "";
 }
 
 }  // namespace
 
-Monitor::Monitor(zmq::context_t& context, zmq::socket_t& watched, int events)
+SocketMonitor::SocketMonitor(zmq::context_t& context, zmq::socket_t& watched, int events)
     : watched_(watched), events_(context, zmq::socket_type::pair) {
   static std::atomic<uint64_t> count = 0;
   const std::string endpoint = fmt::format("inproc://monitor-{}", ++count);
@@ -61,9 +61,9 @@ Monitor::Monitor(zmq::context_t& context, zmq::socket_t& watched, int events)
 }
 
 // ZeroMQ's I/O thread would block for ever on an event that nobody is left to take.
-Monitor::~Monitor() { zmq_socket_monitor(watched_.handle(), nullptr, 0); }
+SocketMonitor::~SocketMonitor() { zmq_socket_monitor(watched_.handle(), nullptr, 0); }
 
-std::optional<Monitor::Event> Monitor::next() {
+std::optional<SocketMonitor::Event> SocketMonitor::next() {
   const auto frames = receive(events_, false);
   if (!frames) return std::nullopt;
   Event event;
@@ -72,7 +72,8 @@ std::optional<Monitor::Event> Monitor::next() {
   return event;
 }
 
-Link::Link(zmq::context_t& context, Address address, const Access& access)
+ReconnectingSocket::ReconnectingSocket(zmq::context_t& context, Address address,
+                                       const Access& access)
     : address_(std::move(address)),
       secret_kind_(access.kind()),
       socket_(make_dealer(context, access)),
@@ -85,19 +86,19 @@ Link::Link(zmq::context_t& context, Address address, const Access& access)
   }
 }
 
-bool Link::send(Message message) {
+bool ReconnectingSocket::send(Message message) {
   if (was_connected_ || endpoint_ == address_) return shardstep::send(socket_, message);
   unsent_.push_back(std::move(message));
   return true;
 }
 
-void Link::add_poll_items(std::vector<zmq::pollitem_t>& items) {
+void ReconnectingSocket::add_poll_items(std::vector<zmq::pollitem_t>& items) {
   items.insert(items.end(), {{socket_.handle(), 0, ZMQ_POLLIN},
                              monitor_.poll_item(),
                              {nullptr, lookup_ ? lookup_->fd() : -1, ZMQ_POLLIN}});
 }
 
-std::optional<Link::News> Link::next_news() {
+std::optional<ReconnectingSocket::News> ReconnectingSocket::next_news() {
   while (const auto event = monitor_.next()) {
     if (event->kind == ZMQ_EVENT_CONNECTED) {
       keep_from_forked_children(event->value);
@@ -123,7 +124,7 @@ std::optional<Link::News> Link::next_news() {
   return lookup_ && lookup_->is_done() ? use_lookup() : std::nullopt;
 }
 
-std::optional<Link::News> Link::use_lookup() {
+std::optional<ReconnectingSocket::News> ReconnectingSocket::use_lookup() {
   const auto host = lookup_->result();
   lookup_.reset();
   const bool has_endpoint = !endpoint_.host.empty();
@@ -138,7 +139,7 @@ std::optional<Link::News> Link::use_lookup() {
   return std::nullopt;
 }
 
-std::optional<Error> Link::refusal(News news) {
+std::optional<Error> ReconnectingSocket::refusal(News news) {
   const auto denied = [&](std::string_view why) {
     return AccessError(fmt::format("server {} {}", printable(address_.str()), why));
   };
@@ -168,9 +169,10 @@ std::optional<Error> Link::refusal(News news) {
                             wanted == "key" ? "SHARDSTEP_KEY_FILE" : "SHARDSTEP_TOKEN_FILE"));
 }
 
-const char* describe(Link::News news) {
-  if (news == Link::News::kRefused) return "refuses connections or cannot be reached";
-  if (news == Link::News::kUnknownHost) return "has a host name that does not resolve";
+const char* describe(ReconnectingSocket::News news) {
+  if (news == ReconnectingSocket::News::kRefused) return "refuses connections or cannot be reached";
+  if (news == ReconnectingSocket::News::kUnknownHost)
+    return "has a host name that does not resolve";
   return "hangs up without answering as a Shardstep server";
 }
 

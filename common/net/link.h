@@ -13,7 +13,7 @@ constexpr int kStatusDenied = 400;
 constexpr int kStatusFull = 500;
 
 /// The socket on which ZeroMQ tells what becomes of another socket's connections.
-class Monitor {
+class SocketMonitor {
  public:
   struct Event {
     /// One of ZMQ_EVENT_*.
@@ -23,10 +23,10 @@ class Monitor {
   };
 
   /// `watched` must outlive it.
-  Monitor(zmq::context_t& context, zmq::socket_t& watched, int events);
-  Monitor(const Monitor&) = delete;
-  Monitor& operator=(const Monitor&) = delete;
-  ~Monitor();
+  SocketMonitor(zmq::context_t& context, zmq::socket_t& watched, int events);
+  SocketMonitor(const SocketMonitor&) = delete;
+  SocketMonitor& operator=(const SocketMonitor&) = delete;
+  ~SocketMonitor();
 
   zmq::pollitem_t poll_item() { return {events_.handle(), 0, ZMQ_POLLIN}; }
   std::optional<Event> next();
@@ -39,7 +39,7 @@ class Monitor {
 /// A connection that keeps trying to reach a server, with news of how that goes. A host name is
 /// looked up in the background, and again after every failed attempt, since a server may come back
 /// at another address.
-class Link {
+class ReconnectingSocket {
  public:
   enum class News {
     kConnected,
@@ -56,7 +56,7 @@ class Link {
   };
 
   /// Throws UnavailableError.
-  Link(zmq::context_t& context, Address address, const Access& access);
+  ReconnectingSocket(zmq::context_t& context, Address address, const Access& access);
 
   /// For receiving.
   zmq::socket_t& socket() { return socket_; }
@@ -92,15 +92,15 @@ class Link {
   std::string_view secret_kind_;
   int failed_handshakes_ = 0;
   zmq::socket_t socket_;
-  Monitor monitor_;
+  SocketMonitor monitor_;
   bool was_connected_ = false;
   bool is_connected_ = false;
 };
 
-/// Completes "the server ...", while a Link has no endpoint and no news.
+/// Completes "the server ...", while a ReconnectingSocket has no endpoint and no news.
 constexpr const char* kLookupIsPending = "has a host name whose lookup (DNS) has not returned";
 
 /// For bad news before the server has answered. It completes "the server ...".
-const char* describe(Link::News news);
+const char* describe(ReconnectingSocket::News news);
 
 }  // namespace shardstep

@@ -26,8 +26,8 @@ constexpr uint64_t cost(size_t bytes) { return bytes + 512; }
 
 /// Pieces come in any size, and a pool is for a few.
 inline Bytes take_block(const BytePool& pool, size_t size) {
-  return size < kSmallestLoan ? Bytes::allocate(size)
-                              : pool.take(std::bit_ceil(size)).slice(0, size);
+  return size < kSmallestShmRef ? Bytes::allocate(size)
+                                : pool.take(std::bit_ceil(size)).slice(0, size);
 }
 
 }  // namespace shardstep::relay

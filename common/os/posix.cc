@@ -33,11 +33,11 @@ Descriptor::~Descriptor() {
   if (fd_ >= 0) close(fd_);
 }
 
-Doorbell::Doorbell() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make an eventfd") {}
+WakeupFd::WakeupFd() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make an eventfd") {}
 
-void Doorbell::ring() const { eventfd_write(fd(), 1); }
+void WakeupFd::ring() const { eventfd_write(fd(), 1); }
 
-void Doorbell::clear() const {
+void WakeupFd::clear() const {
   eventfd_t rings = 0;
   eventfd_read(fd(), &rings);
 }

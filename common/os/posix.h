@@ -32,9 +32,9 @@ class Descriptor {
 };
 
 /// Lets any thread wake a thread that polls fd().
-class Doorbell {
+class WakeupFd {
  public:
-  Doorbell();
+  WakeupFd();
   int fd() const { return fd_.get(); }
   void ring() const;
   void clear() const;

@@ -116,7 +116,7 @@ class Message {
   const Bytes& payload() const { return payload_; }
 
   // For Channel.
-  std::unique_ptr<wire::CarriageT>& carriage() { return envelope_.carriage; }
+  std::unique_ptr<wire::ChannelHeaderT>& channel_header() { return envelope_.channel_header; }
   Bytes exchange_payload(Bytes payload) { return std::exchange(payload_, std::move(payload)); }
 
   /// The body, or null if it is of another type.

@@ -81,7 +81,8 @@ void expect_aligned(const wire::JobSpec* spec) {
 void expect_aligned(const wire::Commit* commit) { expect_aligned_index(commit); }
 
 void expect_aligned(const wire::Envelope& envelope) {
-  if (const auto* carriage = envelope.carriage()) expect_aligned(carriage->returned());
+  if (const auto* channel_header = envelope.channel_header())
+    expect_aligned(channel_header->returned());
   if (const auto* attach = envelope.body_as_Attach()) expect_aligned(attach->spec());
   if (const auto* open = envelope.body_as_Open()) expect_aligned(open->spec());
   if (const auto* apply = envelope.body_as_Apply()) expect_aligned(apply->commit());

@@ -20,7 +20,7 @@ Message ask(const Address& server, const Access& access, const Message& request)
         fmt::format("no server at {}, which {}.", printable(server.str()), what));
   };
   zmq::context_t context;
-  Link link(context, server, access);
+  ReconnectingSocket link(context, server, access);
   link.send(Message({}, msg::Hello{}));
   bool welcomed = false;
   bool is_retrying = false;
@@ -39,9 +39,10 @@ Message ask(const Address& server, const Access& access, const Message& request)
     while (const auto news = link.next_news()) {
       if (const auto refusal = link.refusal(*news)) throw_typed(*refusal);
       // It takes a second handshake to tell a wrong key from a server that has just died.
-      if (news == Link::News::kNoHandshake) {
+      if (news == ReconnectingSocket::News::kNoHandshake) {
         is_retrying = !is_retrying;
-      } else if (news != Link::News::kConnected && (news != Link::News::kBroken || !is_retrying)) {
+      } else if (news != ReconnectingSocket::News::kConnected &&
+                 (news != ReconnectingSocket::News::kBroken || !is_retrying)) {
         throw absent(describe(*news));
       }
     }

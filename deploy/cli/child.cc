@@ -60,8 +60,8 @@ Pipe::Pipe() {
   write_end = Descriptor(ends[1], "make a pipe");
 }
 
-Child::Child(std::string label, const std::vector<std::string>& command, const Environment& extra,
-             OnLine on_line)
+ChildProcess::ChildProcess(std::string label, const std::vector<std::string>& command,
+                           const Environment& extra, OnLine on_line)
     : label_(std::move(label)), on_line_(std::move(on_line)) {
   std::array<Pipe, 2> output;
   Pipe failure;
@@ -84,14 +84,14 @@ Child::Child(std::string label, const std::vector<std::string>& command, const E
   }
 }
 
-void Child::signal(int signal) const {
+void ChildProcess::signal(int signal) const {
   if (running_ || is_stopping()) kill(-pid_, signal);
   for (const ProcessInfo& process : stopping_) {
     if (process.group != pid_ && process.is_alive()) kill(process.pid, signal);
   }
 }
 
-void Child::signal_if_handled(int signal) const {
+void ChildProcess::signal_if_handled(int signal) const {
   for (const ProcessInfo& process : find_recipients(pid_, signal)) {
     // With a trap on EXIT, bash catches every fatal signal, and then dies of it.
     const bool would_die = process.is_shell() && process.handles(SIGSYS);
@@ -99,7 +99,7 @@ void Child::signal_if_handled(int signal) const {
   }
 }
 
-void Child::ask_to_stop(int signal) {
+void ChildProcess::ask_to_stop(int signal) {
   const std::vector<ProcessInfo> recipients = find_recipients(pid_, signal);
   const auto is_script = [&](const ProcessInfo& process) {
     return process.handles(signal) && !process.is_shell();
@@ -115,7 +115,7 @@ void Child::ask_to_stop(int signal) {
   }
 }
 
-void Child::check_stopping() {
+void ChildProcess::check_stopping() {
   if (!is_stopping()) return;
   std::erase_if(stopping_, [](const ProcessInfo& process) { return !process.is_alive(); });
   if (is_stopping()) return;
@@ -127,7 +127,7 @@ void Child::check_stopping() {
   }
 }
 
-std::vector<int> Child::fds() const {
+std::vector<int> ChildProcess::fds() const {
   std::vector<int> fds;
   for (const Stream& stream : streams_) {
     if (stream.pipe) fds.push_back(stream.pipe.get());
@@ -135,7 +135,7 @@ std::vector<int> Child::fds() const {
   return fds;
 }
 
-void Child::read_output() {
+void ChildProcess::read_output() {
   for (const int number : {STDOUT_FILENO, STDERR_FILENO}) {
     Stream& stream = streams_[number - 1];
     if (!stream.pipe) continue;
@@ -148,13 +148,13 @@ void Child::read_output() {
   }
 }
 
-void Child::finish_output() {
+void ChildProcess::finish_output() {
   read_output();
   for (const int number : {STDOUT_FILENO, STDERR_FILENO}) hand_on_lines(number, true);
 }
 
 // A carriage return ends a line too, or a progress bar would show nothing until it was full.
-void Child::hand_on_lines(int stream, bool to_the_end) {
+void ChildProcess::hand_on_lines(int stream, bool to_the_end) {
   std::string& text = streams_[stream - 1].unfinished;
   size_t begin = 0;
   for (size_t end = 0; (end = text.find_first_of("\r\n", begin)) != std::string::npos;) {

@@ -24,14 +24,14 @@ struct Pipe {
 };
 
 /// A program that runs in a process group of its own, with its output read line by line.
-class Child {
+class ChildProcess {
  public:
   /// Gets each line without its end, and the descriptor (1 or 2) that it was written to.
   using OnLine = std::function<void(int stream, std::string_view line)>;
 
   /// `extra` is added to this process's environment. Throws UsageError if it cannot be started.
-  Child(std::string label, const std::vector<std::string>& command, const Environment& extra,
-        OnLine on_line);
+  ChildProcess(std::string label, const std::vector<std::string>& command, const Environment& extra,
+               OnLine on_line);
 
   const std::string& label() const { return label_; }
   pid_t pid() const { return pid_; }

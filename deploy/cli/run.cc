@@ -21,14 +21,14 @@ namespace shardstep {
 namespace {
 
 /// Leaves nothing behind when its scope ends, by return or by exception.
-class Cleaner {
+class ScopeExit {
  public:
-  explicit Cleaner(std::filesystem::path scratch) : scratch_(std::move(scratch)) {
+  explicit ScopeExit(std::filesystem::path scratch) : scratch_(std::move(scratch)) {
     prctl(PR_SET_CHILD_SUBREAPER, 1);
   }
-  Cleaner(const Cleaner&) = delete;
-  Cleaner& operator=(const Cleaner&) = delete;
-  ~Cleaner() {
+  ScopeExit(const ScopeExit&) = delete;
+  ScopeExit& operator=(const ScopeExit&) = delete;
+  ~ScopeExit() {
     kill_descendants();
     std::error_code ignored;
     if (!scratch_.empty()) remove_all(scratch_, ignored);
@@ -79,7 +79,7 @@ int run_locally(RunPlan plan) {
 
   Pipe lifeline;
   const pid_t supervisor = fork();
-  const Cleaner cleaner(scratch);
+  const ScopeExit cleaner(scratch);
   if (supervisor < 0) throw UnavailableError(fmt::format("cannot fork: {}.", errno_text()));
   if (supervisor > 0) return relay_signals(signals, supervisor);
 

@@ -151,13 +151,13 @@ void Supervisor::start_server(Post& post) {
       "--threads=" + cores_for_each(plan_.servers)};
   if (plan_.table_memory) command.push_back("--table-memory=" + *plan_.table_memory);
   if (plan_.http && post.number == 0) command.push_back("--http=" + *plan_.http);
-  post.child = std::make_unique<Child>(label, command, without_keys(),
-                                       [label, &address](int, std::string_view line) {
-                                         constexpr std::string_view kReady = "listening on ";
-                                         if (line.starts_with(kReady))
-                                           address = line.substr(kReady.size());
-                                         write_line(STDERR_FILENO, label, line);
-                                       });
+  post.child = std::make_unique<ChildProcess>(label, command, without_keys(),
+                                              [label, &address](int, std::string_view line) {
+                                                constexpr std::string_view kReady = "listening on ";
+                                                if (line.starts_with(kReady))
+                                                  address = line.substr(kReady.size());
+                                                write_line(STDERR_FILENO, label, line);
+                                              });
 }
 
 void Supervisor::start_worker(Post& post) {
@@ -181,7 +181,7 @@ void Supervisor::start_worker(Post& post) {
   std::vector<std::string> command = plan_.command;
   command[0] = beside_this_program(command[0]);
   const std::string label = fmt::format("worker {}", post.number);
-  post.child = std::make_unique<Child>(
+  post.child = std::make_unique<ChildProcess>(
       label, command, variables,
       [label](int stream, std::string_view line) { write_line(stream, label, line); });
 }
@@ -205,7 +205,7 @@ void Supervisor::on_signal(int signal) {
   if (!asks_for_checkpoint(signal)) return on_stop_signal(signal);
   // Every job has a shard on the first server.
   if (master_port_ != 0) posts_.front().child->signal(signal);
-  for (const Child* worker : running(false)) worker->signal_if_handled(signal);
+  for (const ChildProcess* worker : running(false)) worker->signal_if_handled(signal);
 }
 
 void Supervisor::on_stop_signal(int signal) {
@@ -214,7 +214,7 @@ void Supervisor::on_stop_signal(int signal) {
     // Passing an echo on could break off the save that the first signal began.
     if (now < *interrupted_at_ + kSignalEcho) return;
     if (signal == SIGINT) announce("passing SIGKILL on to the workers");
-    for (const Child* worker : running(false))
+    for (const ChildProcess* worker : running(false))
       signal == SIGINT ? worker->signal(SIGKILL) : worker->signal_if_handled(signal);
     return;
   }
@@ -248,7 +248,7 @@ void Supervisor::reap() {
 }
 
 void Supervisor::on_exit(Post& post, int status) {
-  Child& child = *post.child;
+  ChildProcess& child = *post.child;
   const pid_t group = child.pid();
   child.set_exited();
   child.finish_output();
@@ -300,12 +300,12 @@ void Supervisor::advance() {
   if (failure_ && next_signal_ == SIGTERM && running(false).empty()) stop_workers(SIGTERM);
   if (running(false).empty() && !stopping_servers_) {
     stopping_servers_ = true;
-    for (const Child* server : running(true)) server->signal(SIGTERM);
+    for (const ChildProcess* server : running(true)) server->signal(SIGTERM);
     next_signal_ = SIGKILL;
     deadline_ = now + from_seconds(seconds_to_save(plan_)) + kTimeToGiveUp;
   }
   if (!deadline_ || now < *deadline_) return;
-  for (const Child* child : running(stopping_servers_)) {
+  for (const ChildProcess* child : running(stopping_servers_)) {
     announce(fmt::format(
         "sending {} to {}{}", signal_name(next_signal_), child->label(),
         next_signal_ == SIGKILL ? ", whose time is up. --shutdown-timeout gives it more." : ""));
@@ -315,8 +315,8 @@ void Supervisor::advance() {
   if (next_signal_ == SIGTERM) stop_workers(SIGTERM);
 }
 
-std::vector<Child*> Supervisor::running(bool servers) const {
-  std::vector<Child*> children;
+std::vector<ChildProcess*> Supervisor::running(bool servers) const {
+  std::vector<ChildProcess*> children;
   for (const Post& post : posts_) {
     if (post.is_server == servers && post.is_active()) children.push_back(post.child.get());
   }

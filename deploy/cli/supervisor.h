@@ -48,7 +48,7 @@ class Supervisor {
     bool is_server = false;
     unsigned number = 0;
     unsigned restarts = 0;
-    std::unique_ptr<Child> child;
+    std::unique_ptr<ChildProcess> child;
 
     bool running() const { return child && child->running(); }
     bool is_active() const { return running() || (child && child->is_stopping()); }
@@ -71,7 +71,7 @@ class Supervisor {
   void fail(int code);
   void advance();
   /// Of the servers, or of the workers. It includes those that are still stopping.
-  std::vector<Child*> running(bool servers) const;
+  std::vector<ChildProcess*> running(bool servers) const;
 
   RunPlan plan_;
   const SignalQueue& signals_;

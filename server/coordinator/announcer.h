@@ -8,16 +8,16 @@
 namespace shardstep {
 
 /// Tells the shards each decision, and adds up the global norm for one that clips.
-class Announcer {
+class DecisionBroadcaster {
  public:
-  explicit Announcer(const Crew& crew) : crew_(crew) {}
+  explicit DecisionBroadcaster(const CoordinatorContext& context) : context_(context) {}
 
   void announce(const msg::Decision& decision);
   /// Throws ProtocolError unless it is a PartialNorm.
   void on_shard_message(uint32_t shard, Message& message);
 
  private:
-  const Crew& crew_;
+  const CoordinatorContext& context_;
   uint64_t round_ = 0;
   std::set<uint32_t> norms_due_;
   ExactSum squares_;

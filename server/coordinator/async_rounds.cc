@@ -24,28 +24,29 @@ void AsyncRounds::on_arrival(uint32_t worker, msg::Started& started) {
   if (pusher == pushers_.end()) return;
   pusher->second.lost_at.reset();
   started.known = true;
-  started.has_turn = crew().spec.max_staleness < 0 || turns_.contains(pusher->first);
+  started.has_turn = context().spec.max_staleness < 0 || turns_.contains(pusher->first);
 }
 
 void AsyncRounds::on_departure(uint32_t worker, bool is_lost) {
   std::erase(waiting_, worker);
   joining_.erase(worker);
   if (const auto pusher = pushers_.find(identity(worker)); is_lost && pusher != pushers_.end()) {
-    pusher->second.lost_at = crew().out.now();
+    pusher->second.lost_at = context().out.now();
   } else {
     pushers_.erase(identity(worker));
     turns_.erase(identity(worker));
   }
-  if (crew().workers.seated() == 1) crew().out.note("staleness so far: " + describe(staleness_));
+  if (context().workers.seated() == 1)
+    context().out.note("staleness so far: " + describe(staleness_));
 }
 
 void AsyncRounds::forget_the_lost() {
   std::erase_if(pushers_, [&](const auto& entry) {
     const std::optional<Time>& lost_at = entry.second.lost_at;
     if (!lost_at) return false;
-    const Duration away = crew().out.now() - *lost_at;
-    if (away > std::min(kTurnGrace, timeout_of(crew().spec))) turns_.erase(entry.first);
-    return away > timeout_of(crew().spec);
+    const Duration away = context().out.now() - *lost_at;
+    if (away > std::min(kTurnGrace, timeout_of(context().spec))) turns_.erase(entry.first);
+    return away > timeout_of(context().spec);
   });
 }
 
@@ -69,21 +70,21 @@ void AsyncRounds::on_turn_message(uint32_t worker, Message& message) {
 
 void AsyncRounds::count(const msg::Commit& commit, uint32_t staleness) {
   expect(commit.operation == Operation::Step, "a commit is out of turn");
-  check_commit(crew().spec, crew().placement, commit);
-  check_report(crew().spec, commit.report.get());
-  keeper().advance(decide(crew().spec, crew().placement, {&commit, 1}),
-                   progress_from(*commit.report), true);
+  check_commit(context().spec, context().placement, commit);
+  check_report(context().spec, commit.report.get());
+  scheduler().advance(decide(context().spec, context().placement, {&commit, 1}),
+                      progress_from(*commit.report), true);
   // It is the worker's word, and the table must stay small whatever that is.
   constexpr uint32_t kMostCounted = 1U << 16U;
   ++staleness_[std::min(staleness, kMostCounted)];
 }
 
 void AsyncRounds::on_checkpoint(const msg::Report& report) {
-  keeper().describe(progress_from(report));
+  scheduler().describe(progress_from(report));
 }
 
 bool AsyncRounds::has_room() const {
-  const int64_t bound = crew().spec.max_staleness;
+  const int64_t bound = context().spec.max_staleness;
   return static_cast<int64_t>(turns_.size()) <= bound &&
          std::all_of(turns_.begin(), turns_.end(),
                      [&](const auto& turn) { return turn.second < bound; });
@@ -91,34 +92,34 @@ bool AsyncRounds::has_room() const {
 
 void AsyncRounds::give_turns() {
   forget_the_lost();
-  const msg::Turn turn{.steps = keeper().steps()};
+  const msg::Turn turn{.steps = scheduler().steps()};
   for (; !waiting_.empty(); waiting_.pop_front()) {
-    if (crew().spec.max_staleness >= 0) {
+    if (context().spec.max_staleness >= 0) {
       if (!has_room()) break;
       for (auto& [other, overlaps] : turns_) ++overlaps;
       turns_.emplace(identity(waiting_.front()), turns_.size());
     }
-    crew().tell(crew().workers, waiting_.front(), turn);
+    context().tell(context().workers, waiting_.front(), turn);
   }
-  if (joining_.size() < crew().workers.seated()) return;
+  if (joining_.size() < context().workers.seated()) return;
   for (const uint32_t worker : std::exchange(joining_, {}))
-    crew().tell(crew().workers, worker, turn);
+    context().tell(context().workers, worker, turn);
 }
 
 std::string AsyncRounds::waiting_for() const {
   const auto slowest =
       std::max_element(turns_.begin(), turns_.end(),
                        [](const auto& a, const auto& b) { return a.second < b.second; });
-  for (const auto& [worker, peer] : crew().workers.by_seat()) {
+  for (const auto& [worker, peer] : context().workers.by_seat()) {
     if (!waiting_.empty() && slowest != turns_.end() && identity(worker) == slowest->first) {
       return fmt::format("{} is alive and has not called step() yet, and max_staleness is {}",
-                         name(worker), crew().spec.max_staleness);
+                         name(worker), context().spec.max_staleness);
     }
     if (waiting_.empty() && !joining_.empty() && !joining_.contains(worker)) {
       return name(worker) + " is alive and has not called join() or close() yet";
     }
   }
-  return keeper().waiting_for();
+  return scheduler().waiting_for();
 }
 
 }  // namespace shardstep

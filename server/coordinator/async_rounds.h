@@ -15,9 +15,9 @@ namespace shardstep {
 /// A turn lasts from before a worker reads the weights until its push has been applied. Only the
 /// pushes of turns that overlap it can make that push stale. So under a bound, a turn begins only
 /// if none would then overlap more others than the bound. Without one, nobody ever waits.
-class AsyncRounds final : public OpenRounds {
+class AsyncRounds final : public OpenJobRounds {
  public:
-  using OpenRounds::OpenRounds;
+  using OpenJobRounds::OpenJobRounds;
 
   void on_shard_message(uint32_t shard, Message& message) override;
   std::string waiting_for() const override;

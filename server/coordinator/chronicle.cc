@@ -16,16 +16,16 @@ int64_t plausible(int64_t microseconds) {
 
 }  // namespace
 
-void Chronicle::on_worker(uint32_t seat, uint32_t rank, Time now) {
+void RunStats::on_worker(uint32_t seat, uint32_t rank, Time now) {
   workers_[seat] = {{.seat = seat, .rank = rank}, now};
 }
 
-void Chronicle::on_worker_gone(uint32_t seat, bool is_lost) {
+void RunStats::on_worker_gone(uint32_t seat, bool is_lost) {
   workers_.erase(seat);
   if (is_lost) ++totals_.workers_lost;
 }
 
-void Chronicle::on_activity(uint32_t seat, const msg::Activity& activity, Time now) {
+void RunStats::on_activity(uint32_t seat, const msg::Activity& activity, Time now) {
   auto& [worker, heard] = workers_[seat];
   heard = now;
   worker.process = activity.process.substr(0, limits::kNameBytes);
@@ -41,7 +41,7 @@ void Chronicle::on_activity(uint32_t seat, const msg::Activity& activity, Time n
   }
 }
 
-void Chronicle::on_step(uint64_t step, bool skipped, Time now) {
+void RunStats::on_step(uint64_t step, bool skipped, Time now) {
   add({Span::Kind::kStep, 0, step, microseconds(last_step_),
        microseconds(now) - microseconds(last_step_)});
   last_step_ = now;
@@ -52,14 +52,14 @@ void Chronicle::on_step(uint64_t step, bool skipped, Time now) {
   while (marks_.size() > 1 && now - marks_[1].first > kRateWindow) marks_.pop_front();
 }
 
-void Chronicle::on_checkpoint(const CheckpointStatus& checkpoint, Time now) {
+void RunStats::on_checkpoint(const CheckpointStatus& checkpoint, Time now) {
   totals_.checkpoint = checkpoint;
   if (checkpoint.time_ms == 0) return;
   const auto duration = static_cast<int64_t>(checkpoint.seconds * 1e6);
   add({Span::Kind::kCheckpoint, 0, checkpoint.step, microseconds(now) - duration, duration});
 }
 
-CoordinatorStatus Chronicle::status(const Roster& workers, bool with_timeline, Time now) const {
+CoordinatorStatus RunStats::status(const PeerTable& workers, bool with_timeline, Time now) const {
   CoordinatorStatus status = totals_;
   status.seconds_since_step = seconds(now - last_step_);
   if (!marks_.empty() && last_step_ > marks_.front().first) {
@@ -78,11 +78,11 @@ CoordinatorStatus Chronicle::status(const Roster& workers, bool with_timeline, T
   return status;
 }
 
-int64_t Chronicle::microseconds(Time time) const {
+int64_t RunStats::microseconds(Time time) const {
   return std::chrono::duration_cast<std::chrono::microseconds>(time - start_).count();
 }
 
-void Chronicle::add(const Span& span) {
+void RunStats::add(const Span& span) {
   if (timeline_.size() == kSpansKept) timeline_.pop_front();
   timeline_.push_back(span);
 }

@@ -10,9 +10,9 @@ namespace shardstep {
 
 /// Keeps what an operator may ask about one run of a job. Nothing in the run depends on it, and
 /// its memory is bounded.
-class Chronicle {
+class RunStats {
  public:
-  explicit Chronicle(Time start) : start_(start), last_step_(start) {}
+  explicit RunStats(Time start) : start_(start), last_step_(start) {}
 
   void on_worker(uint32_t seat, uint32_t rank, Time now);
   void on_worker_gone(uint32_t seat, bool is_lost);
@@ -23,7 +23,7 @@ class Chronicle {
   void on_checkpoint_failure() { ++totals_.checkpoint_failures; }
 
   /// All but the state, the step, what it waits for, the checkpoint's error and the staleness.
-  CoordinatorStatus status(const Roster& workers, bool with_timeline, Time now) const;
+  CoordinatorStatus status(const PeerTable& workers, bool with_timeline, Time now) const;
 
  private:
   int64_t microseconds(Time time) const;

@@ -19,7 +19,7 @@ namespace shardstep {
 class Coordinator final : public JobRole {
  public:
   /// `first` is the first worker's request, whose job has been validated.
-  Coordinator(Host& host, Epoch epoch, const msg::Attach& first);
+  Coordinator(ServerContext& server, Epoch epoch, const msg::Attach& first);
 
   /// Adds a worker, or throws why it cannot join. Before the job starts there is no telling who
   /// is right, so a disagreement then fails the job for everybody.
@@ -27,10 +27,10 @@ class Coordinator final : public JobRole {
   /// Ends the run for its workers, and saves what there is.
   void stop(const Error& why);
   /// Whether the run is over but for a checkpoint that fails.
-  bool stuck() const { return phase_ == Phase::kSaving && !keeper_->error().empty(); }
+  bool stuck() const { return phase_ == Phase::kSaving && !scheduler_->error().empty(); }
   /// Whether it is an open job that waits for a worker.
   bool deserted() const {
-    return open_rounds_ && phase_ == Phase::kRunning && crew_.workers.seated() == 0;
+    return open_rounds_ && phase_ == Phase::kRunning && context_.workers.seated() == 0;
   }
   /// Ends the run without saving.
   void abandon(const Error& why);
@@ -54,7 +54,7 @@ class Coordinator final : public JobRole {
   void on_worker_lost(uint32_t rank, const std::string& what);
   /// Moves on through the phases as far as it can.
   void advance();
-  void start(const Heritage& heritage);
+  void start(const RestoredJob& restored);
   void open_up();
   Rounds& rounds() const {
     return open_rounds_ ? static_cast<Rounds&>(*open_rounds_) : *fixed_rounds_;
@@ -63,19 +63,19 @@ class Coordinator final : public JobRole {
   std::string waiting_for_start() const;
   std::string when() const;
 
-  Crew crew_;
+  CoordinatorContext context_;
   /// Without its job.
   msg::Attach first_;
   Phase phase_ = Phase::kGathering;
   /// The shards that every worker has opened.
   std::set<uint32_t> ready_shards_;
-  Restorer restorer_;
+  RestoreCoordinator restorer_;
   // From the start on.
-  std::unique_ptr<Keeper> keeper_;
+  std::unique_ptr<CheckpointScheduler> scheduler_;
   Origin origin_ = Origin::New;
   std::unique_ptr<FixedRounds> fixed_rounds_;
   /// Takes over once an open job has been created.
-  std::unique_ptr<OpenRounds> open_rounds_;
+  std::unique_ptr<OpenJobRounds> open_rounds_;
   /// Why the run is to end once a checkpoint has begun, and when at the latest.
   std::optional<std::pair<Error, Time>> stopping_;
   /// The newest version that each halted shard has whole.

@@ -12,14 +12,14 @@
 namespace shardstep {
 
 /// A job's workers and shards, as the parts of its coordinator see them.
-struct Crew {
-  explicit Crew(const Outbox& outbox)
-      : out(outbox),
-        spec(outbox.spec()),
+struct CoordinatorContext {
+  explicit CoordinatorContext(const RunContext& run)
+      : out(run),
+        spec(run.spec()),
         placement(spec),
-        workers(Roster::for_workers(spec)),
+        workers(PeerTable::for_workers(spec)),
         shards(shard_count()),
-        chronicle(outbox.now()) {}
+        stats(run.now()) {}
 
   uint32_t shard_count() const { return static_cast<uint32_t>(spec.addresses.size()); }
   /// How many workers the start needs. One alone creates or restores an open job.
@@ -27,12 +27,12 @@ struct Crew {
   std::string server(uint32_t shard) const { return "server " + printable(spec.addresses[shard]); }
 
   template <typename Body>
-  void tell(const Roster& roster, uint32_t seat, Body body, Bytes payload = {}) const {
-    if (const auto peer = roster.at(seat)) out.send(*peer, std::move(body), std::move(payload));
+  void tell(const PeerTable& table, uint32_t seat, Body body, Bytes payload = {}) const {
+    if (const auto peer = table.at(seat)) out.send(*peer, std::move(body), std::move(payload));
   }
   template <typename Body>
-  void tell_all(const Roster& roster, const Body& body) const {
-    for (const auto& [seat, peer] : roster.by_seat()) out.send(peer, body);
+  void tell_all(const PeerTable& table, const Body& body) const {
+    for (const auto& [seat, peer] : table.by_seat()) out.send(peer, body);
   }
 
   /// Warns in the server's log and in one worker's, since few people watch both.
@@ -51,12 +51,12 @@ struct Crew {
     fail(Kind(out.labelled(text)));
   }
 
-  const Outbox& out;
+  const RunContext& out;
   const JobSpec& spec;
   const Placement placement;
-  Roster workers;
-  Roster shards;
-  Chronicle chronicle;
+  PeerTable workers;
+  PeerTable shards;
+  RunStats stats;
   std::optional<Error> failure;
 };
 

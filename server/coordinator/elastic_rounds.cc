@@ -14,12 +14,12 @@ constexpr uint32_t kMostLosses = 5;
 
 }  // namespace
 
-ElasticRounds::ElasticRounds(Crew& crew, Keeper& keeper, const msg::Attach& first, Origin origin,
-                             uint64_t round)
-    : OpenRounds(crew, keeper, first, origin),
-      announcer_(crew),
+ElasticRounds::ElasticRounds(CoordinatorContext& context, CheckpointScheduler& scheduler,
+                             const msg::Attach& first, Origin origin, uint64_t round)
+    : OpenJobRounds(context, scheduler, first, origin),
+      broadcaster_(context),
       round_(round),
-      slots_(crew.spec.world_size) {}
+      slots_(context.spec.world_size) {}
 
 ElasticRounds::Slot* ElasticRounds::held_by(uint32_t worker) {
   const auto slot = std::find_if(slots_.begin(), slots_.end(),
@@ -45,8 +45,8 @@ void ElasticRounds::on_departure(uint32_t worker, bool is_lost) {
   if (Slot* slot = release(worker); slot != nullptr && is_lost) {
     // When many die at once, a slot passes through several that are dead already.
     if (slot->accepted) ++slot->losses;
-    crew().out.note(
-        fmt::format("slot {} of step {} will be repeated", slot - slots_.data(), keeper().steps()));
+    context().out.note(fmt::format("slot {} of step {} will be repeated", slot - slots_.data(),
+                                   scheduler().steps()));
   }
 }
 
@@ -54,11 +54,11 @@ void ElasticRounds::on_turn_message(uint32_t worker, Message& message) {
   if (auto* commit = message.as<msg::Commit>()) return on_commit(worker, std::move(*commit));
   if (const bool accepts = message.as<msg::Accept>() != nullptr;
       accepts || message.as<msg::Computing>() != nullptr) {
-    if (accepts) crew().tell(crew().workers, worker, msg::Turn{.steps = keeper().steps()});
+    if (accepts) context().tell(context().workers, worker, msg::Turn{.steps = scheduler().steps()});
     Slot* slot = held_by(worker);
     if (slot == nullptr) return;
     slot->accepted = true;
-    if (!accepts || slot != slots_.data()) slot->computing_since = crew().out.now();
+    if (!accepts || slot != slots_.data()) slot->computing_since = context().out.now();
     return;
   }
   if (message.as<msg::GiveBack>() != nullptr) {
@@ -79,26 +79,26 @@ void ElasticRounds::on_commit(uint32_t worker, msg::Commit commit) {
          "a commit is out of turn");
   Slot& slot = slots_[commit.slot];
   if (commit.round != round_ || commit.attempt != slot.attempt || slot.holder != worker) return;
-  check_commit(crew().spec, crew().placement, commit);
-  check_report(crew().spec, commit.report.get());
+  check_commit(context().spec, context().placement, commit);
+  check_report(context().spec, commit.report.get());
   slot.holder.reset();
   slot.commit = std::move(commit);
   ++committed_;
 }
 
 void ElasticRounds::give_turns() {
-  if (committed_ == slots_.size() && !keeper().holds_back()) {
+  if (committed_ == slots_.size() && !scheduler().holds_back()) {
     try {
       decide_step();
     } catch (const MismatchError& error) {
-      return crew().fail_with<MismatchError>(
-          fmt::format("at step {}, {}", keeper().steps(), error.what()));
+      return context().fail_with<MismatchError>(
+          fmt::format("at step {}, {}", scheduler().steps(), error.what()));
     }
   }
   bool has_slots = true;
   for (const Applicant& applicant : std::exchange(applicants_, {})) {
     std::optional<uint32_t> slot;
-    if (keeper().steps() < applicant.until) {
+    if (scheduler().steps() < applicant.until) {
       if (!admit_batching(applicant)) continue;
       if (has_slots) slot = slot_to_lease();
       has_slots = slot.has_value();
@@ -112,7 +112,9 @@ void ElasticRounds::give_turns() {
 }
 
 bool ElasticRounds::admit_batching(const Applicant& applicant) {
-  const auto is_running = [&](const Applicant& loader) { return keeper().steps() < loader.until; };
+  const auto is_running = [&](const Applicant& loader) {
+    return scheduler().steps() < loader.until;
+  };
   // A worker that leaves a running loader for another does so on purpose, and the rest will follow.
   const auto own = loaders_.find(applicant.worker);
   const bool is_newcomer = own == loaders_.end() || !is_running(own->second);
@@ -127,11 +129,11 @@ bool ElasticRounds::admit_batching(const Applicant& applicant) {
     if (other != nullptr && !other->batching.empty() && other->batching != applicant.batching) {
       turn_away(
           applicant.worker,
-          MismatchError(crew().out.labelled(fmt::format(
+          MismatchError(context().out.labelled(fmt::format(
               "at step {}, the job's loader() takes {}, and that of {} takes {}. Give every "
               "worker the same data set and batch size. To change them, stop all workers "
               "and wait until the job is idle.",
-              keeper().steps(), other->batching, name(applicant.worker), applicant.batching))));
+              scheduler().steps(), other->batching, name(applicant.worker), applicant.batching))));
       return false;
     }
   }
@@ -145,11 +147,11 @@ void ElasticRounds::decide_step() {
   for (Slot& slot : slots_)
     commits.push_back(std::exchange(slot, {}).commit.value_or(msg::Commit()));
   committed_ = 0;
-  msg::Decision decision = decide(crew().spec, crew().placement, commits);
+  msg::Decision decision = decide(context().spec, context().placement, commits);
   Progress progress = progress_from(*commits.front().report);
   progress.skipped = !decision.skip.empty();
-  decision.keep = keeper().advance(decision, std::move(progress), true);
-  announcer_.announce(decision);
+  decision.keep = scheduler().advance(decision, std::move(progress), true);
+  broadcaster_.announce(decision);
   ++round_;
 }
 
@@ -157,22 +159,22 @@ std::optional<uint32_t> ElasticRounds::slot_to_lease() {
   for (uint32_t i = 0; i < slots_.size(); ++i) {
     if (slots_[i].holder || slots_[i].commit) continue;
     if (slots_[i].losses < kMostLosses) return i;
-    crew().fail_with<DataError>(fmt::format(
+    context().fail_with<DataError>(fmt::format(
         "slot {} of step {} has killed {} workers in a row, so the job stops there. Look at that "
         "slot's batch, and at why those workers died.",
-        i, keeper().steps(), slots_[i].losses));
+        i, scheduler().steps(), slots_[i].losses));
     return std::nullopt;
   }
   // The time allowed doubles, so that a slot which is slow for everybody is finished in the end.
   for (uint32_t i = 0; i < slots_.size(); ++i) {
     Slot& slot = slots_[i];
-    const Duration taken = crew().out.now() - slot.computing_since.value_or(crew().out.now());
+    const Duration taken = context().out.now() - slot.computing_since.value_or(context().out.now());
     if (!slot.holder ||
-        taken / (int64_t{1} << std::min(slot.overruns, 32U)) <= timeout_of(crew().spec))
+        taken / (int64_t{1} << std::min(slot.overruns, 32U)) <= timeout_of(context().spec))
       continue;
-    crew().alert(
+    context().alert(
         fmt::format("{} has had slot {} of step {} for {}, so another worker takes it over.",
-                    name(*slot.holder), i, keeper().steps(), format_duration(taken)));
+                    name(*slot.holder), i, scheduler().steps(), format_duration(taken)));
     ++slot.overruns;
     return i;
   }
@@ -182,7 +184,7 @@ std::optional<uint32_t> ElasticRounds::slot_to_lease() {
 void ElasticRounds::lease(uint32_t worker, std::optional<uint32_t> slot) {
   msg::Lease lease;
   lease.round = round_;
-  lease.step = keeper().steps();
+  lease.step = scheduler().steps();
   if (slot) {
     lease.slot = *slot;
     lease.attempt = ++slots_[*slot].attempt;
@@ -193,9 +195,9 @@ void ElasticRounds::lease(uint32_t worker, std::optional<uint32_t> slot) {
   if (const auto [told, is_new] = told_.try_emplace(worker, round_);
       is_new || told->second != round_) {
     told->second = round_;
-    lease.progress = std::make_unique<Progress>(keeper().progress());
+    lease.progress = std::make_unique<Progress>(scheduler().progress());
   }
-  crew().tell(crew().workers, worker, std::move(lease));
+  context().tell(context().workers, worker, std::move(lease));
 }
 
 std::string ElasticRounds::waiting_for() const {
@@ -204,7 +206,7 @@ std::string ElasticRounds::waiting_for() const {
       return fmt::format("{} is alive and has not finished slot {} yet", name(*holder), i);
     }
   }
-  return keeper().waiting_for();
+  return scheduler().waiting_for();
 }
 
 }  // namespace shardstep

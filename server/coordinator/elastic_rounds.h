@@ -15,14 +15,14 @@ namespace shardstep {
 /// A worker commits only once every shard holds its gradient. So a committed slot needs nothing
 /// more of its worker, and one that is not committed is simply leased again, under a higher
 /// attempt.
-class ElasticRounds final : public OpenRounds {
+class ElasticRounds final : public OpenJobRounds {
  public:
   /// `round` is the shards' next one.
-  ElasticRounds(Crew& crew, Keeper& keeper, const msg::Attach& first, Origin origin,
-                uint64_t round);
+  ElasticRounds(CoordinatorContext& context, CheckpointScheduler& scheduler,
+                const msg::Attach& first, Origin origin, uint64_t round);
 
   void on_shard_message(uint32_t shard, Message& message) override {
-    announcer_.on_shard_message(shard, message);
+    broadcaster_.on_shard_message(shard, message);
   }
   std::string waiting_for() const override;
 
@@ -61,7 +61,7 @@ class ElasticRounds final : public OpenRounds {
   std::optional<uint32_t> slot_to_lease();
   void lease(uint32_t worker, std::optional<uint32_t> slot);
 
-  Announcer announcer_;
+  DecisionBroadcaster broadcaster_;
   uint64_t round_;
   std::vector<Slot> slots_;
   size_t committed_ = 0;

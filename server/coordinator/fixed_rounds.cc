@@ -8,12 +8,13 @@
 
 namespace shardstep {
 
-FixedRounds::FixedRounds(Crew& crew, Keeper& keeper, std::vector<Hyperparameters> first_groups)
-    : crew_(crew),
-      keeper_(keeper),
-      announcer_(crew),
+FixedRounds::FixedRounds(CoordinatorContext& context, CheckpointScheduler& scheduler,
+                         std::vector<Hyperparameters> first_groups)
+    : context_(context),
+      scheduler_(scheduler),
+      broadcaster_(context),
       first_groups_(std::move(first_groups)),
-      stateful_(!keeper.progress().states.empty()) {}
+      stateful_(!scheduler.progress().states.empty()) {}
 
 void FixedRounds::on_worker_message(uint32_t worker, Message& message) {
   if (auto* commit = message.as<msg::Commit>()) {
@@ -22,8 +23,8 @@ void FixedRounds::on_worker_message(uint32_t worker, Message& message) {
     on_report(worker, report);
   } else if (const auto* request = message.as<msg::Checkpoint>()) {
     on_report(worker, request->report.get());
-    if (departure_ && stateful_) return crew_.fail(*departure_);
-    keeper_.request_for(worker);
+    if (departure_ && stateful_) return context_.fail(*departure_);
+    scheduler_.request_for(worker);
   } else if (const auto* abort = message.as<msg::Abort>()) {
     on_abort(worker, *abort);
   } else {
@@ -34,14 +35,14 @@ void FixedRounds::on_worker_message(uint32_t worker, Message& message) {
 void FixedRounds::on_commit(uint32_t rank, msg::Commit commit) {
   if (commit.round < round_) return;
   expect(commit.round == round_, "a commit is out of turn");
-  if (departure_) return crew_.fail(*departure_);
-  check_commit(crew_.spec, crew_.placement, commit);
+  if (departure_) return context_.fail(*departure_);
+  check_commit(context_.spec, context_.placement, commit);
   on_report(rank, std::exchange(commit.report, nullptr).get());
   commits_.emplace(rank, std::move(commit));
 }
 
 void FixedRounds::on_report(uint32_t rank, msg::Report* report) {
-  check_report(crew_.spec, report);
+  check_report(context_.spec, report);
   if (report->round != round_) return;
   for (NamedState& state : report->states) state.rank = rank;
   stateful_ = stateful_ || report->withheld || !report->states.empty();
@@ -54,39 +55,40 @@ void FixedRounds::on_report(uint32_t rank, msg::Report* report) {
 void FixedRounds::on_abort(uint32_t rank, const msg::Abort& abort) {
   const Error error = error_from_peer(abort.code, abort.text);
   const bool is_awaited =
-      !commits_.empty() || (!reports_.empty() && stateful_ && keeper_.holds_back());
-  if (!abort.between_rounds || is_awaited) return crew_.fail(error);
+      !commits_.empty() || (!reports_.empty() && stateful_ && scheduler_.holds_back());
+  if (!abort.between_rounds || is_awaited) return context_.fail(error);
   // The others may still be receiving the last round's weights, and may need nothing more.
   if (!departure_) departure_ = error;
-  crew_.tell(crew_.workers, rank, to_failure(error));
-  crew_.workers.vacate(rank);
-  if (crew_.workers.seated() == 0) crew_.fail(*departure_);
+  context_.tell(context_.workers, rank, to_failure(error));
+  context_.workers.vacate(rank);
+  if (context_.workers.seated() == 0) context_.fail(*departure_);
 }
 
 void FixedRounds::on_worker_lost(uint32_t worker, const std::string& what) {
-  crew_.chronicle.on_worker_gone(worker, true);
-  crew_.fail_with<PeerLostError>(
-      fmt::format("at step {}, rank {} {}", keeper_.steps(), worker, what));
+  context_.stats.on_worker_gone(worker, true);
+  context_.fail_with<PeerLostError>(
+      fmt::format("at step {}, rank {} {}", scheduler_.steps(), worker, what));
 }
 
 void FixedRounds::advance() {
   describe_version();
-  keeper_.save_if_due();
-  if (commits_.size() < crew_.founders() || keeper_.holds_back() || !asked_.empty()) return;
+  scheduler_.save_if_due();
+  if (commits_.size() < context_.founders() || scheduler_.holds_back() || !asked_.empty()) return;
   try {
     decide_round();
   } catch (const MismatchError& error) {
-    crew_.fail_with<MismatchError>(fmt::format("at step {}, {}", keeper_.steps(), error.what()));
+    context_.fail_with<MismatchError>(
+        fmt::format("at step {}, {}", scheduler_.steps(), error.what()));
   }
-  keeper_.save_if_due();
+  scheduler_.save_if_due();
 }
 
 // A script steps its scheduler after its optimizer, so what goes with a version is known only at
 // the script's next call. A rank that has made one is waiting in it, and its state stands still.
 void FixedRounds::describe_version() {
   if (reports_.empty()) return;
-  if (stateful_ && reports_.size() < crew_.founders()) return keeper_.doubt_description();
-  const bool closing = commits_.size() == crew_.founders() &&
+  if (stateful_ && reports_.size() < context_.founders()) return scheduler_.doubt_description();
+  const bool closing = commits_.size() == context_.founders() &&
                        std::all_of(commits_.begin(), commits_.end(), [](const auto& entry) {
                          return entry.second.operation == Operation::Close;
                        });
@@ -94,12 +96,12 @@ void FixedRounds::describe_version() {
   for (const auto& [rank, report] : reports_) {
     if (!report.withheld) continue;
     complete = false;
-    if ((closing || keeper_.holds_back()) && asked_.insert(rank).second) {
-      crew_.tell(crew_.workers, rank, msg::AskReport{.round = round_});
+    if ((closing || scheduler_.holds_back()) && asked_.insert(rank).second) {
+      context_.tell(context_.workers, rank, msg::AskReport{.round = round_});
     }
   }
-  if (!complete) return keeper_.doubt_description();
-  if (std::exchange(has_new_reports_, false)) keeper_.describe(merged_reports());
+  if (!complete) return scheduler_.doubt_description();
+  if (std::exchange(has_new_reports_, false)) scheduler_.describe(merged_reports());
 }
 
 Progress FixedRounds::merged_reports() const {
@@ -125,29 +127,29 @@ void FixedRounds::decide_round() {
   std::vector<msg::Commit> commits;
   for (auto& [rank, commit] : std::exchange(commits_, {})) commits.push_back(std::move(commit));
   reports_.clear();
-  msg::Decision decision = decide(crew_.spec, crew_.placement, commits);
+  msg::Decision decision = decide(context_.spec, context_.placement, commits);
   ++round_;
   if (decision.operation == Operation::Close) {
     closed_ = true;
     return;
   }
   if (makes_version(decision.operation)) {
-    decision.keep = keeper_.advance(decision, std::move(next), !stateful_);
+    decision.keep = scheduler_.advance(decision, std::move(next), !stateful_);
   }
-  announcer_.announce(decision);
+  broadcaster_.announce(decision);
   if (decision.operation == Operation::Step && decision.contributions.front().slot != 0) {
-    crew_.tell(crew_.workers, decision.contributions.front().slot,
-               msg::SendBuffers{.round = decision.round});
+    context_.tell(context_.workers, decision.contributions.front().slot,
+                  msg::SendBuffers{.round = decision.round});
   }
 }
 
 std::string FixedRounds::waiting_for() const {
   std::vector<uint32_t> late;
-  for (uint32_t rank = 0; rank < crew_.founders(); ++rank) {
+  for (uint32_t rank = 0; rank < context_.founders(); ++rank) {
     if (!reports_.contains(rank)) late.push_back(rank);
   }
   if (reports_.empty() || late.empty() || (commits_.empty() && !stateful_)) {
-    return keeper_.waiting_for();
+    return scheduler_.waiting_for();
   }
   return fmt::format("{} {} alive and {} not called {} yet", list_ranks(late),
                      late.size() == 1 ? "is" : "are", late.size() == 1 ? "has" : "have",

@@ -16,11 +16,12 @@ namespace shardstep {
 class FixedRounds final : public Rounds {
  public:
   /// `first_groups` are the parameter groups as this run's script made them.
-  FixedRounds(Crew& crew, Keeper& keeper, std::vector<Hyperparameters> first_groups);
+  FixedRounds(CoordinatorContext& context, CheckpointScheduler& scheduler,
+              std::vector<Hyperparameters> first_groups);
 
   void on_worker_message(uint32_t worker, Message& message) override;
   void on_shard_message(uint32_t shard, Message& message) override {
-    announcer_.on_shard_message(shard, message);
+    broadcaster_.on_shard_message(shard, message);
   }
   void on_worker_lost(uint32_t worker, const std::string& what) override;
   void advance() override;
@@ -38,9 +39,9 @@ class FixedRounds final : public Rounds {
   Progress merged_reports() const;
   void decide_round();
 
-  Crew& crew_;
-  Keeper& keeper_;
-  Announcer announcer_;
+  CoordinatorContext& context_;
+  CheckpointScheduler& scheduler_;
+  DecisionBroadcaster broadcaster_;
   std::vector<Hyperparameters> first_groups_;
 
   uint64_t round_ = 0;

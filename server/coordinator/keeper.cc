@@ -15,46 +15,50 @@ constexpr std::chrono::seconds kRetryInterval(2);
 
 }  // namespace
 
-Keeper::Keeper(Crew& crew, const Heritage& heritage)
-    : crew_(crew), saver_(crew, heritage), index_(heritage.index), last_attempt_(crew.out.now()) {
-  index_.steps.resize(crew.spec.tensors.size());
-  index_.arrays.resize(crew.spec.tensors.size());
-  if (heritage.origin != Origin::Resumed) return;
-  current_ = {.progress = heritage.progress, .whole = true, .described = true};
+CheckpointScheduler::CheckpointScheduler(CoordinatorContext& context, const RestoredJob& restored)
+    : context_(context),
+      saver_(context, restored),
+      index_(restored.index),
+      last_attempt_(context.out.now()) {
+  index_.steps.resize(context.spec.tensors.size());
+  index_.arrays.resize(context.spec.tensors.size());
+  if (restored.origin != Origin::Resumed) return;
+  current_ = {.progress = restored.progress, .whole = true, .described = true};
   saved_ = current_;
   created_ = true;
-  crew_.chronicle.on_checkpoint({.step = steps()}, crew_.out.now());
+  context_.stats.on_checkpoint({.step = steps()}, context_.out.now());
 }
 
-void Keeper::describe(Progress progress) {
+void CheckpointScheduler::describe(Progress progress) {
   progress.steps = steps();
   current_.progress = std::move(progress);
   current_.described = true;
   save_if_due();
 }
 
-bool Keeper::advance(const msg::Decision& decision, Progress progress, bool described) {
+bool CheckpointScheduler::advance(const msg::Decision& decision, Progress progress,
+                                  bool described) {
   const bool keep = current_.savable();
   if (keep) restore_point_ = current_;
 
   const bool is_step = decision.operation == Operation::Step;
   const bool sets_state = decision.operation == Operation::SetState;
   const bool ends_state = sets_state && decision.array + size_t{1} == kStateArrays;
-  if (crew_.spec.mode == Mode::Async) {
+  if (context_.spec.mode == Mode::Async) {
     if (sets_state) index_ = *decision.index;
-    count_updates(crew_.spec, decision, index_);
+    count_updates(context_.spec, decision, index_);
   }
   if (!created_ && (ends_state || is_step)) created_ = due_ = true;
-  if (is_step) crew_.chronicle.on_step(steps(), !decision.skip.empty(), crew_.out.now());
+  if (is_step) context_.stats.on_step(steps(), !decision.skip.empty(), context_.out.now());
   progress.steps = steps() + (is_step ? 1 : 0);
   current_ = {current_.number + 1, std::move(progress), sets_state ? ends_state : created_,
               described};
-  const uint64_t every = crew_.spec.checkpoint_every;
+  const uint64_t every = context_.spec.checkpoint_every;
   if (is_step && every != 0 && steps() % every == 0) due_ = true;
   return keep;
 }
 
-void Keeper::request() {
+void CheckpointScheduler::request() {
   if (finishing_) return;
   due_ = true;
   if (!current_.savable() && restore_point_ && !saver_.busy() &&
@@ -64,12 +68,12 @@ void Keeper::request() {
   save_if_due();
 }
 
-void Keeper::request_for(uint32_t worker) {
+void CheckpointScheduler::request_for(uint32_t worker) {
   waiting_.push_back(worker);
   due_ = true;
 }
 
-void Keeper::finish(uint64_t version) {
+void CheckpointScheduler::finish(uint64_t version) {
   finishing_ = true;
   const uint64_t decided = steps();
   if (current_.number > version || !current_.savable())
@@ -77,7 +81,7 @@ void Keeper::finish(uint64_t version) {
   const uint64_t safe = std::max({steps(), saved_.value_or(Version()).progress.steps,
                                   saving_.value_or(Version()).progress.steps});
   if (decided > safe + 2) {
-    crew_.out.warn(
+    context_.out.warn(
         fmt::format("the steps from {} to {} cannot be saved, since the workers' registered state "
                     "is too large to come with every step. Save more often, or keep it smaller.",
                     safe, decided));
@@ -87,19 +91,19 @@ void Keeper::finish(uint64_t version) {
   save_if_due();
 }
 
-void Keeper::on_tick() {
-  const double interval = crew_.spec.checkpoint_seconds;
+void CheckpointScheduler::on_tick() {
+  const double interval = context_.spec.checkpoint_seconds;
   const bool changed = !saved_ || saved_->number != current_.number;
   if (!finishing_ && changed && interval > 0 && !saver_.busy() &&
-      seconds(crew_.out.now() - last_attempt_) >= interval) {
+      seconds(context_.out.now() - last_attempt_) >= interval) {
     request();
   }
   save_if_due();
 }
 
-void Keeper::save_if_due() {
+void CheckpointScheduler::save_if_due() {
   if (!due_ || !current_.savable() || saver_.busy()) return;
-  if (finishing_ && !error_.empty() && crew_.out.now() - last_attempt_ < kRetryInterval) return;
+  if (finishing_ && !error_.empty() && context_.out.now() - last_attempt_ < kRetryInterval) return;
   due_ = false;
   if (saved_ && (saved_ == current_ || saved_->number > current_.number)) {
     return release(waiting_, {});
@@ -108,33 +112,33 @@ void Keeper::save_if_due() {
   save(current_);
 }
 
-void Keeper::save(const Version& version) {
+void CheckpointScheduler::save(const Version& version) {
   saving_ = version;
   saver_.start(version.number, version.progress, index_);
 }
 
-void Keeper::on_saved(uint32_t shard, const msg::Saved& answer) {
+void CheckpointScheduler::on_saved(uint32_t shard, const msg::Saved& answer) {
   const auto outcome = saver_.on_saved(shard, answer);
   if (!outcome || !saving_) return;
-  last_attempt_ = crew_.out.now();
+  last_attempt_ = context_.out.now();
   error_ = *outcome;
   if (error_.empty()) {
     saved_ = saving_;
     if (std::exchange(failures_, 0) > 0) {
-      crew_.alert(
+      context_.alert(
           fmt::format("checkpoints work again: step {} is durable.", saving_->progress.steps));
     }
   } else if (finishing_ && saving_->number > current_.number) {
     error_.clear();  // Its round was never finished.
   } else {
     due_ = due_ || finishing_;
-    crew_.chronicle.on_checkpoint_failure();
+    context_.stats.on_checkpoint_failure();
     // At the 1st, 2nd, 4th and 8th time and so on.
     if (std::has_single_bit(++failures_)) {
-      crew_.alert(fmt::format("{} {} Failures in a row: {}.", error_,
-                              finishing_ ? "The servers keep the step in memory and try again."
-                                         : "Training goes on, and older checkpoints are intact.",
-                              failures_));
+      context_.alert(fmt::format("{} {} Failures in a row: {}.", error_,
+                                 finishing_ ? "The servers keep the step in memory and try again."
+                                            : "Training goes on, and older checkpoints are intact.",
+                                 failures_));
     }
   }
   saving_.reset();
@@ -142,13 +146,13 @@ void Keeper::on_saved(uint32_t shard, const msg::Saved& answer) {
   save_if_due();
 }
 
-void Keeper::release(std::vector<uint32_t>& workers, const std::string& error) const {
+void CheckpointScheduler::release(std::vector<uint32_t>& workers, const std::string& error) const {
   for (const uint32_t worker : std::exchange(workers, {})) {
-    crew_.tell(crew_.workers, worker, msg::Checkpointed{.error = error});
+    context_.tell(context_.workers, worker, msg::Checkpointed{.error = error});
   }
 }
 
-std::string Keeper::waiting_for() const {
+std::string CheckpointScheduler::waiting_for() const {
   return finishing_ && !error_.empty() ? error_ : saver_.waiting_for();
 }
 

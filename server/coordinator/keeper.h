@@ -13,9 +13,9 @@ namespace shardstep {
 /// The current version is the one that the last decided round makes. The restore point is the last
 /// one before it that could be saved. It is what is left if a worker dies in the middle of a round,
 /// or before it has told the state that it keeps beside the weights.
-class Keeper {
+class CheckpointScheduler {
  public:
-  Keeper(Crew& crew, const Heritage& heritage);
+  CheckpointScheduler(CoordinatorContext& context, const RestoredJob& restored);
 
   uint64_t steps() const { return current_.progress.steps; }
   const Progress& progress() const { return current_.progress; }
@@ -68,8 +68,8 @@ class Keeper {
   void save(const Version& version);
   void release(std::vector<uint32_t>& workers, const std::string& error) const;
 
-  Crew& crew_;
-  Saver saver_;
+  CoordinatorContext& context_;
+  SaveCoordinator saver_;
   /// Only kept for an asynchronous job.
   StateIndex index_;
   Version current_;

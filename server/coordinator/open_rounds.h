@@ -11,10 +11,11 @@ namespace shardstep {
 
 /// What elastic and asynchronous jobs have in common: workers come and go, and the job goes on.
 /// When the last one is lost the job is saved, and waits a timeout for another before it goes idle.
-class OpenRounds : public Rounds {
+class OpenJobRounds : public Rounds {
  public:
   /// `first` is the request of the worker in seat 0, which has started the run.
-  OpenRounds(Crew& crew, Keeper& keeper, const msg::Attach& first, Origin origin);
+  OpenJobRounds(CoordinatorContext& context, CheckpointScheduler& scheduler,
+                const msg::Attach& first, Origin origin);
 
   /// Seats a worker whose job has been checked, and starts it.
   void admit(Peer peer, const msg::Attach& request);
@@ -26,15 +27,15 @@ class OpenRounds : public Rounds {
 
  protected:
   virtual void on_arrival(uint32_t worker, msg::Started& started) = 0;
-  /// It is still in `crew().workers`.
+  /// It is still in `context().workers`.
   virtual void on_departure(uint32_t worker, bool is_lost) = 0;
   virtual void on_turn_message(uint32_t worker, Message& message) = 0;
   virtual void on_checkpoint(const msg::Report& /*report*/) {}
   /// Called only once the job has a checkpoint to roll back to.
   virtual void give_turns() = 0;
 
-  Crew& crew() const { return crew_; }
-  Keeper& keeper() const { return keeper_; }
+  CoordinatorContext& context() const { return context_; }
+  CheckpointScheduler& scheduler() const { return scheduler_; }
   uint64_t identity(uint32_t worker) const { return members_.at(worker).identity; }
   std::string name(uint32_t worker) const;
   /// Tells the worker why it cannot take part, and goes on without it.
@@ -49,8 +50,8 @@ class OpenRounds : public Rounds {
 
   void remove(uint32_t worker, bool is_lost);
 
-  Crew& crew_;
-  Keeper& keeper_;
+  CoordinatorContext& context_;
+  CheckpointScheduler& scheduler_;
   std::vector<Hyperparameters> first_groups_;
   Origin origin_;
   /// By seat.

@@ -12,7 +12,7 @@
 namespace shardstep {
 
 /// What a run inherits from the earlier runs of its job.
-struct Heritage {
+struct RestoredJob {
   Origin origin = Origin::New;
   Progress progress;
   StateIndex index;
@@ -26,16 +26,16 @@ struct Heritage {
 
 /// Finds out what the servers hold of a job, and has them load its newest checkpoint that is whole.
 /// It fails the job rather than start it afresh over files that it cannot use.
-class Restorer {
+class RestoreCoordinator {
  public:
-  explicit Restorer(Crew& crew) : crew_(crew) {}
+  explicit RestoreCoordinator(CoordinatorContext& context) : context_(context) {}
 
   void start();
   /// Returns false if the message is not for it.
   bool on_message(uint32_t shard, Message& message);
 
   /// Null until it is done.
-  const Heritage* result() const { return stage_ == Stage::kDone ? &heritage_ : nullptr; }
+  const RestoredJob* result() const { return stage_ == Stage::kDone ? &restored_ : nullptr; }
   std::string waiting_for() const;
 
  private:
@@ -47,7 +47,7 @@ class Restorer {
   /// Why a job without a complete checkpoint may yet not be a new one.
   std::optional<std::string> objection_to_starting() const;
   /// The newest that is not known to be damaged.
-  const CheckpointName& candidate() const { return heritage_.checkpoints.at(damaged_); }
+  const CheckpointName& candidate() const { return restored_.checkpoints.at(damaged_); }
   void load_newest();
   /// What each may send as Misplaced, if that many shards have values to send.
   uint64_t window_for(uint32_t senders) const;
@@ -55,12 +55,12 @@ class Restorer {
   /// Returns false, having failed the job, if the parts were not saved together.
   bool inherit(const std::map<uint32_t, msg::Loaded>& answers);
 
-  Crew& crew_;
+  CoordinatorContext& context_;
   Stage stage_ = Stage::kUnstarted;
   std::map<uint32_t, msg::Surveyed> surveys_;
   std::map<uint32_t, msg::Loaded> answers_;
-  Heritage heritage_;
-  /// How many of the newest checkpoints have proved damaged. They leave `heritage_` at the end.
+  RestoredJob restored_;
+  /// How many of the newest checkpoints have proved damaged. They leave `restored_` at the end.
   size_t damaged_ = 0;
 };
 

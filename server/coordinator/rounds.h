@@ -6,7 +6,8 @@
 
 namespace shardstep {
 
-/// How a running job's workers take their turns. It reports trouble through Crew::fail().
+/// How a running job's workers take their turns. It reports trouble through
+/// CoordinatorContext::fail().
 class Rounds {
  public:
   virtual ~Rounds() = default;

@@ -12,9 +12,9 @@ namespace shardstep {
 
 /// Takes one checkpoint at a time from the order to the pruning of older ones. Every shard makes
 /// its part durable, shard 0 marks it, and only then do the others mark it and anything is removed.
-class Saver {
+class SaveCoordinator {
  public:
-  Saver(Crew& crew, const Heritage& heritage);
+  SaveCoordinator(CoordinatorContext& context, const RestoredJob& restored);
 
   bool busy() const { return stage_ != Stage::kIdle; }
   void start(uint64_t version, const Progress& progress, const StateIndex& index);
@@ -29,7 +29,7 @@ class Saver {
   void mark(Stage stage, uint32_t shards);
   std::vector<CheckpointName> retained_with_new() const;
 
-  Crew& crew_;
+  CoordinatorContext& context_;
   uint64_t job_id_;
   uint64_t runs_;
   /// Newest first.

@@ -24,16 +24,17 @@ void require(const rocksdb::Status& status, std::string_view action, const rocks
   throw IoError(text);
 }
 
-const void* row_in(const rocksdb::Slice& value, const Disk::Space& space, const rocksdb::DB& db) {
+const void* row_in(const rocksdb::Slice& value, const SpillStore::Space& space,
+                   const rocksdb::DB& db) {
   if (value.size() != space.row_bytes) {
     require(rocksdb::Status::Corruption("a row has the wrong size"), "read", db);
   }
   return value.data();
 }
 
-class SpaceCursor : public Disk::Cursor {
+class SpaceCursor : public SpillStore::Cursor {
  public:
-  SpaceCursor(rocksdb::DB& db, const rocksdb::Snapshot* snapshot, const Disk::Space& space)
+  SpaceCursor(rocksdb::DB& db, const rocksdb::Snapshot* snapshot, const SpillStore::Space& space)
       : db_(db), space_(space), end_key_(space.number + 1, kLowestId), end_(end_key_.slice()) {
     options_.snapshot = snapshot;
     options_.iterate_upper_bound = &end_;
@@ -50,7 +51,7 @@ class SpaceCursor : public Disk::Cursor {
       require(iterator_->status(), "read", db_);
       return false;
     }
-    id = DiskKey::id_of(iterator_->key());
+    id = SpillKey::id_of(iterator_->key());
     row = row_in(iterator_->value(), space_, db_);
     return true;
   }
@@ -61,37 +62,37 @@ class SpaceCursor : public Disk::Cursor {
 
   void seek(int64_t first) {
     iterator_.reset(db_.NewIterator(options_));
-    iterator_->Seek(DiskKey(space_.number, first).slice());
+    iterator_->Seek(SpillKey(space_.number, first).slice());
     walked_ = 0;
   }
 
   rocksdb::DB& db_;
-  Disk::Space space_;
-  DiskKey end_key_;
+  SpillStore::Space space_;
+  SpillKey end_key_;
   rocksdb::Slice end_;
   rocksdb::ReadOptions options_;
   std::unique_ptr<rocksdb::Iterator> iterator_;
   size_t walked_ = 0;
 };
 
-class SpaceView : public Disk::View {
+class SpaceView : public SpillStore::View {
  public:
-  SpaceView(rocksdb::DB& db, std::shared_ptr<const Disk::Space> space)
+  SpaceView(rocksdb::DB& db, std::shared_ptr<const SpillStore::Space> space)
       : db_(db), space_(std::move(space)), snapshot_(&db) {}
 
-  std::unique_ptr<Disk::Cursor> cursor() const override {
+  std::unique_ptr<SpillStore::Cursor> cursor() const override {
     return std::make_unique<SpaceCursor>(db_, snapshot_.snapshot(), *space_);
   }
 
  private:
   rocksdb::DB& db_;
-  std::shared_ptr<const Disk::Space> space_;
+  std::shared_ptr<const SpillStore::Space> space_;
   mutable rocksdb::ManagedSnapshot snapshot_;
 };
 
 }  // namespace
 
-Database::Database(const std::filesystem::path& scratch, LiveSpaces& live)
+SpillDatabase::SpillDatabase(const std::filesystem::path& scratch, LiveSpaces& live)
     : folder_(scratch), env_(make_scratch_env()) {
   const rocksdb::Options options = disk_options(*env_, live);
 #if ROCKSDB_MAJOR >= 10
@@ -107,10 +108,10 @@ Database::Database(const std::filesystem::path& scratch, LiveSpaces& live)
   }
 }
 
-void Database::write(const RowBatch& rows) {
+void SpillDatabase::write(const RowBatch& rows) {
   rocksdb::WriteBatch batch(rows.bytes());
   rows.for_each([&](uint64_t space, int64_t id, std::string_view row) {
-    const DiskKey key(space, id);
+    const SpillKey key(space, id);
     require(row.empty() ? batch.Delete(key.slice()) : batch.Put(key.slice(), row), "write", *db_);
   });
   rocksdb::WriteOptions options;
@@ -118,9 +119,9 @@ void Database::write(const RowBatch& rows) {
   require(db_->Write(options, &batch), "write", *db_);
 }
 
-void Database::get(const Disk::Space& space, std::span<const int64_t> ids,
-                   const Disk::OnRow& on_row) const {
-  std::vector<DiskKey> keys;
+void SpillDatabase::get(const SpillStore::Space& space, std::span<const int64_t> ids,
+                        const SpillStore::OnRow& on_row) const {
+  std::vector<SpillKey> keys;
   std::vector<rocksdb::Slice> slices;
   keys.reserve(ids.size());
   slices.reserve(ids.size());
@@ -136,11 +137,12 @@ void Database::get(const Disk::Space& space, std::span<const int64_t> ids,
   }
 }
 
-std::unique_ptr<Disk::View> Database::view(std::shared_ptr<const Disk::Space> space) const {
+std::unique_ptr<SpillStore::View> SpillDatabase::view(
+    std::shared_ptr<const SpillStore::Space> space) const {
   return std::make_unique<SpaceView>(*db_, std::move(space));
 }
 
-uint64_t Database::index_bytes() const {
+uint64_t SpillDatabase::index_bytes() const {
   uint64_t bytes = 0;
   db_->GetIntProperty(rocksdb::DB::Properties::kEstimateTableReadersMem, &bytes);
   return bytes;

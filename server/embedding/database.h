@@ -14,17 +14,18 @@
 
 namespace shardstep {
 
-/// The open RocksDB behind a Disk. Thread-safe. Calls throw IoError, or DamageError if rows that it
-/// took cannot be had again. After a failed write it can still be read.
-class Database {
+/// The open RocksDB behind a SpillStore. Thread-safe. Calls throw IoError, or DamageError if rows
+/// that it took cannot be had again. After a failed write it can still be read.
+class SpillDatabase {
  public:
-  Database(const std::filesystem::path& scratch, LiveSpaces& live);
+  SpillDatabase(const std::filesystem::path& scratch, LiveSpaces& live);
 
   /// Faster if the batch is sorted.
   void write(const RowBatch& rows);
-  /// As Disk::get().
-  void get(const Disk::Space& space, std::span<const int64_t> ids, const Disk::OnRow& on_row) const;
-  std::unique_ptr<Disk::View> view(std::shared_ptr<const Disk::Space> space) const;
+  /// As SpillStore::get().
+  void get(const SpillStore::Space& space, std::span<const int64_t> ids,
+           const SpillStore::OnRow& on_row) const;
+  std::unique_ptr<SpillStore::View> view(std::shared_ptr<const SpillStore::Space> space) const;
   uint64_t index_bytes() const;
 
  private:

@@ -17,7 +17,7 @@ constexpr size_t kBatchBytes = size_t{1} << 20U;
 constexpr size_t kRowsToHandOver = 64;
 constexpr size_t kBytesPerEstimate = size_t{4} << 20U;
 
-class Overlay : public Disk::Cursor {
+class Overlay : public SpillStore::Cursor {
  public:
   Overlay(std::unique_ptr<Cursor> over, std::unique_ptr<Cursor> under)
       : over_{std::move(over)}, under_{std::move(under)} {}
@@ -48,7 +48,7 @@ class Overlay : public Disk::Cursor {
 /// By id. An empty row is an erasure.
 using UnwrittenRows = std::map<int64_t, std::string>;
 
-class UnwrittenCursor : public Disk::Cursor {
+class UnwrittenCursor : public SpillStore::Cursor {
  public:
   explicit UnwrittenCursor(const UnwrittenRows& rows) : next_(rows.begin()), end_(rows.end()) {}
 
@@ -66,13 +66,13 @@ class UnwrittenCursor : public Disk::Cursor {
 };
 
 /// The rows that the database did not take, over those that it has.
-class UnwrittenView : public Disk::View {
+class UnwrittenView : public SpillStore::View {
  public:
   /// `written` is null if the database could not be opened.
   UnwrittenView(UnwrittenRows rows, std::unique_ptr<View> written)
       : rows_(std::move(rows)), written_(std::move(written)) {}
 
-  std::unique_ptr<Disk::Cursor> cursor() const override {
+  std::unique_ptr<SpillStore::Cursor> cursor() const override {
     auto unwritten = std::make_unique<UnwrittenCursor>(rows_);
     if (!written_) return unwritten;
     return overlay(std::move(unwritten), written_->cursor());
@@ -85,10 +85,10 @@ class UnwrittenView : public Disk::View {
 
 }  // namespace
 
-struct Disk::State {
+struct SpillStore::State {
   std::filesystem::path scratch;
   LiveSpaces live;
-  std::optional<Database> database;
+  std::optional<SpillDatabase> database;
   std::optional<std::string> failure;
   uint64_t index_bytes = 0;
   size_t written_since_estimate = 0;
@@ -130,14 +130,14 @@ struct Disk::State {
   }
 };
 
-Disk::Disk(std::filesystem::path scratch) : state_(std::make_unique<State>()) {
+SpillStore::SpillStore(std::filesystem::path scratch) : state_(std::make_unique<State>()) {
   ScratchFolder::wipe_leftovers(scratch);
   state_->scratch = std::move(scratch);
 }
 
-Disk::~Disk() = default;
+SpillStore::~SpillStore() = default;
 
-std::shared_ptr<const Disk::Space> Disk::make_space(size_t row_bytes) {
+std::shared_ptr<const SpillStore::Space> SpillStore::make_space(size_t row_bytes) {
   LiveSpaces& live = state_->live;
   std::unique_lock lock(live.mutex);
   const uint64_t number = live.next++;
@@ -150,30 +150,32 @@ std::shared_ptr<const Disk::Space> Disk::make_space(size_t row_bytes) {
           }};
 }
 
-void Disk::put(const Space& space, int64_t id, const float* row) {
+void SpillStore::put(const Space& space, int64_t id, const float* row) {
   state_->filling.add(space.number, id, {reinterpret_cast<const char*>(row), space.row_bytes});
   if (state_->filling.bytes() >= kBatchBytes) flush();
 }
 
-void Disk::erase(const Space& space, int64_t id) { state_->filling.add(space.number, id, {}); }
+void SpillStore::erase(const Space& space, int64_t id) {
+  state_->filling.add(space.number, id, {});
+}
 
-void Disk::flush() {
+void SpillStore::flush() {
   check();
   if (state_->filling.size() > 0) state_->or_fail(&State::start_write);
 }
 
-void Disk::settle() {
+void SpillStore::settle() {
   flush();
   state_->or_fail(&State::finish_write);
 }
 
-void Disk::fail(const std::string& text) { state_->failure = text; }
+void SpillStore::fail(const std::string& text) { state_->failure = text; }
 
-void Disk::check() const {
+void SpillStore::check() const {
   if (state_->failure) throw IoError(*state_->failure);
 }
 
-void Disk::get(const Space& space, std::span<const int64_t> ids, const OnRow& on_row) const {
+void SpillStore::get(const Space& space, std::span<const int64_t> ids, const OnRow& on_row) const {
   std::vector<int64_t> rest;
   std::vector<size_t> places;
   for (size_t i = 0; i < ids.size(); ++i) {
@@ -187,12 +189,12 @@ void Disk::get(const Space& space, std::span<const int64_t> ids, const OnRow& on
   get_settled(space, rest, [&](size_t i, const void* row) { on_row(places[i], row); });
 }
 
-void Disk::get_settled(const Space& space, std::span<const int64_t> ids,
-                       const OnRow& on_row) const {
+void SpillStore::get_settled(const Space& space, std::span<const int64_t> ids,
+                             const OnRow& on_row) const {
   state_->database->get(space, ids, on_row);
 }
 
-std::unique_ptr<Disk::View> Disk::view(std::shared_ptr<const Space> space) {
+std::unique_ptr<SpillStore::View> SpillStore::view(std::shared_ptr<const Space> space) {
   State& s = *state_;
   try {
     settle();
@@ -209,10 +211,10 @@ std::unique_ptr<Disk::View> Disk::view(std::shared_ptr<const Space> space) {
   return s.database->view(std::move(space));
 }
 
-uint64_t Disk::index_bytes() const { return state_->index_bytes; }
+uint64_t SpillStore::index_bytes() const { return state_->index_bytes; }
 
-std::unique_ptr<Disk::Cursor> overlay(std::unique_ptr<Disk::Cursor> over,
-                                      std::unique_ptr<Disk::Cursor> under) {
+std::unique_ptr<SpillStore::Cursor> overlay(std::unique_ptr<SpillStore::Cursor> over,
+                                            std::unique_ptr<SpillStore::Cursor> under) {
   return std::make_unique<Overlay>(std::move(over), std::move(under));
 }
 

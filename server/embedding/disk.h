@@ -12,14 +12,14 @@ namespace shardstep {
 /// Rows in a scratch RocksDB, which is opened by the first write. Nothing in it survives a crash.
 ///
 /// One thread may call it, but any may call get_settled() and use a view.
-/// Calls throw as Database's do. It must outlive its spaces, views and cursors.
+/// Calls throw as SpillDatabase's do. It must outlive its spaces, views and cursors.
 ///
 /// Once a write has failed it takes no more, but loses nothing: the rows that it could not write
 /// stay in memory, and views show them.
-class Disk {
+class SpillStore {
  public:
-  explicit Disk(std::filesystem::path scratch);
-  ~Disk();
+  explicit SpillStore(std::filesystem::path scratch);
+  ~SpillStore();
 
   /// A range of keys for rows of one size. Once it is gone, compaction discards them.
   struct Space {
@@ -78,7 +78,7 @@ class Disk {
 };
 
 /// The rows of both. Where both have an id, the row is that of `over`.
-std::unique_ptr<Disk::Cursor> overlay(std::unique_ptr<Disk::Cursor> over,
-                                      std::unique_ptr<Disk::Cursor> under);
+std::unique_ptr<SpillStore::Cursor> overlay(std::unique_ptr<SpillStore::Cursor> over,
+                                            std::unique_ptr<SpillStore::Cursor> under);
 
 }  // namespace shardstep

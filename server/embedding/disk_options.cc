@@ -21,7 +21,7 @@ class DeadSpaceFilter : public rocksdb::CompactionFilter {
   const char* Name() const override { return "DeadSpaceFilter"; }
   bool Filter(int /*level*/, const rocksdb::Slice& key, const rocksdb::Slice& /*value*/,
               std::string* /*new_value*/, bool* /*changed*/) const override {
-    const uint64_t space = DiskKey::space_of(key);
+    const uint64_t space = SpillKey::space_of(key);
     return space < next_ && !numbers_.contains(space);
   }
 

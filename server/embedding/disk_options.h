@@ -11,9 +11,9 @@
 namespace shardstep {
 
 /// A row's key: its space and then its id, as bytes that sort as the numbers do.
-class DiskKey {
+class SpillKey {
  public:
-  DiskKey(uint64_t space, int64_t id) {
+  SpillKey(uint64_t space, int64_t id) {
     store(space, bytes_);
     store(static_cast<uint64_t>(id) ^ kSign, bytes_ + 8);
   }

@@ -11,9 +11,9 @@ constexpr size_t kBatchFloats = size_t{1} << 15U;
 
 }  // namespace
 
-class FrozenRows::MemoryCursor : public Disk::Cursor {
+class RowMapSnapshot::MemoryCursor : public SpillStore::Cursor {
  public:
-  explicit MemoryCursor(FrozenRows& rows)
+  explicit MemoryCursor(RowMapSnapshot& rows)
       : rows_(rows), batch_(divide_up(kBatchFloats, rows.width_)), values_(batch_ * rows.width_) {}
 
   bool next() override {
@@ -26,15 +26,15 @@ class FrozenRows::MemoryCursor : public Disk::Cursor {
   }
 
  private:
-  FrozenRows& rows_;
+  RowMapSnapshot& rows_;
   size_t batch_;
   std::vector<float> values_;
   size_t at_ = 0;
 };
 
-FrozenRows::FrozenRows(RowMemory& memory, Disk& disk, std::unique_ptr<Disk::View> view,
-                       RowPages rows, std::vector<int64_t> ids,
-                       const std::function<bool(Slot)>& dirty)
+RowMapSnapshot::RowMapSnapshot(RowMemory& memory, SpillStore& disk,
+                               std::unique_ptr<SpillStore::View> view, RowPages rows,
+                               std::vector<int64_t> ids, const std::function<bool(Slot)>& dirty)
     : memory_(memory),
       disk_(disk),
       view_(std::move(view)),
@@ -54,7 +54,7 @@ FrozenRows::FrozenRows(RowMemory& memory, Disk& disk, std::unique_ptr<Disk::View
   index_charge_.set(ids_.size() * (sizeof(int64_t) + 2 * sizeof(Slot)));
 }
 
-void FrozenRows::preserve(Slot slot) {
+void RowMapSnapshot::preserve(Slot slot) {
   const std::lock_guard lock(mutex_);
   if (slot >= places_.size() || places_[slot] != kInPlace) return;
   if (copy_count_ == copies_.capacity()) {
@@ -71,7 +71,7 @@ void FrozenRows::preserve(Slot slot) {
   last_page_.push_back(slot);
 }
 
-void FrozenRows::spill_last_page() {
+void RowMapSnapshot::spill_last_page() {
   if (!spilled_) spilled_ = disk_.make_space(copies_.row_bytes());
   for (const Slot slot : last_page_) disk_.put(*spilled_, slot, copies_[places_[slot]]);
   disk_.settle();
@@ -79,12 +79,12 @@ void FrozenRows::spill_last_page() {
   copy_count_ -= last_page_.size();
 }
 
-void FrozenRows::shrink_to(size_t rows) {
+void RowMapSnapshot::shrink_to(size_t rows) {
   const std::lock_guard lock(mutex_);
   rows_.shrink_to(rows);
 }
 
-void FrozenRows::read(std::span<const Slot> slots, float* out) {
+void RowMapSnapshot::read(std::span<const Slot> slots, float* out) {
   std::vector<int64_t> keys;
   std::vector<float*> targets;
   {
@@ -106,7 +106,7 @@ void FrozenRows::read(std::span<const Slot> slots, float* out) {
   });
 }
 
-std::unique_ptr<Disk::Cursor> FrozenRows::cursor() {
+std::unique_ptr<SpillStore::Cursor> RowMapSnapshot::cursor() {
   std::sort(order_.begin(), order_.end(), [&](Slot a, Slot b) { return ids_[a] < ids_[b]; });
   auto in_memory = std::make_unique<MemoryCursor>(*this);
   if (!view_) return in_memory;

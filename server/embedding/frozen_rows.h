@@ -13,11 +13,11 @@ namespace shardstep {
 /// memory. Those are read where they lie, and the map calls preserve() before it changes one.
 ///
 /// The map's thread and one reader may use it at once.
-class FrozenRows {
+class RowMapSnapshot {
  public:
   /// `ids` and `dirty` go by slot. `view` is null if the map has nothing on disk.
-  FrozenRows(RowMemory& memory, Disk& disk, std::unique_ptr<Disk::View> view, RowPages rows,
-             std::vector<int64_t> ids, const std::function<bool(Slot)>& dirty);
+  RowMapSnapshot(RowMemory& memory, SpillStore& disk, std::unique_ptr<SpillStore::View> view,
+                 RowPages rows, std::vector<int64_t> ids, const std::function<bool(Slot)>& dirty);
 
   /// Copies the row in `slot`, if it is still needed. Past an eighth of the budget, copies go to
   /// disk.
@@ -26,7 +26,7 @@ class FrozenRows {
   void shrink_to(size_t rows);
 
   /// This object must outlive it.
-  std::unique_ptr<Disk::Cursor> cursor();
+  std::unique_ptr<SpillStore::Cursor> cursor();
 
  private:
   class MemoryCursor;
@@ -39,8 +39,8 @@ class FrozenRows {
   void read(std::span<const Slot> slots, float* out);
 
   RowMemory& memory_;
-  Disk& disk_;
-  const std::unique_ptr<Disk::View> view_;
+  SpillStore& disk_;
+  const std::unique_ptr<SpillStore::View> view_;
   const std::vector<int64_t> ids_;
   const size_t width_;
   /// The slots in use. The reader sorts them by id.
@@ -56,7 +56,7 @@ class FrozenRows {
   std::vector<Slot> last_page_;
   RowMemory::Charge copies_charge_;
   /// Keyed by slot.
-  std::shared_ptr<const Disk::Space> spilled_;
+  std::shared_ptr<const SpillStore::Space> spilled_;
 };
 
 }  // namespace shardstep

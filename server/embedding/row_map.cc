@@ -5,7 +5,7 @@
 
 namespace shardstep {
 
-RowMap::RowMap(RowMemory& memory, Disk& disk, size_t width, uint8_t grace)
+RowMap::RowMap(RowMemory& memory, SpillStore& disk, size_t width, uint8_t grace)
     : memory_(memory),
       disk_(disk),
       grace_(grace),
@@ -142,10 +142,10 @@ bool RowMap::sweep() {
   return true;
 }
 
-std::shared_ptr<FrozenRows> RowMap::freeze() {
+std::shared_ptr<RowMapSnapshot> RowMap::freeze() {
   const auto share_if_dirty = [&](Slot slot) { return marks_[slot].shared = marks_[slot].dirty; };
-  auto frozen = std::make_shared<FrozenRows>(memory_, disk_, space_ ? disk_.view(space_) : nullptr,
-                                             rows_, ids_, share_if_dirty);
+  auto frozen = std::make_shared<RowMapSnapshot>(
+      memory_, disk_, space_ ? disk_.view(space_) : nullptr, rows_, ids_, share_if_dirty);
   std::erase_if(frozen_, [](const auto& weak) { return weak.expired(); });
   frozen_.push_back(frozen);
   return frozen;

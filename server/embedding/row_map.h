@@ -19,7 +19,7 @@ class RowMap {
   static constexpr uint8_t kMostCredit = 31;
 
   /// A new row survives `grace` sweeps without being used.
-  RowMap(RowMemory& memory, Disk& disk, size_t width, uint8_t grace);
+  RowMap(RowMemory& memory, SpillStore& disk, size_t width, uint8_t grace);
 
   /// A change that follows a read of the row is part of the same use, and is not counted again.
   enum class Use { kRead, kChange };
@@ -44,7 +44,7 @@ class RowMap {
   /// it returns false instead, and starts again.
   bool sweep();
 
-  std::shared_ptr<FrozenRows> freeze();
+  std::shared_ptr<RowMapSnapshot> freeze();
 
   uint64_t size() const { return size_; }
   size_t in_memory() const { return ids_.size(); }
@@ -76,7 +76,7 @@ class RowMap {
   void count_index();
 
   RowMemory& memory_;
-  Disk& disk_;
+  SpillStore& disk_;
   const uint8_t grace_;
   IdIndex index_;
   RowPages rows_;
@@ -84,8 +84,8 @@ class RowMap {
   std::vector<Marks> marks_;
   RowMemory::Charge index_charge_;
   /// Null until a row is evicted.
-  std::shared_ptr<const Disk::Space> space_;
-  std::vector<std::weak_ptr<FrozenRows>> frozen_;
+  std::shared_ptr<const SpillStore::Space> space_;
+  std::vector<std::weak_ptr<RowMapSnapshot>> frozen_;
   Slot hand_ = 0;
   uint64_t size_ = 0;
   uint64_t hits_ = 0;

@@ -6,7 +6,7 @@ namespace {
 constexpr size_t kSpanFloats = size_t{1} << 18U;
 
 /// An undo log, with null for each row that did not exist.
-class UndoCursor : public Disk::Cursor {
+class UndoCursor : public SpillStore::Cursor {
  public:
   UndoCursor(std::unique_ptr<Cursor> log, size_t width) : log_(std::move(log)), width_(width) {}
 
@@ -22,7 +22,7 @@ class UndoCursor : public Disk::Cursor {
   size_t width_;
 };
 
-void read_table(const FrozenTable& table, const std::function<void(const RowSpan&)>& on_rows) {
+void read_table(const TableSnapshot& table, const std::function<void(const RowSpan&)>& on_rows) {
   auto cursor = table.rows->cursor();
   if (table.undo) {
     cursor =
@@ -46,22 +46,22 @@ void read_table(const FrozenTable& table, const std::function<void(const RowSpan
 
 class Snapshot : public RowSnapshot {
  public:
-  Snapshot(std::shared_ptr<void> storage, std::vector<FrozenTable> tables)
+  Snapshot(std::shared_ptr<void> storage, std::vector<TableSnapshot> tables)
       : storage_(std::move(storage)), tables_(std::move(tables)) {}
 
   void read_all(const std::function<void(const RowSpan&)>& on_rows) override {
-    for (const FrozenTable& table : tables_) read_table(table, on_rows);
+    for (const TableSnapshot& table : tables_) read_table(table, on_rows);
   }
 
  private:
   std::shared_ptr<void> storage_;
-  std::vector<FrozenTable> tables_;
+  std::vector<TableSnapshot> tables_;
 };
 
 }  // namespace
 
 std::unique_ptr<RowSnapshot> make_snapshot(std::shared_ptr<void> storage,
-                                           std::vector<FrozenTable> tables) {
+                                           std::vector<TableSnapshot> tables) {
   return std::make_unique<Snapshot>(std::move(storage), std::move(tables));
 }
 

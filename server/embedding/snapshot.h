@@ -16,16 +16,16 @@ inline bool existed(const void* logged, size_t width) {
   return flag != 0;
 }
 
-struct FrozenTable {
+struct TableSnapshot {
   uint32_t tensor = 0;
   size_t width = 0;
-  std::shared_ptr<FrozenRows> rows;
+  std::shared_ptr<RowMapSnapshot> rows;
   /// If not null, an undo log whose rows take the place of those.
-  std::shared_ptr<FrozenRows> undo;
+  std::shared_ptr<RowMapSnapshot> undo;
 };
 
 /// `storage` keeps alive the memory and the disk that the tables refer to.
 std::unique_ptr<RowSnapshot> make_snapshot(std::shared_ptr<void> storage,
-                                           std::vector<FrozenTable> tables);
+                                           std::vector<TableSnapshot> tables);
 
 }  // namespace shardstep

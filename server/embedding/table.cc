@@ -18,7 +18,7 @@ constexpr uint8_t kUndoGrace = RowMap::kMostCredit;
 
 }  // namespace
 
-Table::Table(uint32_t tensor, const TensorSpec& spec, RowMemory& memory, Disk& disk)
+Table::Table(uint32_t tensor, const TensorSpec& spec, RowMemory& memory, SpillStore& disk)
     : tensor_(tensor),
       spec_(spec),
       dim_(row_dim(spec)),
@@ -109,7 +109,7 @@ void Table::restore(int64_t id, const void* logged) {
   }
 }
 
-FrozenTable Table::freeze(bool kept) {
+TableSnapshot Table::freeze(bool kept) {
   return {tensor_, width_, rows_.freeze(), kept ? undo_.freeze() : nullptr};
 }
 

@@ -14,7 +14,7 @@ namespace shardstep {
 /// with at most piece_rows() ids, and sweeps its maps in between.
 class Table {
  public:
-  Table(uint32_t tensor, const TensorSpec& spec, RowMemory& memory, Disk& disk);
+  Table(uint32_t tensor, const TensorSpec& spec, RowMemory& memory, SpillStore& disk);
 
   const TensorSpec& spec() const { return spec_; }
   size_t dim() const { return dim_; }
@@ -31,7 +31,7 @@ class Table {
   /// Takes back the change to a row, given its entry in the log.
   void restore(int64_t id, const void* logged);
 
-  FrozenTable freeze(bool kept);
+  TableSnapshot freeze(bool kept);
 
  private:
   void initialise(int64_t id, size_t floats, float* out) const;

@@ -24,7 +24,7 @@ struct Storage {
       : memory(options.memory_bytes, maps), disk(options.scratch) {}
 
   RowMemory memory;
-  Disk disk;
+  SpillStore disk;
   RowMemory::Charge disk_index{memory.used};
 };
 
@@ -156,11 +156,11 @@ void TableSet::drop_version() {
 }
 
 void TableSet::roll_back() {
-  Disk& disk = state_->storage->disk;
+  SpillStore& disk = state_->storage->disk;
   disk.check();
   for (auto& [tensor, table] : state_->tables) {
     if (table.undo().size() == 0) continue;
-    const std::shared_ptr<FrozenRows> log = table.undo().freeze();
+    const std::shared_ptr<RowMapSnapshot> log = table.undo().freeze();
     table.undo().clear();
     try {
       size_t done = 0;
@@ -183,7 +183,7 @@ void TableSet::roll_back() {
 
 std::unique_ptr<RowSnapshot> TableSet::snapshot(bool kept) {
   if (state_->torn) state_->storage->disk.check();
-  std::vector<FrozenTable> frozen;
+  std::vector<TableSnapshot> frozen;
   for (auto& [tensor, table] : state_->tables) frozen.push_back(table.freeze(kept));
   return make_snapshot(state_->storage, std::move(frozen));
 }

@@ -7,24 +7,25 @@ namespace shardstep {
 namespace {
 
 template <typename Answer, typename Work>
-void answer_with(Host& host, Peer from, std::string lane, Work work) {
+void answer_with(ServerContext& server, Peer from, std::string lane, Work work) {
   constexpr int kMostUnanswered = 64;
-  if (host.admin_ticket.use_count() > kMostUnanswered) {
+  if (server.admin_ticket.use_count() > kMostUnanswered) {
     throw UnavailableError("the server has too many requests waiting for its disk. Try again.");
   }
   const auto answer = std::make_shared<Answer>();
-  auto reply = [&host, from, answer, ticket = host.admin_ticket](const Errand::Outcome& failure) {
-    host.effects.sends.push_back(
+  auto reply = [&server, from, answer,
+                ticket = server.admin_ticket](const IoTask::Outcome& failure) {
+    server.effects.sends.push_back(
         {from, failure ? Message({}, to_failure(*failure)) : Message({}, std::move(*answer))});
   };
-  host.effects.errands.push_back(
+  server.effects.io_tasks.push_back(
       {std::move(lane), [answer, work] { *answer = work(); }, std::move(reply), answer});
 }
 
 }  // namespace
 
-void list_jobs(Host& host, Peer from, std::map<std::string, msg::JobInfo> running) {
-  auto list = [dir = host.data_dir, running = std::move(running)] {
+void list_jobs(ServerContext& server, Peer from, std::map<std::string, msg::JobInfo> running) {
+  auto list = [dir = server.data_dir, running = std::move(running)] {
     msg::Jobs answer{.jobs = describe_jobs({dir})};
     auto unsaved = running;
     for (msg::JobInfo& job : answer.jobs) {
@@ -35,12 +36,12 @@ void list_jobs(Host& host, Peer from, std::map<std::string, msg::JobInfo> runnin
     for (const auto& [name, job] : unsaved) answer.jobs.push_back(job);
     return answer;
   };
-  answer_with<msg::Jobs>(host, from, "listing", std::move(list));
+  answer_with<msg::Jobs>(server, from, "listing", std::move(list));
 }
 
-void delete_job(Host& host, Peer from, const std::string& name) {
-  answer_with<msg::Deleted>(host, from, checkpoint_lane(name),
-                            [folder = JobFolder(host.data_dir, name, host.env)] {
+void delete_job(ServerContext& server, Peer from, const std::string& name) {
+  answer_with<msg::Deleted>(server, from, checkpoint_lane(name),
+                            [folder = JobFolder(server.data_dir, name, server.env)] {
                               return msg::Deleted{.found = folder.remove()};
                             });
 }

@@ -10,7 +10,7 @@
 namespace shardstep {
 
 /// `running` has, by name, what is known of the jobs in memory.
-void list_jobs(Host& host, Peer from, std::map<std::string, msg::JobInfo> running);
-void delete_job(Host& host, Peer from, const std::string& name);
+void list_jobs(ServerContext& server, Peer from, std::map<std::string, msg::JobInfo> running);
+void delete_job(ServerContext& server, Peer from, const std::string& name);
 
 }  // namespace shardstep

@@ -49,14 +49,14 @@ const JobSpec& checked_spec(const std::unique_ptr<JobSpec>& spec, uint32_t rank)
 }  // namespace
 
 void Node::on_message(Peer from, Message message, Time now) {
-  host_.now = now;
+  server_.now = now;
   if (const auto heard = last_heard_.find(from); heard != last_heard_.end()) heard->second = now;
   dispatch(from, message);
   settle();
 }
 
 void Node::dispatch(Peer from, Message& message) try {
-  if (exchange_.on_message(from, message)) {
+  if (relay_.on_message(from, message)) {
     if (message.type() != wire::Body::Relay) next_tick_ = {};
     return;
   }
@@ -67,14 +67,15 @@ void Node::dispatch(Peer from, Message& message) try {
     return;
   }
   if (message.as<msg::Hello>() != nullptr) {
-    host_.effects.sends.push_back(
-        {from, Message({}, msg::Welcome{.server_id = options_.server_id, .door = options_.door})});
+    server_.effects.sends.push_back(
+        {from, Message({}, msg::Welcome{.server_id = options_.server_id,
+                                        .shm_listener = options_.shm_listener})});
     return;
   }
   if (const auto* attach = message.as<msg::Attach>()) return on_attach(from, *attach);
   if (const auto* open = message.as<msg::Open>()) return on_open(from, message.epoch(), *open);
   if (const auto* request = message.as<msg::DeleteJob>()) return on_delete(from, request->name);
-  if (message.as<msg::ListJobs>() != nullptr) return list_jobs(host_, from, running_jobs());
+  if (message.as<msg::ListJobs>() != nullptr) return list_jobs(server_, from, running_jobs());
 
   JobRole* role = find_role(shards_, message.epoch());
   if (is_for_coordinator(message.type())) role = find_role(coordinators_, message.epoch());
@@ -83,7 +84,7 @@ void Node::dispatch(Peer from, Message& message) try {
     if (message.as<msg::Survey>() != nullptr) drop_older_runs(*shards_.at(message.epoch()));
   } else if (message.as<msg::Register>() != nullptr) {
     const PeerLostError over("a job was over before this server could join it.");
-    host_.effects.sends.push_back({from, Message(message.epoch(), to_failure(over))});
+    server_.effects.sends.push_back({from, Message(message.epoch(), to_failure(over))});
   }
   // Anything else for a job that is over is a straggler, whose sender has been told why.
 } catch (const Error& error) {
@@ -96,7 +97,7 @@ void Node::on_attach(Peer from, const msg::Attach& request) {
   const JobSpec& spec = checked_spec(request.spec, request.rank);
   expect(spec.server_ids[0] == options_.server_id, "a worker attached to the wrong server");
   if (shutting_down_) {
-    host_.effects.sends.push_back(
+    server_.effects.sends.push_back(
         {from, Message({}, msg::Busy{.why = "its first server is shutting down"})});
     return;
   }
@@ -106,7 +107,7 @@ void Node::on_attach(Peer from, const msg::Attach& request) {
   }
   check_job_limit(spec, 0);
   const Epoch epoch{next_epoch_++};
-  auto coordinator = std::make_unique<Coordinator>(host_, epoch, request);
+  auto coordinator = std::make_unique<Coordinator>(server_, epoch, request);
   coordinator->attach(from, request);
   coordinators_[epoch] = std::move(coordinator);
 }
@@ -114,7 +115,7 @@ void Node::on_attach(Peer from, const msg::Attach& request) {
 void Node::on_open(Peer from, Epoch epoch, const msg::Open& request) {
   const JobSpec& spec = checked_spec(request.spec, 0);
   if (is_host_seat(spec, request.seat) && find_role(shards_, epoch) == nullptr) {
-    host_.effects.sends.push_back({from, Message(epoch, msg::Ended{})});
+    server_.effects.sends.push_back({from, Message(epoch, msg::Ended{})});
     return;
   }
   expect(request.shard < spec.server_ids.size() &&
@@ -183,7 +184,7 @@ void Node::on_delete(Peer from, const std::string& name) {
     if (shard->spec().name != name || shard->finished()) continue;
     shard->abandon(DataError(job_label(shard->spec()) + " was deleted."));
   }
-  delete_job(host_, from, name);
+  delete_job(server_, from, name);
 }
 
 std::unique_ptr<Shard> Node::make_shard(Epoch epoch, const msg::Open& request) {
@@ -196,9 +197,9 @@ std::unique_ptr<Shard> Node::make_shard(Epoch epoch, const msg::Open& request) {
   Peer coordinator = kLocalCoordinator;
   if (request.shard != 0) {
     coordinator = next_dialled_peer_++;
-    host_.effects.dials.push_back({coordinator, parse_address(spec.addresses[0])});
+    server_.effects.dials.push_back({coordinator, parse_address(spec.addresses[0])});
   }
-  return std::make_unique<Shard>(host_, epoch, spec, std::move(placement), request.shard,
+  return std::make_unique<Shard>(server_, epoch, spec, std::move(placement), request.shard,
                                  coordinator, table_memory);
 }
 
@@ -208,11 +209,11 @@ void Node::on_bad_message(Peer from, const Error& error) {
 }
 
 void Node::refuse(Peer from, Epoch epoch, const Error& error) {
-  host_.effects.notes.push_back({true, fmt::format("refused a request: {}", error.what()), true});
+  server_.effects.notes.push_back({true, fmt::format("refused a request: {}", error.what()), true});
   ++refusals_;
   // Answering a server that we dialled could start an exchange of refusals without end.
   if (from < kLocalCoordinator)
-    host_.effects.sends.push_back({from, Message({}, to_failure(error))});
+    server_.effects.sends.push_back({from, Message({}, to_failure(error))});
   const std::string what = fmt::format("was refused: {}", error.what());
   if (!is_local(from)) return lose(from, what);
   // All jobs share the local peers, and only this one is at fault.
@@ -227,7 +228,7 @@ void Node::on_disconnect(Peer peer) {
 
 void Node::lose(Peer peer, const std::string& what) {
   for (JobRole* role : live_roles()) role->on_peer_lost(peer, what);
-  exchange_.on_peer_lost(peer, what);
+  relay_.on_peer_lost(peer, what);
 }
 
 void Node::on_task_done(ChunkTask task) {
@@ -235,20 +236,20 @@ void Node::on_task_done(ChunkTask task) {
   settle();
 }
 
-void Node::on_errand_done(const Errand& errand, Time now) {
-  host_.now = now;
-  if (!errand.owner.expired()) errand.then(errand.failure);
+void Node::on_io_task_done(const IoTask& io_task, Time now) {
+  server_.now = now;
+  if (!io_task.owner.expired()) io_task.then(io_task.failure);
   settle();
 }
 
 void Node::request_checkpoints(Time now) {
-  host_.now = now;
+  server_.now = now;
   for (const auto& [epoch, shard] : shards_) shard->want_checkpoint();
   settle();
 }
 
 void Node::shut_down(Time now) {
-  host_.now = now;
+  server_.now = now;
   shutting_down_ = true;
   for (const auto& [epoch, coordinator] : coordinators_) {
     coordinator->stop(shutdown_error(coordinator->spec(), 0));
@@ -272,8 +273,8 @@ void Node::suspect_disconnect() {
 // A heartbeat is also how a dropped connection is found: the shell's send fails.
 void Node::on_tick(Time now) {
   if (now < next_tick().value_or(Time::max())) return;
-  host_.now = now;
-  next_tick_ = std::min(now + probe_interval_, exchange_.on_tick());
+  server_.now = now;
+  next_tick_ = std::min(now + probe_interval_, relay_.on_tick());
   probe_interval_ = std::min<Duration>(4 * probe_interval_, std::chrono::hours(1));
   std::unordered_map<Peer, Time> watched;
   for (JobRole* role : live_roles()) {
@@ -287,7 +288,7 @@ void Node::on_tick(Time now) {
         role->on_peer_lost(peer, fmt::format("has been silent for {}. It is stopped or cut off.",
                                              format_duration(timeout_of(role->spec()))));
       } else {
-        host_.effects.sends.push_back({peer, Message(role->epoch(), heartbeat)});
+        server_.effects.sends.push_back({peer, Message(role->epoch(), heartbeat)});
       }
     }
   }
@@ -295,18 +296,19 @@ void Node::on_tick(Time now) {
   settle();
 }
 
-void Node::inspect(const std::function<void(Epoch, const Share&, const Contents&)>& visit) const {
+void Node::inspect(
+    const std::function<void(Epoch, const ShardLayout&, const ShardContents&)>& visit) const {
   for (const auto& [epoch, shard] : shards_) {
-    if (const Contents* contents = shard->newest()) visit(epoch, shard->share(), *contents);
+    if (const ShardContents* contents = shard->newest()) visit(epoch, shard->share(), *contents);
   }
 }
 
 std::optional<Time> Node::next_tick() const {
-  return idle() && exchange_.empty() ? std::nullopt : std::optional(next_tick_);
+  return idle() && relay_.empty() ? std::nullopt : std::optional(next_tick_);
 }
 
 void Node::settle() {
-  auto& sends = host_.effects.sends;
+  auto& sends = server_.effects.sends;
   for (size_t i = 0; i < sends.size(); ++i) {
     if (!is_local(sends[i].peer)) continue;
     const Peer from = sends[i].peer == kLocalShard ? kLocalCoordinator : kLocalShard;

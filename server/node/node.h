@@ -29,11 +29,13 @@ class Node {
     /// Of those that are in memory at once.
     size_t job_limit = SIZE_MAX;
     /// For Welcome.
-    std::string door;
+    std::string shm_listener;
   };
 
-  Node(Options options, Host host)
-      : options_(std::move(options)), host_(std::move(host)), next_epoch_(options_.first_epoch) {}
+  Node(Options options, ServerContext server)
+      : options_(std::move(options)),
+        server_(std::move(server)),
+        next_epoch_(options_.first_epoch) {}
 
   void on_message(Peer from, Message message, Time now);
   /// `from` sent something that does not decode.
@@ -42,7 +44,7 @@ class Node {
   /// Some connection has closed, and the shell cannot tell which.
   void suspect_disconnect();
   void on_task_done(ChunkTask task);
-  void on_errand_done(const Errand& errand, Time now);
+  void on_io_task_done(const IoTask& io_task, Time now);
   /// Does what is due at `now`. Calling it early is harmless.
   void on_tick(Time now);
 
@@ -52,7 +54,8 @@ class Node {
   void shut_down(Time now);
 
   /// Shows each shard's newest version, unless a round is changing it.
-  void inspect(const std::function<void(Epoch, const Share&, const Contents&)>& visit) const;
+  void inspect(
+      const std::function<void(Epoch, const ShardLayout&, const ShardContents&)>& visit) const;
 
   /// Leaves out what only the shell knows.
   ServerStatus status(bool with_timeline, Time now) const;
@@ -61,7 +64,7 @@ class Node {
   std::optional<Time> next_tick() const;
   size_t shard_count() const { return shards_.size(); }
   bool idle() const { return coordinators_.empty() && shards_.empty(); }
-  Effects take_effects() { return std::exchange(host_.effects, {}); }
+  Effects take_effects() { return std::exchange(server_.effects, {}); }
 
  private:
   void dispatch(Peer from, Message& message);
@@ -85,8 +88,8 @@ class Node {
   std::vector<JobRole*> live_roles() const;
 
   Options options_;
-  Host host_;
-  Exchange exchange_{host_, options_.first_epoch};
+  ServerContext server_;
+  ModuleRelay relay_{server_, options_.first_epoch};
   uint64_t next_epoch_;
   Peer next_dialled_peer_ = kFirstDialledPeer;
   bool shutting_down_ = false;

@@ -27,7 +27,7 @@ struct RoundPlan {
   std::shared_ptr<const Placement> placement;
   BytePool pool;
   msg::Decision decision;
-  /// As in Share.
+  /// As in ShardLayout.
   BytePool outbound = pool;
 };
 

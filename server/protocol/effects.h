@@ -43,11 +43,11 @@ struct Effects {
   std::vector<Peer> hangups;
   /// To be run in any order, on any thread, and handed back.
   std::vector<ChunkTask> tasks;
-  std::vector<Errand> errands;
+  std::vector<IoTask> io_tasks;
 
   bool empty() const {
     return notes.empty() && dials.empty() && sends.empty() && hangups.empty() && tasks.empty() &&
-           errands.empty();
+           io_tasks.empty();
   }
 };
 

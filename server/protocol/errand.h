@@ -9,9 +9,9 @@
 
 namespace shardstep {
 
-/// Work that may wait for a disk, which a state machine hands to its shell. The errands of one lane
-/// run one at a time, in order.
-struct Errand {
+/// Work that may wait for a disk, which a state machine hands to its shell. The I/O tasks of one
+/// lane run one at a time, in order.
+struct IoTask {
   using Outcome = std::optional<Error>;
 
   std::string lane;

@@ -12,7 +12,8 @@ namespace shardstep {
 /// peers for them, and drops them once they are finished.
 class JobRole {
  public:
-  JobRole(Host& host, Epoch epoch, JobSpec spec) : out_(host, epoch, std::move(spec)) {}
+  JobRole(ServerContext& server, Epoch epoch, JobSpec spec)
+      : out_(server, epoch, std::move(spec)) {}
   JobRole(const JobRole&) = delete;
   JobRole& operator=(const JobRole&) = delete;
   virtual ~JobRole() = default;
@@ -30,11 +31,11 @@ class JobRole {
   virtual msg::Heartbeat heartbeat() const { return {}; }
 
  protected:
-  const Outbox& out() const { return out_; }
+  const RunContext& out() const { return out_; }
   void set_finished() { finished_ = true; }
 
  private:
-  Outbox out_;
+  RunContext out_;
   bool finished_ = false;
 };
 

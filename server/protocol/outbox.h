@@ -15,9 +15,9 @@ class Env;
 namespace shardstep {
 
 /// What all the jobs of a server share.
-struct Host {
+struct ServerContext {
   std::filesystem::path data_dir;
-  /// Null for the real file system. Only errands use it.
+  /// Null for the real file system. Only I/O tasks use it.
   rocksdb::Env* env = nullptr;
   /// Milliseconds since 1970, to date checkpoints.
   std::function<int64_t()> wall_clock;
@@ -32,38 +32,38 @@ struct Host {
 };
 
 /// How the parts of a coordinator or a shard act on the world, in the name of one run of a job.
-class Outbox {
+class RunContext {
  public:
-  Outbox(Host& host, Epoch epoch, JobSpec spec)
-      : host_(host), epoch_(epoch), spec_(std::make_shared<const JobSpec>(std::move(spec))) {}
+  RunContext(ServerContext& server, Epoch epoch, JobSpec spec)
+      : server_(server), epoch_(epoch), spec_(std::make_shared<const JobSpec>(std::move(spec))) {}
 
-  Host& host() const { return host_; }
-  Time now() const { return host_.now; }
+  ServerContext& server() const { return server_; }
+  Time now() const { return server_.now; }
   Epoch epoch() const { return epoch_; }
   const JobSpec& spec() const { return *spec_; }
-  /// For an errand to keep.
+  /// For an I/O task to keep.
   const std::shared_ptr<const JobSpec>& shared_spec() const { return spec_; }
 
   template <typename Body>
   void send(Peer to, Body body, Bytes payload = {}) const {
-    host_.effects.sends.push_back({to, Message(epoch_, std::move(body), std::move(payload))});
+    server_.effects.sends.push_back({to, Message(epoch_, std::move(body), std::move(payload))});
   }
-  void errand(std::string lane, std::function<void()> work,
-              std::function<void(const Errand::Outcome&)> then) const {
-    host_.effects.errands.push_back({std::move(lane), std::move(work), std::move(then), alive_});
+  void io_task(std::string lane, std::function<void()> work,
+               std::function<void(const IoTask::Outcome&)> then) const {
+    server_.effects.io_tasks.push_back({std::move(lane), std::move(work), std::move(then), alive_});
   }
 
   std::string labelled(const std::string& text) const { return job_label(*spec_) + ": " + text; }
   void note(const std::string& text) const {
-    host_.effects.notes.push_back({false, labelled(text)});
+    server_.effects.notes.push_back({false, labelled(text)});
   }
   void warn(const std::string& text) const {
-    host_.effects.notes.push_back({true, labelled(text)});
+    server_.effects.notes.push_back({true, labelled(text)});
   }
-  void log(const Error& error) const { host_.effects.notes.push_back({true, error.what()}); }
+  void log(const Error& error) const { server_.effects.notes.push_back({true, error.what()}); }
 
  private:
-  Host& host_;
+  ServerContext& server_;
   Epoch epoch_;
   std::shared_ptr<const JobSpec> spec_;
   std::shared_ptr<const void> alive_ = std::make_shared<char>();

@@ -11,12 +11,12 @@
 namespace shardstep {
 
 /// Which connection holds each numbered seat of a job: its ranks, or its shards.
-class Roster {
+class PeerTable {
  public:
-  explicit Roster(uint32_t seats) : size_(seats) {}
+  explicit PeerTable(uint32_t seats) : size_(seats) {}
   /// An open job never gives out a seat twice. Only shards have seats for `hosts`.
-  static Roster for_workers(const JobSpec& spec, size_t hosts = 0) {
-    return Roster(is_open(spec) ? UINT32_MAX : spec.world_size + static_cast<uint32_t>(hosts));
+  static PeerTable for_workers(const JobSpec& spec, size_t hosts = 0) {
+    return PeerTable(is_open(spec) ? UINT32_MAX : spec.world_size + static_cast<uint32_t>(hosts));
   }
 
   /// Throws ProtocolError unless the seat exists and is free and the peer has no other.

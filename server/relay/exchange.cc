@@ -10,7 +10,7 @@
 
 namespace shardstep {
 
-bool Exchange::on_message(Peer from, Message& message) {
+bool ModuleRelay::on_message(Peer from, Message& message) {
   const auto known = parties_.find(from);
   if (known != parties_.end()) known->second.last_heard = server_.now;
   if (const auto* offer = message.as<msg::Offer>()) {
@@ -30,7 +30,7 @@ bool Exchange::on_message(Peer from, Message& message) {
   return true;
 }
 
-Exchange::Party& Exchange::admit(Peer peer, Name name, uint32_t timeout_ms) {
+ModuleRelay::Party& ModuleRelay::admit(Peer peer, Name name, uint32_t timeout_ms) {
   validate_name("job", name.first);
   validate_name("remote module", name.second);
   expect(
@@ -39,7 +39,7 @@ Exchange::Party& Exchange::admit(Peer peer, Name name, uint32_t timeout_ms) {
   return parties_[peer] = {std::move(name), std::chrono::milliseconds(timeout_ms), server_.now};
 }
 
-void Exchange::on_offer(Peer from, const msg::Offer& offer) {
+void ModuleRelay::on_offer(Peer from, const msg::Offer& offer) {
   const Name name(offer.job, offer.name);
   if (hosts_.contains(name)) {
     throw UsageError(fmt::format("job {} already has a host of {}. Give each module its own name.",
@@ -52,7 +52,7 @@ void Exchange::on_offer(Peer from, const msg::Offer& offer) {
   }
 }
 
-void Exchange::answer_seeker(Peer peer, Party& caller) {
+void ModuleRelay::answer_seeker(Peer peer, Party& caller) {
   if (const auto host = hosts_.find(caller.name); host != hosts_.end()) {
     const msg::Paired paired{.pair = ++pairs_,
                              .process = std::exchange(caller.seeking_as, {}).value_or("")};
@@ -75,7 +75,7 @@ void Exchange::answer_seeker(Peer peer, Party& caller) {
 
 // Credit keeps an honest sender to its window. What the server holds is counted where it is freed,
 // so no word of the other end's can raise it.
-void Exchange::pass_on(Party& sender, const msg::Relay& relay, Bytes piece) {
+void ModuleRelay::pass_on(Party& sender, const msg::Relay& relay, Bytes piece) {
   const auto other = sender.others.find(relay.pair);
   if (other == sender.others.end()) return;  // The sender has been told that the pair is over.
   const auto held = sender.held.at(relay.pair);
@@ -83,7 +83,7 @@ void Exchange::pass_on(Party& sender, const msg::Relay& relay, Bytes piece) {
   expect(!piece.empty() && piece.size() <= relay::kSharedPieceBytes &&
              *held + cost <= 2 * relay::kWindow,
          "a peer sends to a remote module or its caller without credit");
-  if (piece.size() >= kSmallestLoan && server_.shares_memory_with(other->second)) {
+  if (piece.size() >= kSmallestShmRef && server_.shares_memory_with(other->second)) {
     std::optional<BytePool>& pool = parties_.at(other->second).pool;
     const Bytes copy =
         relay::take_block(pool ? *pool : pool.emplace(server_.outbound_pool()), piece.size());
@@ -95,7 +95,7 @@ void Exchange::pass_on(Party& sender, const msg::Relay& relay, Bytes piece) {
   send(other->second, relay, Bytes(receipt, piece.data(), piece.size()));
 }
 
-void Exchange::unpair(Peer peer, uint64_t pair, const std::string& trouble) {
+void ModuleRelay::unpair(Peer peer, uint64_t pair, const std::string& trouble) {
   const auto other = parties_.at(peer).others.find(pair);
   if (other == parties_.at(peer).others.end()) return;
   for (const Peer end : std::array{other->second, peer}) {
@@ -105,7 +105,7 @@ void Exchange::unpair(Peer peer, uint64_t pair, const std::string& trouble) {
   }
 }
 
-void Exchange::on_peer_lost(Peer peer, const std::string& what) {
+void ModuleRelay::on_peer_lost(Peer peer, const std::string& what) {
   const auto lost = parties_.find(peer);
   if (lost == parties_.end()) return;
   const Party& party = lost->second;
@@ -115,7 +115,7 @@ void Exchange::on_peer_lost(Peer peer, const std::string& what) {
   parties_.erase(lost);
 }
 
-Time Exchange::on_tick() {
+Time ModuleRelay::on_tick() {
   Time next = Time::max();
   std::vector<std::pair<Peer, Duration>> silent;
   for (const auto& [peer, party] : parties_) {

@@ -13,10 +13,10 @@ namespace shardstep {
 
 /// Pairs the callers of remote modules with their hosts, and passes on what each end sends, as a
 /// state machine. It knows nothing of jobs: a job's name only keeps modules' names apart.
-class Exchange {
+class ModuleRelay {
  public:
   /// Pairs count up from `first_pair`. It is random, so a host gets no number from two servers.
-  Exchange(Host& server, uint64_t first_pair) : server_(server), pairs_(first_pair) {}
+  ModuleRelay(ServerContext& server, uint64_t first_pair) : server_(server), pairs_(first_pair) {}
 
   /// Returns false if the message is about something else. Throws if the sender is at fault.
   bool on_message(Peer from, Message& message);
@@ -57,7 +57,7 @@ class Exchange {
     server_.effects.sends.push_back({to, Message({}, std::move(body), std::move(payload))});
   }
 
-  Host& server_;
+  ServerContext& server_;
   std::map<Peer, Party> parties_;
   std::map<Name, Peer> hosts_;
   uint64_t pairs_;

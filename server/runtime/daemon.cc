@@ -19,12 +19,12 @@ constexpr int kLingerMs = 1000;
 constexpr std::chrono::seconds kTimeForStatus(5);
 
 /// Also tells the Node its name.
-std::unique_ptr<Door> open_door(Daemon::Options& options) {
+std::unique_ptr<ShmListener> open_shm_listener(EventLoop::Options& options) {
   if (options.shared_memory == 0) return nullptr;
   try {
-    auto door = std::make_unique<Door>();
-    options.node.door = door->name();
-    return door;
+    auto shm_listener = std::make_unique<ShmListener>();
+    options.node.shm_listener = shm_listener->name();
+    return shm_listener;
   } catch (const UnavailableError& error) {
     spdlog::warn("everything will go over TCP, and nothing through shared memory: {}",
                  error.what());
@@ -39,30 +39,31 @@ int io_threads_beside(unsigned threads) {
 
 }  // namespace
 
-Daemon::Daemon(Options options, Host host)
+EventLoop::EventLoop(Options options, ServerContext server)
     : options_(std::move(options)),
-      door_(open_door(options_)),
-      node_(options_.node, with_outbound_pools(std::move(host))),
+      shm_listener_(open_shm_listener(options_)),
+      node_(options_.node, with_outbound_pools(std::move(server))),
       // Each run that dials its coordinator takes three sockets.
       context_(io_threads_beside(options_.threads),
                static_cast<int>(1024 + 3 * options_.node.job_limit)),
-      board_(context_, options_.address, options_.access, options_.connection_limit, door_.get()),
+      board_(context_, options_.address, options_.access, options_.connection_limit,
+             shm_listener_.get()),
       tasks_(options_.threads) {}
 
 // Shared memory seldom has huge pages, so it is used only while some worker may read it.
-Host Daemon::with_outbound_pools(Host host) {
+ServerContext EventLoop::with_outbound_pools(ServerContext server) {
   auto budget = std::make_shared<SharedBudget>();
   budget->limit = options_.shared_memory;
   budget->on_shortage = [](const std::string& text) { spdlog::warn("{}", text); };
-  host.outbound_pool = [this, budget] {
+  server.outbound_pool = [this, budget] {
     return BytePool(board_.shares_memory() ? budget : nullptr);
   };
-  host.shares_memory_with = [this](Peer peer) { return board_.shares_memory_with(peer); };
-  return host;
+  server.shares_memory_with = [this](Peer peer) { return board_.shares_memory_with(peer); };
+  return server;
 }
 
-bool Daemon::run(const SignalQueue& signals) {
-  const Switchboard::Deliver deliver = [this](Peer from, Message message) {
+bool EventLoop::run(const SignalQueue& signals) {
+  const PeerConnections::Deliver deliver = [this](Peer from, Message message) {
     on_message(from, std::move(message));
   };
   while (!exit_by_ || !node_.idle()) {
@@ -72,8 +73,9 @@ bool Daemon::run(const SignalQueue& signals) {
     if (items_[kTasks].revents != 0) {
       for (ChunkTask& task : tasks_.take_done()) node_.on_task_done(std::move(task));
     }
-    if (items_[kErrands].revents != 0) {
-      for (const Errand& errand : errands_.take_done()) node_.on_errand_done(errand, Clock::now());
+    if (items_[kIoTasks].revents != 0) {
+      for (const IoTask& io_task : io_tasks_.take_done())
+        node_.on_io_task_done(io_task, Clock::now());
     }
     read_links();
     board_.serve(std::span(items_).subspan(kBoard), node_, deliver);
@@ -88,10 +90,10 @@ bool Daemon::run(const SignalQueue& signals) {
   return true;
 }
 
-void Daemon::wait(int signal_fd) {
+void EventLoop::wait(int signal_fd) {
   items_ = {{nullptr, signal_fd, ZMQ_POLLIN},
             {nullptr, tasks_.fd(), ZMQ_POLLIN},
-            {nullptr, errands_.fd(), ZMQ_POLLIN},
+            {nullptr, io_tasks_.fd(), ZMQ_POLLIN},
             {nullptr, status_bell_.fd(), ZMQ_POLLIN}};
   board_.add_poll_items(items_);
   for (auto& [peer, link] : dialled_) link.add_poll_items(items_);
@@ -100,7 +102,7 @@ void Daemon::wait(int signal_fd) {
   poll(items_, !lost_links_.empty() ? Time() : next == Time::max() ? std::optional<Time>() : next);
 }
 
-void Daemon::on_signal(int signal) {
+void EventLoop::on_signal(int signal) {
   if (asks_for_checkpoint(signal)) {
     spdlog::info("saving every job, on {}", signal_name(signal));
     node_.request_checkpoints(Clock::now());
@@ -112,7 +114,7 @@ void Daemon::on_signal(int signal) {
   }
 }
 
-void Daemon::on_message(Peer from, Message message) {
+void EventLoop::on_message(Peer from, Message message) {
   const auto* request = message.as<msg::AskStatus>();
   if (request == nullptr) return node_.on_message(from, std::move(message), Clock::now());
   const ServerStatus now = status(request->timeline);
@@ -120,11 +122,12 @@ void Daemon::on_message(Peer from, Message message) {
   board_.send(from, Message({}, msg::Status{}, Bytes::copy_of(json.data(), json.size())));
 }
 
-void Daemon::read_links() {
+void EventLoop::read_links() {
   auto items = std::span<const zmq::pollitem_t>(items_).subspan(kFirstLink);
   for (auto& [peer, link] : dialled_) {
-    const bool is_ready = Link::has_messages(items) || Link::has_news(items);
-    items = items.subspan(Link::kPollItems);
+    const bool is_ready =
+        ReconnectingSocket::has_messages(items) || ReconnectingSocket::has_news(items);
+    items = items.subspan(ReconnectingSocket::kPollItems);
     for (int i = 0; i < kBatch && is_ready; ++i) {
       auto frames = receive(link.socket(), false);
       if (!frames) {  // Only now, so that what it sent before it broke has been read.
@@ -141,16 +144,16 @@ void Daemon::read_links() {
   for (const Peer peer : std::exchange(lost_links_, {})) node_.on_disconnect(peer);
 }
 
-void Daemon::read_news(Peer peer, Link& link) try {
+void EventLoop::read_news(Peer peer, ReconnectingSocket& link) try {
   while (const auto news = link.next_news()) {
-    if (news == Link::News::kBroken) lost_links_.push_back(peer);
+    if (news == ReconnectingSocket::News::kBroken) lost_links_.push_back(peer);
   }
 } catch (const UnavailableError& error) {
   spdlog::warn("cannot dial a coordinator: {}", error.what());
   lost_links_.push_back(peer);
 }
 
-ServerStatus Daemon::status(bool with_timeline) const {
+ServerStatus EventLoop::status(bool with_timeline) const {
   ServerStatus status = node_.status(with_timeline, Clock::now());
   status.address = address().str();
   status.access = options_.access.kind();
@@ -159,7 +162,7 @@ ServerStatus Daemon::status(bool with_timeline) const {
   return status;
 }
 
-std::optional<ServerStatus> Daemon::ask_status(bool with_timeline) {
+std::optional<ServerStatus> EventLoop::ask_status(bool with_timeline) {
   std::future<ServerStatus> answer;
   {
     const std::lock_guard lock(status_mutex_);
@@ -171,14 +174,14 @@ std::optional<ServerStatus> Daemon::ask_status(bool with_timeline) {
   return answer.get();
 }
 
-void Daemon::answer_status_requests() {
+void EventLoop::answer_status_requests() {
   status_bell_.clear();
   const std::lock_guard lock(status_mutex_);
   for (auto& [with_timeline, promise] : std::exchange(status_requests_, {}))
     promise.set_value(status(with_timeline));
 }
 
-void Daemon::apply_effects() {
+void EventLoop::apply_effects() {
   for (Effects effects = node_.take_effects(); !effects.empty(); effects = node_.take_effects()) {
     for (const auto& note : effects.notes) {
       if (note.is_refusal) {
@@ -190,7 +193,7 @@ void Daemon::apply_effects() {
     for (const auto& request : effects.dials) connect(request);
     for (auto& request : effects.sends) transmit(std::move(request));
     for (const Peer peer : effects.hangups) dialled_.erase(peer);
-    for (Errand& errand : effects.errands) errands_.submit(std::move(errand));
+    for (IoTask& io_task : effects.io_tasks) io_tasks_.submit(std::move(io_task));
     for (ChunkTask& task : effects.tasks) {
       if (task.layout().bytes * std::max<size_t>(task.inputs.size(), 2) >
           size_t{2} * kInlineBytes) {
@@ -203,10 +206,11 @@ void Daemon::apply_effects() {
   }
 }
 
-void Daemon::connect(const Effects::Dial& request) {
+void EventLoop::connect(const Effects::Dial& request) {
   try {
-    Link& link = dialled_.try_emplace(request.peer, context_, request.address, options_.access)
-                     .first->second;
+    ReconnectingSocket& link =
+        dialled_.try_emplace(request.peer, context_, request.address, options_.access)
+            .first->second;
     link.socket().set(zmq::sockopt::linger, kLingerMs);
   } catch (const std::exception& error) {
     spdlog::warn("cannot dial the coordinator at {}: {}", request.address.str(), error.what());
@@ -214,7 +218,7 @@ void Daemon::connect(const Effects::Dial& request) {
   }
 }
 
-void Daemon::transmit(Effects::Send request) {
+void EventLoop::transmit(Effects::Send request) {
   if (request.peer < kFirstDialledPeer) {
     board_.send(request.peer, std::move(request.message));
   } else if (const auto link = dialled_.find(request.peer); link != dialled_.end()) {

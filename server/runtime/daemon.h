@@ -14,7 +14,7 @@ namespace shardstep {
 
 /// The shell that runs a Node on ZeroMQ, threads and the clock. One thread, the one in run(), owns
 /// the Node and every socket.
-class Daemon {
+class EventLoop {
  public:
   struct Options {
     Address address;
@@ -29,7 +29,7 @@ class Daemon {
   };
 
   /// Starts listening. Throws UnavailableError.
-  Daemon(Options options, Host host);
+  EventLoop(Options options, ServerContext server);
 
   /// With the real port, if 0 was asked for.
   const Address& address() const { return options_.address; }
@@ -42,12 +42,12 @@ class Daemon {
   std::optional<ServerStatus> ask_status(bool with_timeline);
 
  private:
-  Host with_outbound_pools(Host host);
+  ServerContext with_outbound_pools(ServerContext server);
   void wait(int signal_fd);
   void on_signal(int signal);
   void on_message(Peer from, Message message);
   void read_links();
-  void read_news(Peer peer, Link& link);
+  void read_news(Peer peer, ReconnectingSocket& link);
   ServerStatus status(bool with_timeline) const;
   void answer_status_requests();
   void apply_effects();
@@ -57,32 +57,32 @@ class Daemon {
   enum Item {
     kSignals,
     kTasks,
-    kErrands,
+    kIoTasks,
     kStatus,
     kBoard,
-    kFirstLink = kBoard + Switchboard::kPollItems
+    kFirstLink = kBoard + PeerConnections::kPollItems
   };
 
   const Time started_ = Clock::now();
   Options options_;
   /// Null without shared memory.
-  std::unique_ptr<Door> door_;
+  std::unique_ptr<ShmListener> shm_listener_;
   Node node_;
   zmq::context_t context_;
-  Switchboard board_;
-  std::map<Peer, Link> dialled_;
+  PeerConnections board_;
+  std::map<Peer, ReconnectingSocket> dialled_;
   /// In the order of Item, and then those of each of `dialled_`.
   std::vector<zmq::pollitem_t> items_;
   std::vector<Peer> lost_links_;
   std::optional<Time> exit_by_;
   ThrottledLog refusals_;
 
-  Doorbell status_bell_;
+  WakeupFd status_bell_;
   std::mutex status_mutex_;
   std::vector<std::pair<bool, std::promise<ServerStatus>>> status_requests_;
 
-  TaskPool tasks_;
-  ErrandPool errands_;
+  ComputePool tasks_;
+  IoPool io_tasks_;
 };
 
 }  // namespace shardstep

@@ -9,7 +9,7 @@ constexpr size_t kMostThreads = 64;
 
 }  // namespace
 
-ErrandPool::~ErrandPool() {
+IoPool::~IoPool() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -18,11 +18,11 @@ ErrandPool::~ErrandPool() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void ErrandPool::submit(Errand errand) {
+void IoPool::submit(IoTask io_task) {
   {
     const std::lock_guard lock(mutex_);
-    const auto [lane, is_new] = lanes_.try_emplace(errand.lane);
-    lane->second.push_back(std::move(errand));
+    const auto [lane, is_new] = lanes_.try_emplace(io_task.lane);
+    lane->second.push_back(std::move(io_task));
     if (!is_new) return;
     unserved_.push_back(lane->first);
     if (threads_.size() < std::min(lanes_.size(), kMostThreads)) {
@@ -32,13 +32,13 @@ void ErrandPool::submit(Errand errand) {
   wake_.notify_one();
 }
 
-std::vector<Errand> ErrandPool::take_done() {
-  doorbell_.clear();
+std::vector<IoTask> IoPool::take_done() {
+  wakeup_.clear();
   const std::lock_guard lock(mutex_);
   return std::exchange(done_, {});
 }
 
-void ErrandPool::work() {
+void IoPool::work() {
   pthread_setname_np(pthread_self(), "shardstep-disk");
   std::unique_lock lock(mutex_);
   for (;;) {
@@ -47,13 +47,13 @@ void ErrandPool::work() {
     const auto lane = lanes_.find(unserved_.front());
     unserved_.pop_front();
     while (!lane->second.empty() && !stopping_) {
-      Errand errand = std::move(lane->second.front());
+      IoTask io_task = std::move(lane->second.front());
       lane->second.pop_front();
       lock.unlock();
-      errand.run();
+      io_task.run();
       lock.lock();
-      done_.push_back(std::move(errand));
-      doorbell_.ring();
+      done_.push_back(std::move(io_task));
+      wakeup_.ring();
     }
     lanes_.erase(lane);
   }

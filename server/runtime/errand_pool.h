@@ -12,29 +12,29 @@
 
 namespace shardstep {
 
-/// Runs Errands, and hands them back to a thread that polls fd(). It has a thread for each busy
+/// Runs IoTasks, and hands them back to a thread that polls fd(). It has a thread for each busy
 /// lane, so one job's slow disk work never holds up another's.
-class ErrandPool {
+class IoPool {
  public:
-  ErrandPool() = default;
-  /// Waits for the errands that have begun, and drops the others.
-  ~ErrandPool();
+  IoPool() = default;
+  /// Waits for the I/O tasks that have begun, and drops the others.
+  ~IoPool();
 
-  void submit(Errand errand);
-  int fd() const { return doorbell_.fd(); }
-  std::vector<Errand> take_done();
+  void submit(IoTask io_task);
+  int fd() const { return wakeup_.fd(); }
+  std::vector<IoTask> take_done();
 
  private:
   void work();
 
-  Doorbell doorbell_;
+  WakeupFd wakeup_;
   std::mutex mutex_;
   std::condition_variable wake_;
-  /// A lane is here for as long as one of its errands waits or runs.
-  std::map<std::string, std::deque<Errand>> lanes_;
+  /// A lane is here for as long as one of its I/O tasks waits or runs.
+  std::map<std::string, std::deque<IoTask>> lanes_;
   /// The lanes that no thread has taken yet.
   std::deque<std::string> unserved_;
-  std::vector<Errand> done_;
+  std::vector<IoTask> done_;
   bool stopping_ = false;
   std::vector<std::thread> threads_;
 };

@@ -15,7 +15,7 @@ enum ZapFrame { kZapVersion, kRequestId, kDomain, kPeerAddress, kRoute, kMechani
 
 }  // namespace
 
-Gate::Gate(zmq::context_t& context, const Access& access, size_t connection_limit)
+Authenticator::Authenticator(zmq::context_t& context, const Access& access, size_t connection_limit)
     : requests_(context, zmq::socket_type::rep),
       token_(access.token),
       connection_limit_(connection_limit) {
@@ -30,7 +30,7 @@ Gate::Gate(zmq::context_t& context, const Access& access, size_t connection_limi
   requests_.bind("inproc://zeromq.zap.01");
 }
 
-bool Gate::admits(const std::vector<zmq::message_t>& request) const {
+bool Authenticator::admits(const std::vector<zmq::message_t>& request) const {
   const std::string_view mechanism = request.at(kMechanism).to_string_view();
   if (token_) {
     return mechanism == "PLAIN" &&
@@ -45,7 +45,7 @@ bool Gate::admits(const std::vector<zmq::message_t>& request) const {
          public_keys_.contains(text.data());
 }
 
-void Gate::answer(size_t connections) {
+void Authenticator::answer(size_t connections) {
   for (std::vector<zmq::message_t> request;
        zmq::recv_multipart(requests_, std::back_inserter(request), zmq::recv_flags::dontwait);
        request.clear()) {

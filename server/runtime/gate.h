@@ -9,10 +9,10 @@ namespace shardstep {
 
 /// Decides which connections a server takes, as ZeroMQ's ZAP handler. Until it has said yes, no
 /// message of a peer reaches the server.
-class Gate {
+class Authenticator {
  public:
   /// It must be made before the context's sockets listen. Throws UsageError for a client's key.
-  Gate(zmq::context_t& context, const Access& access, size_t connection_limit);
+  Authenticator(zmq::context_t& context, const Access& access, size_t connection_limit);
 
   zmq::pollitem_t poll_item() { return {requests_.handle(), 0, ZMQ_POLLIN}; }
   /// Answers every request that is waiting. `connections` counts those that are asking too.

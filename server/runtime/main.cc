@@ -56,7 +56,7 @@ std::optional<HttpServer::Options> http_options(const ServerFlags& flags, const 
 }
 
 int serve(const ServerFlags& flags) {
-  // Daemon trims when a job ends. Only malloc's main arena keeps a whole step's worth.
+  // EventLoop trims when a job ends. Only malloc's main arena keeps a whole step's worth.
   keep_freed_memory(UINT64_MAX);
   mallopt(M_ARENA_MAX, 1);
   raise_open_file_limit();
@@ -68,29 +68,30 @@ int serve(const ServerFlags& flags) {
   check_exposure(address, access.token || access.key, flags.insecure);
   const auto for_http = http_options(flags, access);
   const DataDir data_dir(flags.data_dir);
-  Daemon daemon({.address = address,
-                 .access = access,
-                 .threads = flags.threads,
-                 .connection_limit = flags.max_connections,
-                 .shared_memory = flags.shared_memory.value_or(flags.memory),
-                 .time_to_save = std::chrono::duration_cast<Duration>(
-                     std::chrono::duration<double>(flags.shutdown_timeout)),
-                 .node = {.server_id = data_dir.server_id(),
-                          .first_epoch = random_id(),
-                          .memory_limit = flags.memory,
-                          .table_memory = flags.table_memory,
-                          .job_limit = flags.max_jobs}},
-                {.data_dir = flags.data_dir, .wall_clock = wall_clock});
+  EventLoop event_loop({.address = address,
+                        .access = access,
+                        .threads = flags.threads,
+                        .connection_limit = flags.max_connections,
+                        .shared_memory = flags.shared_memory.value_or(flags.memory),
+                        .time_to_save = std::chrono::duration_cast<Duration>(
+                            std::chrono::duration<double>(flags.shutdown_timeout)),
+                        .node = {.server_id = data_dir.server_id(),
+                                 .first_epoch = random_id(),
+                                 .memory_limit = flags.memory,
+                                 .table_memory = flags.table_memory,
+                                 .job_limit = flags.max_jobs}},
+                       {.data_dir = flags.data_dir, .wall_clock = wall_clock});
   // Launchers read these lines to learn the ports.
   OutputQueue& output = OutputQueue::of(STDOUT_FILENO);
   std::optional<HttpServer> http;
   if (for_http) {
-    http.emplace(*for_http, [&](bool with_timeline) { return daemon.ask_status(with_timeline); });
+    http.emplace(*for_http,
+                 [&](bool with_timeline) { return event_loop.ask_status(with_timeline); });
     output.write(fmt::format("http on {}\n", http->address().str()));
   }
-  output.write(fmt::format("listening on {}\n", daemon.address().str()));
+  output.write(fmt::format("listening on {}\n", event_loop.address().str()));
   notify_service_manager("READY=1");
-  if (daemon.run(signals)) return 0;
+  if (event_loop.run(signals)) return 0;
   spdlog::error("stopping with a job's last steps unsaved. Its older checkpoints are intact.");
   flush_output(Clock::now() + kTimeToFlush);
   // A thread may be stuck in a write, and what it leaves is never taken for a checkpoint.

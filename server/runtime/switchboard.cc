@@ -19,7 +19,7 @@ constexpr std::chrono::milliseconds kSweepAfterClosing(20);
 constexpr uint64_t kMostUnreadBytes = uint64_t{16} << 20U;
 constexpr uint64_t kMostUnreadMessages = uint64_t{1} << 19U;
 /// A worker names its channel as soon as it has connected, or else falls back to TCP.
-constexpr size_t kMostUnnamedHatches = 8;
+constexpr size_t kMostUnnamedShmLinks = 8;
 
 // A ROUTER names each connection with a zero byte and a 32-bit count, which serves as the Peer.
 using Route = std::array<char, 1 + sizeof(uint32_t)>;
@@ -52,43 +52,45 @@ bool is_question(const Message& message) {
 
 }  // namespace
 
-Switchboard::Switchboard(zmq::context_t& context, Address& address, const Access& access,
-                         size_t connection_limit, const Door* door)
-    : gate_(context, access, connection_limit),
+PeerConnections::PeerConnections(zmq::context_t& context, Address& address, const Access& access,
+                                 size_t connection_limit, const ShmListener* shm_listener)
+    : authenticator_(context, access, connection_limit),
       router_(make_router(context, access)),
       monitor_(context, router_,
                ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_ACCEPT_FAILED | ZMQ_EVENT_DISCONNECTED),
-      door_(door) {
+      shm_listener_(shm_listener) {
   router_.set(zmq::sockopt::linger, kRouterLingerMs);
   listen(router_, address);
 }
 
-void Switchboard::add_poll_items(std::vector<zmq::pollitem_t>& items) {
-  items.insert(items.end(), {{router_.handle(), 0, ZMQ_POLLIN},
-                             monitor_.poll_item(),
-                             gate_.poll_item(),
-                             {nullptr, door_ != nullptr ? door_->fd() : -1, ZMQ_POLLIN}});
+void PeerConnections::add_poll_items(std::vector<zmq::pollitem_t>& items) {
+  items.insert(items.end(),
+               {{router_.handle(), 0, ZMQ_POLLIN},
+                monitor_.poll_item(),
+                authenticator_.poll_item(),
+                {nullptr, shm_listener_ != nullptr ? shm_listener_->fd() : -1, ZMQ_POLLIN}});
 }
 
-std::optional<Time> Switchboard::next_tick() const {
+std::optional<Time> PeerConnections::next_tick() const {
   if (!gone_.empty()) return Time();
-  return hatches_.empty() && outgoing_.empty() && trunks_.empty() ? std::nullopt
-                                                                  : std::optional(next_sweep_);
+  return shm_links_.empty() && outgoing_.empty() && channel_peers_.empty()
+             ? std::nullopt
+             : std::optional(next_sweep_);
 }
 
-void Switchboard::serve(std::span<const zmq::pollitem_t> items, Node& node,
-                        const Deliver& deliver) {
-  enum Item { kRouter, kMonitor, kGate, kDoor };
+void PeerConnections::serve(std::span<const zmq::pollitem_t> items, Node& node,
+                            const Deliver& deliver) {
+  enum Item { kRouter, kMonitor, kGate, kShmListener };
   for (int i = 0; i < kRouterBatch; ++i) {
     auto frames = receive(router_, true);
     if (!frames) {
       for (const Peer connection : std::exchange(gone_, {})) {
         node.on_disconnect(peer_for(connection));
-        const Trunk* trunk = trunk_of(connection);
-        if (trunk == nullptr) continue;
+        const ChannelPeer* channel_peer = channel_peer_of(connection);
+        if (channel_peer == nullptr) continue;
         const uint64_t id = channels_.at(connection);
-        for (const Peer each : trunk->connections) channels_.erase(each);
-        trunks_.erase(id);
+        for (const Peer each : channel_peer->connections) channels_.erase(each);
+        channel_peers_.erase(id);
       }
       break;
     }
@@ -98,14 +100,14 @@ void Switchboard::serve(std::span<const zmq::pollitem_t> items, Node& node,
   }
   if (items[kMonitor].revents != 0 || items[kGate].revents != 0) read_connection_events(node);
   if (items[kGate].revents != 0) {
-    const bool may_be_full = connections_.size() > gate_.connection_limit();
-    gate_.answer(may_be_full ? connections_.count_clients() : connections_.size());
+    const bool may_be_full = connections_.size() > authenticator_.connection_limit();
+    authenticator_.answer(may_be_full ? connections_.count_clients() : connections_.size());
   }
-  if (items[kDoor].revents != 0) accept_hatches();
+  if (items[kShmListener].revents != 0) accept_shm_links();
   if (Clock::now() >= next_sweep_) sweep();
 }
 
-void Switchboard::read_connection_events(Node& node) {
+void PeerConnections::read_connection_events(Node& node) {
   while (const auto event = monitor_.next()) {
     if (event->kind == ZMQ_EVENT_DISCONNECTED) {
       connections_.remove(event->value);
@@ -125,21 +127,22 @@ void Switchboard::read_connection_events(Node& node) {
   }
 }
 
-void Switchboard::on_frames(Peer connection, Frames frames, Node& node,
-                            const Deliver& deliver) try {
+void PeerConnections::on_frames(Peer connection, Frames frames, Node& node,
+                                const Deliver& deliver) try {
   Message message = std::move(frames).decode();
   if (!may_speak(connection, &message, node)) return;
-  if (!message.carriage()) return deliver(connection, std::move(message));
-  Trunk& trunk = trunk_for(connection, *message.carriage());
-  trunk.channel.arrive(std::move(message));
-  while (auto next = trunk.channel.next()) deliver(trunk.connections.front(), std::move(*next));
+  if (!message.channel_header()) return deliver(connection, std::move(message));
+  ChannelPeer& channel_peer = channel_peer_for(connection, *message.channel_header());
+  channel_peer.channel.arrive(std::move(message));
+  while (auto next = channel_peer.channel.next())
+    deliver(channel_peer.connections.front(), std::move(*next));
 } catch (const Error& error) {
   if (may_speak(connection, nullptr, node)) node.on_bad_message(peer_for(connection), error);
 } catch (const std::bad_alloc&) {
   node.on_bad_message(peer_for(connection), UnavailableError("the server ran out of memory."));
 }
 
-bool Switchboard::may_speak(Peer connection, const Message* message, Node& node) {
+bool PeerConnections::may_speak(Peer connection, const Message* message, Node& node) {
   const auto found = outgoing_.find(connection);
   if (found == outgoing_.end()) return true;
   Outgoing& outgoing = found->second;
@@ -154,47 +157,50 @@ bool Switchboard::may_speak(Peer connection, const Message* message, Node& node)
   return !outgoing.is_cut_off;
 }
 
-Switchboard::Trunk* Switchboard::trunk_of(Peer connection) {
+PeerConnections::ChannelPeer* PeerConnections::channel_peer_of(Peer connection) {
   const auto channel = channels_.find(connection);
-  return channel == channels_.end() ? nullptr : &trunks_.at(channel->second);
+  return channel == channels_.end() ? nullptr : &channel_peers_.at(channel->second);
 }
 
-bool Switchboard::shares_memory_with(Peer peer) {
-  const Trunk* trunk = trunk_of(peer);
-  return trunk != nullptr && trunk->channel.shares();
+bool PeerConnections::shares_memory_with(Peer peer) {
+  const ChannelPeer* channel_peer = channel_peer_of(peer);
+  return channel_peer != nullptr && channel_peer->channel.shares();
 }
 
-Peer Switchboard::peer_for(Peer connection) {
-  const Trunk* trunk = trunk_of(connection);
-  return trunk == nullptr ? connection : trunk->connections.front();
+Peer PeerConnections::peer_for(Peer connection) {
+  const ChannelPeer* channel_peer = channel_peer_of(connection);
+  return channel_peer == nullptr ? connection : channel_peer->connections.front();
 }
 
-Switchboard::Trunk& Switchboard::trunk_for(Peer connection, const wire::CarriageT& carriage) {
-  if (Trunk* known = trunk_of(connection)) return *known;
-  auto entry = trunks_.find(carriage.channel);
-  if (entry == trunks_.end()) {
-    accept_hatches();  // A worker knocks before it sends.
-    const auto hatch = std::find_if(hatches_.begin(), hatches_.end(), [&](const auto& each) {
-      return each->channel() == carriage.channel;
+PeerConnections::ChannelPeer& PeerConnections::channel_peer_for(
+    Peer connection, const wire::ChannelHeaderT& channel_header) {
+  if (ChannelPeer* known = channel_peer_of(connection)) return *known;
+  auto entry = channel_peers_.find(channel_header.channel);
+  if (entry == channel_peers_.end()) {
+    accept_shm_links();  // A worker knocks before it sends.
+    const auto shm_link = std::find_if(shm_links_.begin(), shm_links_.end(), [&](const auto& each) {
+      return each->channel() == channel_header.channel;
     });
-    Channel channel(carriage.channel, hatch == hatches_.end() ? nullptr : *hatch);
-    entry = trunks_.emplace(carriage.channel, Trunk{std::move(channel)}).first;
+    Channel channel(channel_header.channel, shm_link == shm_links_.end() ? nullptr : *shm_link);
+    entry = channel_peers_.emplace(channel_header.channel, ChannelPeer{std::move(channel)}).first;
   }
-  Trunk& trunk = entry->second;
-  expect(trunk.connections.size() < limits::kConnections, "a channel has too many connections");
-  trunk.connections.push_back(connection);
-  channels_[connection] = carriage.channel;
-  return trunk;
+  ChannelPeer& channel_peer = entry->second;
+  expect(channel_peer.connections.size() < limits::kConnections,
+         "a channel has too many connections");
+  channel_peer.connections.push_back(connection);
+  channels_[connection] = channel_header.channel;
+  return channel_peer;
 }
 
-void Switchboard::send(Peer to, Message message) {
-  Trunk* trunk = trunk_of(to);
-  if (trunk != nullptr)
-    to = trunk->connections[trunk->channel.dispatch(message, trunk->connections.size())];
+void PeerConnections::send(Peer to, Message message) {
+  ChannelPeer* channel_peer = channel_peer_of(to);
+  if (channel_peer != nullptr)
+    to = channel_peer->connections[channel_peer->channel.dispatch(
+        message, channel_peer->connections.size())];
   transmit(to, message);
 }
 
-void Switchboard::transmit(Peer connection, const Message& message) {
+void PeerConnections::transmit(Peer connection, const Message& message) {
   const Route route = route_of(connection);
   if (!shardstep::send(router_, message, {route.data(), route.size()},
                        outgoing_[connection].backlog)) {
@@ -202,34 +208,36 @@ void Switchboard::transmit(Peer connection, const Message& message) {
   }
 }
 
-void Switchboard::accept_hatches() {
-  while (auto hatch = door_ != nullptr ? door_->accept() : nullptr) {
+void PeerConnections::accept_shm_links() {
+  while (auto shm_link = shm_listener_ != nullptr ? shm_listener_->accept() : nullptr) {
     const auto is_unnamed = [](const auto& each) { return !each->channel(); };
-    if (is_unnamed(hatch) &&
-        std::cmp_greater_equal(std::ranges::count_if(hatches_, is_unnamed), kMostUnnamedHatches)) {
-      const auto oldest = std::ranges::find_if(hatches_, is_unnamed);
-      if (oldest != hatches_.end()) hatches_.erase(oldest);
+    if (is_unnamed(shm_link) &&
+        std::cmp_greater_equal(std::ranges::count_if(shm_links_, is_unnamed),
+                               kMostUnnamedShmLinks)) {
+      const auto oldest = std::ranges::find_if(shm_links_, is_unnamed);
+      if (oldest != shm_links_.end()) shm_links_.erase(oldest);
     }
-    if (hatches_.size() < gate_.connection_limit()) hatches_.push_back(std::move(hatch));
+    if (shm_links_.size() < authenticator_.connection_limit())
+      shm_links_.push_back(std::move(shm_link));
   }
 }
 
-void Switchboard::sweep() {
+void PeerConnections::sweep() {
   next_sweep_ = Clock::now() + kSweepInterval;
   std::erase_if(outgoing_, [](const auto& entry) { return entry.second.backlog.use_count() == 1; });
-  std::erase_if(hatches_, [](const auto& hatch) { return hatch->is_closed(); });
-  for (const auto& [id, trunk] : trunks_) {
-    for (const Peer connection : trunk.connections) {
+  std::erase_if(shm_links_, [](const auto& shm_link) { return shm_link->is_closed(); });
+  for (const auto& [id, channel_peer] : channel_peers_) {
+    for (const Peer connection : channel_peer.connections) {
       // One that has something queued is still there, and more would only add to that.
-      if (!outgoing_.contains(connection)) transmit(connection, trunk.channel.probe());
+      if (!outgoing_.contains(connection)) transmit(connection, channel_peer.channel.probe());
     }
   }
 }
 
-void Switchboard::describe(ServerStatus& status) const {
+void PeerConnections::describe(ServerStatus& status) const {
   status.connections = connections_.size();
-  status.connection_limit = gate_.connection_limit();
-  status.denied_connections = gate_.denied();
+  status.connection_limit = authenticator_.connection_limit();
+  status.denied_connections = authenticator_.denied();
 }
 
 }  // namespace shardstep

@@ -4,11 +4,11 @@
 
 namespace shardstep {
 
-TaskPool::TaskPool(unsigned threads) {
+ComputePool::ComputePool(unsigned threads) {
   for (unsigned i = 0; i < threads; ++i) threads_.emplace_back([this] { work(); });
 }
 
-TaskPool::~TaskPool() {
+ComputePool::~ComputePool() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -17,7 +17,7 @@ TaskPool::~TaskPool() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void TaskPool::submit(ChunkTask task) {
+void ComputePool::submit(ChunkTask task) {
   {
     const std::lock_guard lock(mutex_);
     waiting_.push_back(std::move(task));
@@ -25,13 +25,13 @@ void TaskPool::submit(ChunkTask task) {
   wake_.notify_one();
 }
 
-std::vector<ChunkTask> TaskPool::take_done() {
-  doorbell_.clear();
+std::vector<ChunkTask> ComputePool::take_done() {
+  wakeup_.clear();
   const std::lock_guard lock(mutex_);
   return std::exchange(done_, {});
 }
 
-void TaskPool::work() {
+void ComputePool::work() {
   pthread_setname_np(pthread_self(), "shardstep-step");
   std::unique_lock lock(mutex_);
   for (;;) {
@@ -45,7 +45,7 @@ void TaskPool::work() {
     done_.push_back(std::move(task));
     if (done_.size() > 1) continue;
     lock.unlock();
-    doorbell_.ring();
+    wakeup_.ring();
     lock.lock();
   }
 }

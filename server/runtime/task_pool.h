@@ -12,20 +12,20 @@
 namespace shardstep {
 
 /// Runs ChunkTasks on threads of its own, and hands them back to a thread that polls fd().
-class TaskPool {
+class ComputePool {
  public:
-  explicit TaskPool(unsigned threads);
+  explicit ComputePool(unsigned threads);
   /// Drops the tasks that have not begun.
-  ~TaskPool();
+  ~ComputePool();
 
   void submit(ChunkTask task);
-  int fd() const { return doorbell_.fd(); }
+  int fd() const { return wakeup_.fd(); }
   std::vector<ChunkTask> take_done();
 
  private:
   void work();
 
-  Doorbell doorbell_;
+  WakeupFd wakeup_;
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<ChunkTask> waiting_;

@@ -34,16 +34,16 @@ msg::Surveyed survey_of(const JobFolder& folder) {
   return survey;
 }
 
-void write_chunks(PartWriter& writer, const Share& share, const Contents& contents,
+void write_chunks(PartWriter& writer, const ShardLayout& layout, const ShardContents& contents,
                   const StateIndex& index) {
-  const auto& tensors = share.spec->tensors;
+  const auto& tensors = layout.spec->tensors;
   for (uint32_t tensor = 0; tensor < tensors.size(); ++tensor) {
     const size_t width = dtype_size(wire_dtype(tensors[tensor]));
     for (int array = kWeights; array < static_cast<int>(kStateArrays); ++array) {
       if (array != kWeights && !has_array(index.arrays[tensor], array)) continue;
-      for (const uint32_t id : share.placement->of_tensor(tensor)) {
-        const Chunk& chunk = share.placement->chunks()[id];
-        if (chunk.shard != share.shard) continue;
+      for (const uint32_t id : layout.placement->of_tensor(tensor)) {
+        const Chunk& chunk = layout.placement->chunks()[id];
+        if (chunk.shard != layout.shard) continue;
         const ChunkValues& values = contents.values[chunk.index_in_shard];
         const Bytes& block = array == kWeights ? values.weights : values.state.at(array);
         expect(!block.empty(), "values that were never set are to be saved");
@@ -57,21 +57,21 @@ void write_chunks(PartWriter& writer, const Share& share, const Contents& conten
 
 }  // namespace
 
-Archivist::Archivist(const Outbox& out, Share share, Peer coordinator)
-    : out_(out), share_(std::move(share)), coordinator_(coordinator) {}
+ShardCheckpointer::ShardCheckpointer(const RunContext& out, ShardLayout layout, Peer coordinator)
+    : out_(out), layout_(std::move(layout)), coordinator_(coordinator) {}
 
-void Archivist::errand(std::function<void(const JobFolder&)> work,
-                       std::function<void(const Errand::Outcome&)> then) const {
-  const JobFolder folder(out_.host().data_dir, out_.spec().name, out_.host().env);
-  out_.errand(
+void ShardCheckpointer::io_task(std::function<void(const JobFolder&)> work,
+                                std::function<void(const IoTask::Outcome&)> then) const {
+  const JobFolder folder(out_.server().data_dir, out_.spec().name, out_.server().env);
+  out_.io_task(
       checkpoint_lane(out_.spec().name), [folder, work = std::move(work)] { work(folder); },
       std::move(then));
 }
 
 // ---- Restoring ----
 
-void Archivist::restoring(std::function<void(const JobFolder&)> work,
-                          std::function<void()> then) const {
+void ShardCheckpointer::restoring(std::function<void(const JobFolder&)> work,
+                                  std::function<void()> then) const {
   const auto damaged = std::make_shared<bool>(false);
   auto classify = [damaged, work = std::move(work)](const JobFolder& folder) {
     try {
@@ -87,8 +87,8 @@ void Archivist::restoring(std::function<void(const JobFolder&)> work,
                       error.what()));
     }
   };
-  errand(std::move(classify), [this, damaged,
-                               then = std::move(then)](const Errand::Outcome& failure) {
+  io_task(std::move(classify), [this, damaged,
+                                then = std::move(then)](const IoTask::Outcome& failure) {
     if (!failure) return then();
     if (*damaged) {
       msg::Loaded answer;
@@ -97,24 +97,24 @@ void Archivist::restoring(std::function<void(const JobFolder&)> work,
     }
     const std::string text =
         fmt::format("server {} cannot restore it: {}",
-                    printable(out_.spec().addresses[share_.shard]), failure->what());
+                    printable(out_.spec().addresses[layout_.shard]), failure->what());
     out_.send(coordinator_, msg::Abort{.code = failure->exit_code(), .text = out_.labelled(text)});
   });
 }
 
-void Archivist::survey() const {
+void ShardCheckpointer::survey() const {
   const auto answer = std::make_shared<msg::Surveyed>();
   restoring([answer](const JobFolder& folder) { *answer = survey_of(folder); },
             [this, answer] { out_.send(coordinator_, std::move(*answer)); });
 }
 
-void Archivist::load(const msg::Load& request, std::shared_ptr<RowEngine> rows) {
-  assembler_ = std::make_shared<Assembler>(share_, std::move(rows));
+void ShardCheckpointer::load(const msg::Load& request, std::shared_ptr<RowEngine> rows) {
+  loader_ = std::make_shared<CheckpointLoader>(layout_, std::move(rows));
   moved_here_.clear();
-  read(request.window, [assembler = assembler_, name = name_of(request.name), shard = share_.shard](
+  read(request.window, [loader = loader_, name = name_of(request.name), shard = layout_.shard](
                            const JobFolder& folder, msg::Loaded& answer) {
     const auto part = std::make_shared<const PartReader>(folder, name, shard);
-    assembler->open(part);
+    loader->open(part);
     const PartHeader& header = part->header();
     answer.job_id = header.job_id;
     answer.checkpoint_id = header.checkpoint_id;
@@ -122,24 +122,24 @@ void Archivist::load(const msg::Load& request, std::shared_ptr<RowEngine> rows) 
     answer.imported = header.imported;
     if (shard != 0) return;
     answer.progress = std::make_unique<Progress>(header.progress);
-    answer.index = std::make_unique<StateIndex>(assembler->index());
+    answer.index = std::make_unique<StateIndex>(loader->index());
   });
 }
 
-void Archivist::load_more(const msg::Load& request) {
-  expect(assembler_ != nullptr, "a load is to go on that has not begun");
+void ShardCheckpointer::load_more(const msg::Load& request) {
+  expect(loader_ != nullptr, "a load is to go on that has not begun");
   read(request.window, [add_moves = take_moves()](const JobFolder&, msg::Loaded&) { add_moves(); });
 }
 
-void Archivist::read(uint64_t window,
-                     std::function<void(const JobFolder&, msg::Loaded&)> prepare) const {
+void ShardCheckpointer::read(uint64_t window,
+                             std::function<void(const JobFolder&, msg::Loaded&)> prepare) const {
   const auto answer = std::make_shared<msg::Loaded>();
-  const auto moves = std::make_shared<Assembler::Moves>();
-  auto work = [answer, moves, window, assembler = assembler_,
+  const auto moves = std::make_shared<CheckpointLoader::Moves>();
+  auto work = [answer, moves, window, loader = loader_,
                prepare = std::move(prepare)](const JobFolder& folder) {
     prepare(folder, *answer);
-    *moves = assembler->read(window == 0 ? UINT64_MAX : window);
-    answer->more = assembler->has_more();
+    *moves = loader->read(window == 0 ? UINT64_MAX : window);
+    answer->more = loader->has_more();
   };
   restoring(std::move(work), [this, answer, moves] {
     for (auto& [move, values] : *moves) out_.send(coordinator_, move, std::move(values));
@@ -147,25 +147,25 @@ void Archivist::read(uint64_t window,
   });
 }
 
-void Archivist::add(const msg::Move& move, Bytes values) {
-  expect(assembler_ != nullptr, "values were moved out of turn");
+void ShardCheckpointer::add(const msg::Move& move, Bytes values) {
+  expect(loader_ != nullptr, "values were moved out of turn");
   moved_here_.emplace_back(move, std::move(values));
 }
 
-std::function<void()> Archivist::take_moves() {
-  return [assembler = assembler_, moves = std::exchange(moved_here_, {})] {
-    for (const auto& [move, values] : moves) assembler->add(move, values);
+std::function<void()> ShardCheckpointer::take_moves() {
+  return [loader = loader_, moves = std::exchange(moved_here_, {})] {
+    for (const auto& [move, values] : moves) loader->add(move, values);
   };
 }
 
-void Archivist::seal(std::function<void(Restored)> install) {
-  expect(assembler_ != nullptr, "nothing was loaded that could be sealed");
-  const auto restored = std::make_shared<Restored>();
-  auto finish = [restored, assembler = assembler_, add_moves = take_moves()](const JobFolder&) {
+void ShardCheckpointer::seal(std::function<void(LoadedShard)> install) {
+  expect(loader_ != nullptr, "nothing was loaded that could be sealed");
+  const auto restored = std::make_shared<LoadedShard>();
+  auto finish = [restored, loader = loader_, add_moves = take_moves()](const JobFolder&) {
     add_moves();
-    *restored = assembler->finish();
+    *restored = loader->finish();
   };
-  assembler_.reset();
+  loader_.reset();
   restoring(std::move(finish), [this, restored, install = std::move(install)] {
     install(std::move(*restored));
     out_.send(coordinator_, msg::Loaded());
@@ -174,11 +174,12 @@ void Archivist::seal(std::function<void(Restored)> install) {
 
 // ---- Saving ----
 
-void Archivist::save(const msg::Save& request, Contents contents, std::shared_ptr<RowSnapshot> rows,
-                     std::function<void(const Error&)> give_up) const {
+void ShardCheckpointer::save(const msg::Save& request, ShardContents contents,
+                             std::shared_ptr<RowSnapshot> rows,
+                             std::function<void(const Error&)> give_up) const {
   expect(request.progress != nullptr, "a checkpoint is to have no progress");
   PartHeader header{.name = name_of(request.name),
-                    .shard = share_.shard,
+                    .shard = layout_.shard,
                     .job_id = request.job_id,
                     .checkpoint_id = request.checkpoint_id,
                     .epoch = request.runs,
@@ -186,11 +187,11 @@ void Archivist::save(const msg::Save& request, Contents contents, std::shared_pt
                     .index = request.index ? *request.index : contents.index,
                     .progress = *request.progress};
   const auto lost = std::make_shared<bool>(false);
-  auto write = [lost, share = share_, header = std::move(header), contents = std::move(contents),
+  auto write = [lost, layout = layout_, header = std::move(header), contents = std::move(contents),
                 rows = std::move(rows)](const JobFolder& folder) mutable {
-    header.spec = *share.spec;
+    header.spec = *layout.spec;
     PartWriter writer(folder, header);
-    write_chunks(writer, share, contents, header.index);
+    write_chunks(writer, layout, contents, header.index);
     contents.values.clear();  // Steps can use the blocks while the disk syncs.
     try {
       if (rows)
@@ -201,23 +202,23 @@ void Archivist::save(const msg::Save& request, Contents contents, std::shared_pt
     }
     writer.finish();
   };
-  errand(std::move(write),
-         [this, lost, give_up = std::move(give_up)](const Errand::Outcome& failure) {
-           failure&&* lost ? give_up(*failure) : answer_saved(failure);
-         });
+  io_task(std::move(write),
+          [this, lost, give_up = std::move(give_up)](const IoTask::Outcome& failure) {
+            failure&&* lost ? give_up(*failure) : answer_saved(failure);
+          });
 }
 
-void Archivist::mark(const msg::Mark& request) const {
+void ShardCheckpointer::mark(const msg::Mark& request) const {
   auto tidy = [request](const JobFolder& folder) {
     if (request.name) folder.mark(name_of(request.name));
     std::vector<CheckpointName> keep;
     for (const auto& ref : request.keep) keep.push_back(name_of(ref));
     if (request.newest > 0) folder.prune(keep, request.newest);
   };
-  errand(std::move(tidy), [this](const Errand::Outcome& failure) { answer_saved(failure); });
+  io_task(std::move(tidy), [this](const IoTask::Outcome& failure) { answer_saved(failure); });
 }
 
-void Archivist::answer_saved(const Errand::Outcome& failure) const {
+void ShardCheckpointer::answer_saved(const IoTask::Outcome& failure) const {
   out_.send(coordinator_, msg::Saved{.error = failure ? failure->what() : ""});
 }
 

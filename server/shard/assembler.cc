@@ -9,17 +9,17 @@
 
 namespace shardstep {
 
-Assembler::Assembler(Share share, std::shared_ptr<RowEngine> rows)
-    : share_(std::move(share)),
-      contents_(share_.chunk_ids().size(), share_.spec->tensors.size()),
+CheckpointLoader::CheckpointLoader(ShardLayout layout, std::shared_ptr<RowEngine> rows)
+    : layout_(std::move(layout)),
+      contents_(layout_.chunk_ids().size(), layout_.spec->tensors.size()),
       rows_(std::move(rows)),
-      placed_(share_.spec->tensors.size()),
-      stored_(share_.spec->tensors.size()) {}
+      placed_(layout_.spec->tensors.size()),
+      stored_(layout_.spec->tensors.size()) {}
 
-void Assembler::open(std::shared_ptr<const PartReader> part) {
+void CheckpointLoader::open(std::shared_ptr<const PartReader> part) {
   part_ = std::move(part);
   const PartHeader& header = part_->header();
-  places_ = match_tensors(header, *share_.spec);
+  places_ = match_tensors(header, *layout_.spec);
   for (size_t i = 0; i < places_.size(); ++i) {
     const auto& place = places_[i];
     if (!place) continue;
@@ -39,13 +39,13 @@ void Assembler::open(std::shared_ptr<const PartReader> part) {
   }
 }
 
-bool Assembler::read_run() {
+bool CheckpointLoader::read_run() {
   while (part_) {
     if (const std::optional<Run> run = runs_ ? runs_() : std::nullopt) {
       const auto& tensor = places_.at(run->tensor);
       if (!tensor) continue;
       const Bytes values = convert(run->data, wire_dtype(part_->header().spec.tensors[run->tensor]),
-                                   wire_dtype(share_.spec->tensors[*tensor]));
+                                   wire_dtype(layout_.spec->tensors[*tensor]));
       place({*tensor, run->array, run->first, values});
       return true;
     }
@@ -60,7 +60,7 @@ bool Assembler::read_run() {
   return false;
 }
 
-Assembler::Moves Assembler::read(uint64_t window) {
+CheckpointLoader::Moves CheckpointLoader::read(uint64_t window) {
   // What a message costs beside its values, and more than any element.
   constexpr uint64_t kMessageBytes = 4096;
   Moves moves;
@@ -68,7 +68,7 @@ Assembler::Moves Assembler::read(uint64_t window) {
     while (outgoing_.empty() && read_run()) continue;
     if (outgoing_.empty() || room < kMessageBytes) return moves;
     auto& [move, values] = outgoing_.front();
-    const size_t width = dtype_size(wire_dtype(share_.spec->tensors[move.tensor]));
+    const size_t width = dtype_size(wire_dtype(layout_.spec->tensors[move.tensor]));
     const size_t size = std::min<uint64_t>(values.size(), room / width * width);
     moves.emplace_back(move, values.slice(0, size));
     room -= std::min(room, size + kMessageBytes);
@@ -78,7 +78,7 @@ Assembler::Moves Assembler::read(uint64_t window) {
   }
 }
 
-void Assembler::add(const msg::Move& move, const Bytes& values) {
+void CheckpointLoader::add(const msg::Move& move, const Bytes& values) {
   expect(move.tensor < placed_.size() && move.array >= kWeights &&
              move.array < static_cast<int>(kStateArrays) && move.first < limits::kElements,
          "moved values do not fit the job");
@@ -87,11 +87,11 @@ void Assembler::add(const msg::Move& move, const Bytes& values) {
   expect(outgoing_.size() == waiting, "values were moved to the wrong shard");
 }
 
-void Assembler::place(const Run& run) {
-  const size_t width = dtype_size(wire_dtype(share_.spec->tensors[run.tensor]));
+void CheckpointLoader::place(const Run& run) {
+  const size_t width = dtype_size(wire_dtype(layout_.spec->tensors[run.tensor]));
   const uint64_t end = run.first + run.data.size() / width;
-  const auto& chunks = share_.placement->chunks();
-  const auto& ids = share_.placement->of_tensor(run.tensor);
+  const auto& chunks = layout_.placement->chunks();
+  const auto& ids = layout_.placement->of_tensor(run.tensor);
   auto id = std::partition_point(ids.begin(), ids.end(), [&](uint32_t each) {
     const Segment& segment = segment_of(chunks[each], run.tensor);
     return segment.first + segment.count <= run.first;
@@ -103,7 +103,7 @@ void Assembler::place(const Run& run) {
     const uint64_t first = std::max(segment.first, run.first);
     const uint64_t count = std::min(segment.first + segment.count, end) - first;
     const Bytes piece = run.data.slice((first - run.first) * width, count * width);
-    if (chunk.shard != share_.shard) {
+    if (chunk.shard != layout_.shard) {
       outgoing_.emplace_back(
           msg::Misplaced{
               .shard = chunk.shard, .tensor = run.tensor, .array = run.array, .first = first},
@@ -116,18 +116,18 @@ void Assembler::place(const Run& run) {
   }
 }
 
-Bytes& Assembler::block(uint32_t index, int array) {
+Bytes& CheckpointLoader::block(uint32_t index, int array) {
   ChunkValues& values = contents_.values[index];
   Bytes& block = array == kWeights ? values.weights : values.state.at(array);
-  if (block.empty()) block = share_.pool.take_zeroed(share_.chunk(index).bytes);
+  if (block.empty()) block = layout_.pool.take_zeroed(layout_.chunk(index).bytes);
   return block;
 }
 
-Restored Assembler::finish() {
+LoadedShard CheckpointLoader::finish() {
   std::vector<uint64_t> expected(placed_.size());
   for (uint32_t index = 0; index < contents_.values.size(); ++index) {
     block(index, kWeights);
-    for (const Segment& segment : share_.chunk(index).segments) {
+    for (const Segment& segment : layout_.chunk(index).segments) {
       expected[segment.tensor] += segment.count;
     }
   }
@@ -137,7 +137,7 @@ Restored Assembler::finish() {
           i == 0 ? stored_[tensor] : has_array(contents_.index.arrays[tensor], i - 1);
       if (!exists || placed_[tensor][i] == expected[tensor]) continue;
       throw DamageError(
-          fmt::format("some values of {} are missing.", quote(share_.spec->tensors[tensor].name)));
+          fmt::format("some values of {} are missing.", quote(layout_.spec->tensors[tensor].name)));
     }
   }
   return {std::move(contents_), std::move(rows_), imported_};

@@ -13,21 +13,21 @@
 
 namespace shardstep {
 
-struct Restored {
-  Contents contents{0, 0};
+struct LoadedShard {
+  ShardContents contents{0, 0};
   /// Null for a job without rows.
   std::shared_ptr<RowEngine> rows;
   bool imported = false;
 };
 
-/// Builds a shard's Contents from a checkpoint. The checkpoint knows nothing of chunks, so values
-/// may be in one server's part and belong to another: after a change of chunk size, say.
-class Assembler {
+/// Builds a shard's ShardContents from a checkpoint. The checkpoint knows nothing of chunks, so
+/// values may be in one server's part and belong to another: after a change of chunk size, say.
+class CheckpointLoader {
  public:
   using Moves = std::vector<std::pair<msg::Misplaced, Bytes>>;
 
   /// `rows` is new.
-  Assembler(Share share, std::shared_ptr<RowEngine> rows);
+  CheckpointLoader(ShardLayout layout, std::shared_ptr<RowEngine> rows);
 
   /// Takes the shard's own part, and reads its rows. Throws MismatchError if it is not of this job.
   /// This and read() throw what PartReader and TableSet do.
@@ -40,7 +40,7 @@ class Assembler {
   /// Takes in values from another shard's part.
   void add(const msg::Move& move, const Bytes& values);
   /// Throws DamageError if any value is missing.
-  Restored finish();
+  LoadedShard finish();
 
  private:
   /// Returns false at the end of the part.
@@ -49,8 +49,8 @@ class Assembler {
   void place(const Run& run);
   Bytes& block(uint32_t index, int array);
 
-  Share share_;
-  Contents contents_;
+  ShardLayout layout_;
+  ShardContents contents_;
   std::shared_ptr<RowEngine> rows_;
   bool imported_ = false;
   /// Null once all of it has been read.

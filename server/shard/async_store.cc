@@ -6,11 +6,14 @@
 
 namespace shardstep {
 
-AsyncStore::AsyncStore(const ShardParts& parts, RowStore& rows, Contents contents)
-    : parts_(parts), rows_(rows), contents_(std::move(contents)), queues_(contents_.values.size()) {
+AsyncStore::AsyncStore(const ShardContext& context, RowStore& rows, ShardContents contents)
+    : context_(context),
+      rows_(rows),
+      contents_(std::move(contents)),
+      queues_(contents_.values.size()) {
   for (size_t index = 0; index < queues_.size(); ++index) {
     expect(!contents_.values[index].weights.empty(), "a job began without its initial weights");
-    for (const Segment& segment : parts.share.chunk(index).segments) {
+    for (const Segment& segment : context.layout.chunk(index).segments) {
       queues_[index].index.steps.push_back(contents_.index.steps[segment.tensor]);
       queues_[index].index.arrays.push_back(contents_.index.arrays[segment.tensor]);
     }
@@ -35,11 +38,11 @@ std::shared_ptr<AsyncStore::Pusher> AsyncStore::find_pusher(uint32_t seat, uint6
 
 // The coordinator lets a worker send a push again only within the timeout.
 void AsyncStore::on_worker_gone(uint32_t seat) {
-  const Time now = parts_.out.now();
+  const Time now = context_.out.now();
   std::erase_if(pushers_, [&](const auto& entry) {
     std::optional<Time>& since = entry.second->gone_since;
     if (entry.second->seat == seat) since = now;
-    return since && now - *since > 4 * timeout_of(parts_.spec);
+    return since && now - *since > 4 * timeout_of(context_.spec);
   });
 }
 
@@ -53,7 +56,7 @@ void AsyncStore::on_worker_message(uint32_t seat, uint64_t identity, Message& me
     expect(apply->commit != nullptr, "a push has no commit");
     on_commit(*pusher, *apply->commit);
   } else if (const auto* push = message.as<msg::Push>()) {
-    const uint32_t index = checked_chunk(parts_.share, *push, message.payload()).index_in_shard;
+    const uint32_t index = checked_chunk(context_.layout, *push, message.payload()).index_in_shard;
     if (!is_latest(push->round) || !pusher->awaited[index]) return;
     pusher->awaited[index] = false;
     queues_[index].arrivals.push_back({pusher, pusher->plan, message.payload()});
@@ -63,7 +66,7 @@ void AsyncStore::on_worker_message(uint32_t seat, uint64_t identity, Message& me
   } else {
     const auto* fetch = message.as<msg::Fetch>();
     expect(fetch != nullptr, "a worker sent a message that is not for a shard");
-    if (fetch->array >= 0) return send_state(parts_, rows_, contents_, seat, *fetch);
+    if (fetch->array >= 0) return send_state(context_, rows_, contents_, seat, *fetch);
     msg::Done done;
     done.round = fetch->round;
     send_news(*pusher, done, true);
@@ -73,14 +76,14 @@ void AsyncStore::on_worker_message(uint32_t seat, uint64_t identity, Message& me
 void AsyncStore::on_commit(Pusher& pusher, const msg::Commit& commit) {
   if (pusher.plan && commit.round < pusher.plan->decision.round) return;
   if (!pusher.plan || commit.round > pusher.plan->decision.round) {
-    const Share& share = parts_.share;
+    const ShardLayout& layout = context_.layout;
     expect(commit.operation == Operation::Step, "a commit is out of turn");
-    check_commit(parts_.spec, *share.placement, commit);
+    check_commit(context_.spec, *layout.placement, commit);
     pusher.plan = std::make_shared<RoundPlan>(
-        RoundPlan{share.placement, share.pool,
-                  narrow_to_shard(decide(parts_.spec, *share.placement, {&commit, 1}),
-                                  *share.placement, share.shard),
-                  share.outbound});
+        RoundPlan{layout.placement, layout.pool,
+                  narrow_to_shard(decide(context_.spec, *layout.placement, {&commit, 1}),
+                                  *layout.placement, layout.shard),
+                  layout.outbound});
     const auto& revisions = pusher.plan->decision.contributions.front().revisions;
     pusher.awaited.assign(revisions.begin(), revisions.end());
     pusher.answered.assign(queues_.size(), false);
@@ -100,24 +103,24 @@ void AsyncStore::on_rows(const std::shared_ptr<Pusher>& pusher, const msg::PushR
                          const Bytes& payload) {
   std::optional<RowStaging>& staged = pusher->awaited_rows;
   if (!staged) return;
-  staged->add(parts_.share, push, payload);
+  staged->add(context_.layout, push, payload);
   if (!staged->has_all_of(push.attempt)) return;
   const uint64_t staleness = row_updates_++ - pusher->rows_read;
   pusher->staleness = std::max(pusher->staleness, staleness);
   auto plan = std::make_shared<RoundPlan>(*pusher->plan);
-  if (parts_.spec.scale_by_staleness) {
+  if (context_.spec.scale_by_staleness) {
     for (Hyperparameters& group : plan->decision.groups)
       group.lr /= static_cast<double>(1 + staleness);
   }
   const auto update =
       std::make_shared<RowUpdate>(RowUpdate{plan, {staged->take()}, contents_.index});
   staged.reset();
-  for (size_t tensor = 0; tensor < parts_.spec.tensors.size(); ++tensor) {
+  for (size_t tensor = 0; tensor < context_.spec.tensors.size(); ++tensor) {
     const Hyperparameters* settings = settings_for(plan->decision, tensor);
-    if (settings == nullptr || !has_rows(parts_.spec.tensors[tensor])) continue;
+    if (settings == nullptr || !has_rows(context_.spec.tensors[tensor])) continue;
     ++contents_.index.steps[tensor];
     contents_.index.arrays[tensor] |=
-        state_arrays_used(optimizer_of(parts_.spec, tensor), *settings);
+        state_arrays_used(optimizer_of(context_.spec, tensor), *settings);
   }
   rows_.apply(update, 1, [this, pusher, plan = pusher->plan] { finish_one(*pusher, plan); });
 }
@@ -125,9 +128,9 @@ void AsyncStore::on_rows(const std::shared_ptr<Pusher>& pusher, const msg::PushR
 void AsyncStore::start(uint32_t index) {
   ChunkQueue& queue = queues_[index];
   Arrival& arrival = queue.arrivals.front();
-  const Chunk& chunk = parts_.share.chunk(index);
+  const Chunk& chunk = context_.layout.chunk(index);
   ChunkTask task{.kind = chunk.is_buffer ? ChunkTask::Kind::kAdopt : ChunkTask::Kind::kStep,
-                 .chunk = parts_.share.chunk_ids()[index],
+                 .chunk = context_.layout.chunk_ids()[index],
                  .plan = arrival.plan,
                  .inputs = {std::exchange(arrival.payload, {})},
                  .values = contents_.values[index]};
@@ -138,16 +141,16 @@ void AsyncStore::start(uint32_t index) {
     const Hyperparameters* given = settings_for(arrival.plan->decision, chunk.segments[i].tensor);
     if (given == nullptr) continue;
     Hyperparameters settings = *given;
-    if (parts_.spec.scale_by_staleness) settings.lr /= static_cast<double>(1 + staleness);
+    if (context_.spec.scale_by_staleness) settings.lr /= static_cast<double>(1 + staleness);
     rule =
-        make_rule(parts_.spec.optimizer, settings, ++queue.index.steps[i], queue.index.arrays[i]);
+        make_rule(context_.spec.optimizer, settings, ++queue.index.steps[i], queue.index.arrays[i]);
     queue.index.arrays[i] |= rule->arrays;
   }
-  parts_.run(std::move(task));
+  context_.run(std::move(task));
 }
 
 void AsyncStore::on_task_done(ChunkTask task) {
-  task.check(parts_.spec);
+  task.check(context_.spec);
   const Chunk& chunk = task.layout();
   const uint32_t index = chunk.index_in_shard;
   ChunkQueue& queue = queues_[index];
@@ -184,14 +187,14 @@ void AsyncStore::answer_if_finished(Pusher& pusher) {
   done.round = pusher.plan->decision.round;
   done.skipped = pusher.plan->decision.skip;
   done.staleness = static_cast<uint32_t>(std::min<uint64_t>(pusher.staleness, UINT32_MAX));
-  answers_with_weights() ? send_news(pusher, done, false) : parts_.tell(pusher.seat, done);
+  answers_with_weights() ? send_news(pusher, done, false) : context_.tell(pusher.seat, done);
 }
 
 void AsyncStore::send_chunk(Pusher& pusher, uint32_t index, uint64_t round) {
   pusher.read[index] = queues_[index].updates;
   pusher.has_read[index] = true;
-  parts_.tell(pusher.seat, msg::Data{.round = round, .chunk = parts_.share.chunk_ids()[index]},
-              weights_to_send(parts_.share, index, contents_.values[index]));
+  context_.tell(pusher.seat, msg::Data{.round = round, .chunk = context_.layout.chunk_ids()[index]},
+                weights_to_send(context_.layout, index, contents_.values[index]));
 }
 
 // A worker goes on with its own buffers, unless it asks for everything.
@@ -199,7 +202,7 @@ void AsyncStore::send_news(Pusher& pusher, const msg::Done& done, bool is_fetch)
   for (uint32_t index = 0; index < queues_.size(); ++index) {
     const bool is_news = !pusher.has_read[index] || pusher.read[index] != queues_[index].updates;
     if (is_news &&
-        (is_fetch || (!pusher.answered[index] && !parts_.share.chunk(index).is_buffer))) {
+        (is_fetch || (!pusher.answered[index] && !context_.layout.chunk(index).is_buffer))) {
       send_chunk(pusher, index, done.round);
     }
   }

@@ -11,21 +11,21 @@
 
 namespace shardstep {
 
-/// The Store of an asynchronous job. Each chunk of a push is applied when it arrives, behind only
-/// other pushes of that chunk, and goes straight back to its worker.
+/// The WeightStore of an asynchronous job. Each chunk of a push is applied when it arrives, behind
+/// only other pushes of that chunk, and goes straight back to its worker.
 ///
 /// A worker that lost its connection sends its whole push again. The store remembers which chunks
 /// of it have arrived, so each is applied once.
-class AsyncStore final : public Store {
+class AsyncStore final : public WeightStore {
  public:
   /// The first two must outlive it.
-  AsyncStore(const ShardParts& parts, RowStore& rows, Contents contents);
+  AsyncStore(const ShardContext& context, RowStore& rows, ShardContents contents);
 
   void on_worker_message(uint32_t seat, uint64_t identity, Message& message) override;
   void on_worker_gone(uint32_t seat) override;
   void on_task_done(ChunkTask task) override;
   uint64_t version() const override { return UINT64_MAX; }
-  const Contents* contents(uint64_t /*version*/) const override { return &contents_; }
+  const ShardContents* contents(uint64_t /*version*/) const override { return &contents_; }
 
  private:
   /// One worker, over all its connections. The vectors are by Chunk::index_in_shard.
@@ -75,11 +75,11 @@ class AsyncStore final : public Store {
   void send_chunk(Pusher& pusher, uint32_t index, uint64_t round);
   void send_news(Pusher& pusher, const msg::Done& done, bool is_fetch);
   /// With a bound, a worker reads only when the coordinator gives it a turn.
-  bool answers_with_weights() const { return parts_.spec.max_staleness < 0; }
+  bool answers_with_weights() const { return context_.spec.max_staleness < 0; }
 
-  const ShardParts& parts_;
+  const ShardContext& context_;
   RowStore& rows_;
-  Contents contents_;
+  ShardContents contents_;
   std::vector<ChunkQueue> queues_;
   uint64_t row_updates_ = 0;
   /// By identity.

@@ -8,8 +8,8 @@ namespace shardstep {
 
 /// One version of a shard's weights and optimizer state. A copy shares the blocks, which never
 /// change, so it is a snapshot that costs next to nothing.
-struct Contents {
-  Contents(size_t chunks, size_t tensors)
+struct ShardContents {
+  ShardContents(size_t chunks, size_t tensors)
       : values(chunks),
         index{.steps = std::vector<uint64_t>(tensors), .arrays = std::vector<uint8_t>(tensors)} {}
 

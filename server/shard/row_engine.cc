@@ -34,12 +34,12 @@ std::vector<Term> terms_of(const RowUpdate& update, uint32_t tensor) {
 }  // namespace
 
 TableSet& RowEngine::tables() {
-  return tables_ ? *tables_ : tables_.emplace(*share_.spec, options_);
+  return tables_ ? *tables_ : tables_.emplace(*layout_.spec, options_);
 }
 
 void RowEngine::sum(RowUpdate& update, bool measure) const {
   const msg::Decision& decision = update.plan->decision;
-  const auto& tensors = share_.spec->tensors;
+  const auto& tensors = layout_.spec->tensors;
   for (uint32_t tensor = 0; tensor < tensors.size(); ++tensor) {
     if (!has_rows(tensors[tensor]) || settings_for(decision, tensor) == nullptr) continue;
     const std::vector<Term> terms = terms_of(update, tensor);
@@ -75,7 +75,7 @@ void RowEngine::step(const RowUpdate& update, float clip_factor, uint64_t clock)
     }
     tables().step(tensor, *settings_for(update.plan->decision, tensor),
                   update.index.steps[tensor] + 1, sums.ids(), sums.values().data(), nullptr);
-    if (share_.spec->tensors[tensor].kind == TensorKind::Sparse) log(clock, sums);
+    if (layout_.spec->tensors[tensor].kind == TensorKind::Sparse) log(clock, sums);
   }
 }
 
@@ -101,7 +101,7 @@ void RowEngine::set(const RowUpdate& update, uint64_t clock) {
     log_begins_ = clock;
     return;
   }
-  const auto& tensors = share_.spec->tensors;
+  const auto& tensors = layout_.spec->tensors;
   for (uint32_t tensor = 0; tensor < tensors.size() && decision.array == 0; ++tensor) {
     if (tensors[tensor].kind != TensorKind::Sparse) continue;
     const uint8_t dropped = update.index.arrays[tensor] & ~decision.index->arrays[tensor];
@@ -118,7 +118,7 @@ void RowEngine::set(const RowUpdate& update, uint64_t clock) {
 }
 
 void RowEngine::overwrite(const RowBlock& block, int array) {
-  const size_t width = row_width(share_.spec->tensors[block.tensor()]);
+  const size_t width = row_width(layout_.spec->tensors[block.tensor()]);
   const size_t offset = (array + 1) * block.dim();
   expect(offset + block.dim() <= width, "rows are for a state array that does not exist");
   std::vector<float> rows(block.size() * width);
@@ -131,8 +131,8 @@ void RowEngine::overwrite(const RowBlock& block, int array) {
 
 void RowEngine::read(uint32_t tensor, std::span<const int64_t> ids, int array,
                      std::vector<RowBlock>& out) {
-  const size_t dim = row_dim(share_.spec->tensors[tensor]);
-  const size_t width = row_width(share_.spec->tensors[tensor]);
+  const size_t dim = row_dim(layout_.spec->tensors[tensor]);
+  const size_t width = row_width(layout_.spec->tensors[tensor]);
   const size_t offset = (array + 1) * dim;
   if (offset + dim > width) return;
   in_blocks(ids, dim, [&](std::span<const int64_t> some) {
@@ -146,7 +146,7 @@ void RowEngine::read(uint32_t tensor, std::span<const int64_t> ids, int array,
 }
 
 void RowEngine::read_changed(std::optional<uint64_t> since, std::vector<RowBlock>& out) {
-  const auto& tensors = share_.spec->tensors;
+  const auto& tensors = layout_.spec->tensors;
   for (uint32_t tensor = 0; tensor < tensors.size(); ++tensor) {
     if (tensors[tensor].kind != TensorKind::Sparse) continue;
     if (!since || *since < log_begins_) {
@@ -165,8 +165,8 @@ void RowEngine::read_changed(std::optional<uint64_t> since, std::vector<RowBlock
 
 std::vector<int64_t> RowEngine::all_ids(uint32_t tensor) const {
   std::vector<int64_t> ids;
-  for (int64_t id = 0; id < share_.spec->tensors[tensor].shape[0]; ++id) {
-    if (shard_of_row(id, share_.spec->addresses.size()) == share_.shard) ids.push_back(id);
+  for (int64_t id = 0; id < layout_.spec->tensors[tensor].shape[0]; ++id) {
+    if (shard_of_row(id, layout_.spec->addresses.size()) == layout_.shard) ids.push_back(id);
   }
   return ids;
 }

@@ -26,11 +26,11 @@ struct RowUpdate {
 };
 
 /// The arithmetic on a shard's rows, and a log of which rows of its Sparse tensors have changed.
-/// It may wait for the disk, so only errands of one lane use it.
+/// It may wait for the disk, so only I/O tasks of one lane use it.
 class RowEngine {
  public:
-  RowEngine(Share share, TableSet::Options options)
-      : share_(std::move(share)), options_(std::move(options)) {}
+  RowEngine(ShardLayout layout, TableSet::Options options)
+      : layout_(std::move(layout)), options_(std::move(options)) {}
 
   TableSet& tables();
 
@@ -58,7 +58,7 @@ class RowEngine {
   void overwrite(const RowBlock& block, int array);
   void log(uint64_t clock, const RowBlock& changed);
 
-  Share share_;
+  ShardLayout layout_;
   TableSet::Options options_;
   std::optional<TableSet> tables_;
   /// Has every change after `log_begins_`.

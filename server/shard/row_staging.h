@@ -12,12 +12,12 @@ namespace shardstep {
 class RowStaging {
  public:
   /// Throws ProtocolError.
-  void add(const Share& share, const msg::PushRows& push, Bytes payload) {
+  void add(const ShardLayout& layout, const msg::PushRows& push, Bytes payload) {
     if (push.attempt > attempt_) *this = RowStaging(push.attempt);
     if (push.attempt < attempt_ || complete_) return;
     complete_ = push.last;
     if (push.last) return;
-    RowBlock block = RowBlock::parse(*share.spec, push.tensor, share.shard, std::move(payload));
+    RowBlock block = RowBlock::parse(*layout.spec, push.tensor, layout.shard, std::move(payload));
     expect(block.size() > 0, "a push has no rows");
     // Blocks come in order, so one that does not follow the last has been here before.
     if (blocks_.empty() || std::pair(block.tensor(), block.ids().front()) >

@@ -27,45 +27,45 @@ auto reading(std::vector<std::pair<uint32_t, std::vector<int64_t>>> wanted) {
 
 }  // namespace
 
-RowStore::RowStore(const ShardParts& parts, uint64_t memory)
-    : parts_(parts),
+RowStore::RowStore(const ShardContext& context, uint64_t memory)
+    : context_(context),
       memory_(memory),
-      lane_(fmt::format("rows {}", static_cast<uint64_t>(parts.out.epoch()))),
+      lane_(fmt::format("rows {}", static_cast<uint64_t>(context.out.epoch()))),
       engine_(make_engine()) {}
 
 std::shared_ptr<RowEngine> RowStore::make_engine() const {
-  const auto& tensors = parts_.spec.tensors;
+  const auto& tensors = context_.spec.tensors;
   if (std::none_of(tensors.begin(), tensors.end(), has_rows)) return nullptr;
-  const Host& host = parts_.out.host();
-  return std::make_shared<RowEngine>(parts_.share,
-                                     TableSet::Options{memory_, host.data_dir / "scratch"});
+  const ServerContext& server = context_.out.server();
+  return std::make_shared<RowEngine>(context_.layout,
+                                     TableSet::Options{memory_, server.data_dir / "scratch"});
 }
 
 void RowStore::close() {
   if (!any()) return;
-  Host& host = parts_.out.host();
+  ServerContext& server = context_.out.server();
   const auto counters = std::make_shared<TableSet::Counters>();
   auto count = [counters, engine = std::exchange(engine_, nullptr)] {
     *counters = engine->tables().counters();
   };
-  auto say = [&host, counters, label = parts_.out.labelled("")](const Errand::Outcome&) {
+  auto say = [&server, counters, label = context_.out.labelled("")](const IoTask::Outcome&) {
     const uint64_t reads = counters->hits + counters->misses;
     if (reads == 0) return;
-    host.effects.notes.push_back(
+    server.effects.notes.push_back(
         {false,
          fmt::format(
              "{}{} rows here; {:.2f}% of {} row reads were from memory", label, counters->rows,
              100.0 * static_cast<double>(counters->hits) / static_cast<double>(reads), reads)});
   };
-  host.effects.errands.push_back({lane_, std::move(count), std::move(say), counters});
+  server.effects.io_tasks.push_back({lane_, std::move(count), std::move(say), counters});
 }
 
 void RowStore::queue(std::function<void(RowEngine&)> work, Then then) {
   if (!any()) return then();
-  parts_.out.errand(
+  context_.out.io_task(
       lane_, [engine = engine_, work = std::move(work)] { work(*engine); },
-      [this, then = std::move(then)](const Errand::Outcome& failure) {
-        parts_.guarded([&] { failure ? throw_typed(*failure) : then(); });
+      [this, then = std::move(then)](const IoTask::Outcome& failure) {
+        context_.guarded([&] { failure ? throw_typed(*failure) : then(); });
       });
 }
 
@@ -92,9 +92,9 @@ void RowStore::apply(const std::shared_ptr<RowUpdate>& update, float clip_factor
 void RowStore::snapshot(bool kept, std::function<void(std::shared_ptr<RowSnapshot>)> then) {
   if (!any()) return then(nullptr);
   const auto taken = std::make_shared<std::shared_ptr<RowSnapshot>>();
-  parts_.out.errand(
+  context_.out.io_task(
       lane_, [engine = engine_, kept, taken] { *taken = engine->tables().snapshot(kept); },
-      [taken, then = std::move(then)](const Errand::Outcome& failure) {
+      [taken, then = std::move(then)](const IoTask::Outcome& failure) {
         then(failure ? std::make_shared<FailedSnapshot>(failure->what()) : std::move(*taken));
       });
 }
@@ -108,11 +108,11 @@ void RowStore::answer(const std::vector<uint32_t>& seats, Read read, int array,
         [this, blocks, seats, array, done, ends] {
           for (const uint32_t seat : seats) {
             for (const RowBlock& block : *blocks) {
-              parts_.tell(seat,
-                          msg::Rows{.round = done.round, .tensor = block.tensor(), .array = array},
-                          block.payload());
+              context_.tell(
+                  seat, msg::Rows{.round = done.round, .tensor = block.tensor(), .array = array},
+                  block.payload());
             }
-            if (ends) parts_.tell(seat, done);
+            if (ends) context_.tell(seat, done);
           }
         });
 }
@@ -125,9 +125,9 @@ void RowStore::look_up(uint32_t seat, const msg::Lookup& request, const Bytes& i
   for (size_t i = 0; i < request.tensors.size(); ++i) {
     expect(request.counts[i] <= rest.size(), "a lookup has too few ids");
     const auto some = rest.first(request.counts[i]);
-    check_ids(parts_.spec, request.tensors[i], parts_.share.shard, some);
+    check_ids(context_.spec, request.tensors[i], context_.layout.shard, some);
     wanted.emplace_back(request.tensors[i], std::vector(some.begin(), some.end()));
-    bytes += some.size() * row_dim(parts_.spec.tensors[request.tensors[i]]) * sizeof(float);
+    bytes += some.size() * row_dim(context_.spec.tensors[request.tensors[i]]) * sizeof(float);
     rest = rest.subspan(some.size());
   }
   expect(bytes <= limits::kLookupBytes, "a lookup is too large");
@@ -158,8 +158,8 @@ void RowStore::catch_up(const std::vector<uint32_t>& seats, const msg::Done& don
 
 void RowStore::send_state(uint32_t seat, int array, const msg::Done& done) {
   std::vector<uint32_t> tensors;
-  for (uint32_t tensor = 0; tensor < parts_.spec.tensors.size(); ++tensor) {
-    if (parts_.spec.tensors[tensor].kind == TensorKind::Sparse &&
+  for (uint32_t tensor = 0; tensor < context_.spec.tensors.size(); ++tensor) {
+    if (context_.spec.tensors[tensor].kind == TensorKind::Sparse &&
         has_array(done.index->arrays[tensor], array)) {
       tensors.push_back(tensor);
     }

@@ -10,15 +10,15 @@
 
 namespace shardstep {
 
-/// A shard's rows, as its state machine sees them. Every call queues an errand on a RowEngine, so
+/// A shard's rows, as its state machine sees them. Every call queues an I/O task on a RowEngine, so
 /// each sees the work of those before it. For a job without rows, each does its rest at once.
 class RowStore {
  public:
   using Then = std::function<void()>;
 
-  /// `parts` must outlive it.
+  /// `context` must outlive it.
   /// Rows beyond `memory` go to disk.
-  RowStore(const ShardParts& parts, uint64_t memory);
+  RowStore(const ShardContext& context, uint64_t memory);
 
   bool any() const { return engine_ != nullptr; }
   /// Null for a job without rows.
@@ -58,7 +58,7 @@ class RowStore {
   void answer(const std::vector<uint32_t>& seats, Read read, int array, const msg::Done& done,
               bool ends);
 
-  const ShardParts& parts_;
+  const ShardContext& context_;
   const uint64_t memory_;
   std::string lane_;
   std::shared_ptr<RowEngine> engine_;

@@ -7,19 +7,21 @@
 
 namespace shardstep {
 
-Shard::Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
-             uint32_t index, Peer coordinator, uint64_t table_memory)
-    : JobRole(host, epoch, std::move(job)),
-      parts_{out(),
-             spec(),
-             {out().shared_spec(), std::move(placement), index, BytePool(), host.outbound_pool()},
-             coordinator,
-             Roster::for_workers(spec(), hosts_of(spec()).size()),
-             [this](const std::function<void()>& work) { guarded(work); }},
-      reserved_bytes_(bytes_needed(spec(), *parts_.share.placement, index, table_memory)),
-      rows_(parts_, table_memory),
-      sync_(parts_, rows_, [this] { save_when_ready(); }),
-      archivist_(out(), parts_.share, coordinator) {
+Shard::Shard(ServerContext& server, Epoch epoch, JobSpec job,
+             std::shared_ptr<const Placement> placement, uint32_t index, Peer coordinator,
+             uint64_t table_memory)
+    : JobRole(server, epoch, std::move(job)),
+      context_{
+          out(),
+          spec(),
+          {out().shared_spec(), std::move(placement), index, BytePool(), server.outbound_pool()},
+          coordinator,
+          PeerTable::for_workers(spec(), hosts_of(spec()).size()),
+          [this](const std::function<void()>& work) { guarded(work); }},
+      reserved_bytes_(bytes_needed(spec(), *context_.layout.placement, index, table_memory)),
+      rows_(context_, table_memory),
+      sync_(context_, rows_, [this] { save_when_ready(); }),
+      checkpointer_(out(), context_.layout, coordinator) {
   out().note(fmt::format("holding shard {} of {}, with {} reserved", index, spec().addresses.size(),
                          format_bytes(reserved_bytes_)));
 }
@@ -46,7 +48,7 @@ ShardStatus Shard::status() const {
   return {.index = index(),
           .reserved_bytes = reserved_bytes_,
           .received_bytes = received_bytes_,
-          .sent_bytes = parts_.sent_bytes,
+          .sent_bytes = context_.sent_bytes,
           .waiting_for = halted_ ? "" : sync_.waiting_for()};
 }
 
@@ -57,37 +59,37 @@ void Shard::open(Peer worker, const msg::Open& request) {
   expect((started_ == is_host || is_open(spec())) && request.shard == index() &&
              !first_difference(spec(), 0, *request.spec, 0),
          "a worker opened a shard of another job");
-  parts_.workers.seat(request.seat, worker);
+  context_.workers.seat(request.seat, worker);
   identities_[request.seat] = request.identity;
   if (started_) return;
   tell_coordinator(
-      msg::Register{.shard = index(), .workers = static_cast<uint32_t>(parts_.workers.seated())});
+      msg::Register{.shard = index(), .workers = static_cast<uint32_t>(context_.workers.seated())});
 }
 
 std::vector<Peer> Shard::peers() const {
-  std::vector<Peer> peers = parts_.workers.peers();
-  peers.push_back(parts_.coordinator);
+  std::vector<Peer> peers = context_.workers.peers();
+  peers.push_back(context_.coordinator);
   return peers;
 }
 
 void Shard::on_message(Peer from, Message& message) {
-  if (from == parts_.coordinator) {
+  if (from == context_.coordinator) {
     on_coordinator_message(message);
-  } else if (const auto seat = parts_.workers.seat_of(from); seat && started_ && !halted_) {
+  } else if (const auto seat = context_.workers.seat_of(from); seat && started_ && !halted_) {
     on_worker_message(*seat, message);
   }
 }
 
 void Shard::on_worker_message(uint32_t seat, Message& message) {
   if (spec().mode == Mode::Async && !async_ && sync_.created()) {
-    async_.emplace(parts_, rows_, sync_.take_contents());
+    async_.emplace(context_, rows_, sync_.take_contents());
   }
   received_bytes_ += message.payload().size();
   const auto* lookup = message.as<msg::Lookup>();
   const auto* fetch = message.as<msg::Fetch>();
   if (fetch != nullptr || (lookup != nullptr && !lookup->deferred)) {
     constexpr uint32_t kMostUnanswered = 8;
-    expect(++parts_.unanswered[seat] <= kMostUnanswered,
+    expect(++context_.unanswered[seat] <= kMostUnanswered,
            "a worker reads without waiting for answers");
   }
   if (lookup != nullptr) return rows_.look_up(seat, *lookup, message.payload());
@@ -96,7 +98,7 @@ void Shard::on_worker_message(uint32_t seat, Message& message) {
   // Credit comes back on arrival. If a chunk held it until it was stepped, a worker could run out
   // before its last chunk, and the step would never come.
   if (const auto* push = message.as<msg::Push>(); push != nullptr && push->wants_credit) {
-    parts_.tell(seat, msg::Credit{});
+    context_.tell(seat, msg::Credit{});
   }
   store().on_worker_message(seat, identities_.at(seat), message);
 }
@@ -123,13 +125,14 @@ void Shard::on_coordinator_message(Message& message) {
 bool Shard::on_checkpoint_message(Message& message) {
   if (message.as<msg::Survey>() != nullptr) {
     started_ = true;
-    archivist_.survey();
+    checkpointer_.survey();
   } else if (const auto* load = message.as<msg::Load>()) {
-    load->continues ? archivist_.load_more(*load) : archivist_.load(*load, rows_.make_engine());
+    load->continues ? checkpointer_.load_more(*load)
+                    : checkpointer_.load(*load, rows_.make_engine());
   } else if (const auto* move = message.as<msg::Move>()) {
-    archivist_.add(*move, message.payload());
+    checkpointer_.add(*move, message.payload());
   } else if (message.as<msg::Seal>() != nullptr) {
-    archivist_.seal([this](Restored restored) {
+    checkpointer_.seal([this](LoadedShard restored) {
       guarded([&] {
         sync_.install(std::move(restored.contents), !restored.imported);
         rows_.install(std::move(restored.rows));
@@ -143,7 +146,7 @@ bool Shard::on_checkpoint_message(Message& message) {
     pending_save_ = std::move(*save);
     save_when_ready();
   } else if (const auto* mark = message.as<msg::Mark>()) {
-    archivist_.mark(*mark);
+    checkpointer_.mark(*mark);
   } else {
     return false;
   }
@@ -153,13 +156,13 @@ bool Shard::on_checkpoint_message(Message& message) {
 void Shard::save_when_ready() {
   if (!pending_save_) return;
   const msg::Save request = *pending_save_;
-  const Contents* contents = store().contents(request.version);
+  const ShardContents* contents = store().contents(request.version);
   if (contents == nullptr) return;
   pending_save_.reset();
   rows_.snapshot(sync_.is_restore_point(request.version),
                  [this, request, contents = *contents](std::shared_ptr<RowSnapshot> rows) mutable {
-                   archivist_.save(request, std::move(contents), std::move(rows),
-                                   [this](const Error& why) { on_rows_lost(why); });
+                   checkpointer_.save(request, std::move(contents), std::move(rows),
+                                      [this](const Error& why) { on_rows_lost(why); });
                  });
 }
 
@@ -171,7 +174,7 @@ void Shard::on_rows_lost(const Error& why) {
 
 void Shard::stop_working() {
   if (std::exchange(halted_, true)) return;
-  for (const auto& [seat, peer] : parts_.workers.by_seat()) {
+  for (const auto& [seat, peer] : context_.workers.by_seat()) {
     if (is_host_seat(spec(), seat)) out().send(peer, msg::Ended{});
   }
 }
@@ -204,14 +207,14 @@ void Shard::guarded(const std::function<void()>& work) {
 }
 
 void Shard::on_peer_lost(Peer peer, const std::string& what) {
-  if (peer == parts_.coordinator) {
+  if (peer == context_.coordinator) {
     abandon(PeerLostError(
         out().labelled(fmt::format("server {} reports that the coordinator at {} {}", address(),
                                    printable(spec().addresses[0]), what))));
-  } else if (const auto seat = parts_.workers.seat_of(peer)) {
-    parts_.workers.vacate(*seat);
+  } else if (const auto seat = context_.workers.seat_of(peer)) {
+    context_.workers.vacate(*seat);
     identities_.erase(*seat);
-    parts_.unanswered.erase(*seat);
+    context_.unanswered.erase(*seat);
     store().on_worker_gone(*seat);
     rows_.forget(*seat);
     if (!is_host_seat(spec(), *seat)) {
@@ -221,7 +224,7 @@ void Shard::on_peer_lost(Peer peer, const std::string& what) {
       abort(PeerLostError(out().labelled(fmt::format("the host of {} {}", name, what))));
     }
     // The coordinator may be out of reach, and there is nothing to save yet.
-    if (!started_ && parts_.workers.seated() == 0) {
+    if (!started_ && context_.workers.seated() == 0) {
       abandon(PeerLostError(out().labelled("every worker has left.")));
     }
   }
@@ -241,8 +244,8 @@ void Shard::abandon(const Error& error) {
 
 void Shard::leave() {
   stop_working();
-  if (parts_.coordinator != kLocalCoordinator)
-    out().host().effects.hangups.push_back(parts_.coordinator);
+  if (context_.coordinator != kLocalCoordinator)
+    out().server().effects.hangups.push_back(context_.coordinator);
   rows_.close();
   set_finished();
 }

@@ -18,7 +18,7 @@ namespace shardstep {
 /// all of them hear the same first cause.
 class Shard final : public JobRole {
  public:
-  Shard(Host& host, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
+  Shard(ServerContext& server, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
         uint32_t index, Peer coordinator, uint64_t table_memory);
 
   /// What shard `index` of a job sets aside.
@@ -37,11 +37,11 @@ class Shard final : public JobRole {
   /// Whether the coordinator has turned to it, as it does once the first workers are there.
   bool started() const { return started_; }
   bool halted() const { return halted_; }
-  bool in_use() const { return !halted_ && parts_.workers.seated() > 0; }
-  uint32_t index() const { return parts_.share.shard; }
-  const Share& share() const { return parts_.share; }
+  bool in_use() const { return !halted_ && context_.workers.seated() > 0; }
+  uint32_t index() const { return context_.layout.shard; }
+  const ShardLayout& layout() const { return context_.layout; }
   /// Null while a round is changing it.
-  const Contents* newest() { return store().contents(store().version()); }
+  const ShardContents* newest() { return store().contents(store().version()); }
   uint64_t reserved_bytes() const { return reserved_bytes_; }
   ShardStatus status() const;
 
@@ -62,15 +62,15 @@ class Shard final : public JobRole {
   void stop_working();
   void halt();
   void leave();
-  Store& store() { return async_ ? static_cast<Store&>(*async_) : sync_; }
+  WeightStore& store() { return async_ ? static_cast<WeightStore&>(*async_) : sync_; }
   std::string address() const;
 
   template <typename Body>
   void tell_coordinator(Body body) const {
-    out().send(parts_.coordinator, std::move(body));
+    out().send(context_.coordinator, std::move(body));
   }
 
-  ShardParts parts_;
+  ShardContext context_;
   uint64_t reserved_bytes_;
   uint64_t received_bytes_ = 0;
   /// By seat.
@@ -81,7 +81,7 @@ class Shard final : public JobRole {
   SyncStore sync_;
   /// Takes over from `sync_` once an asynchronous job has been created.
   std::optional<AsyncStore> async_;
-  Archivist archivist_;
+  ShardCheckpointer checkpointer_;
   /// For the version that the present round is making.
   std::optional<msg::Save> pending_save_;
 };

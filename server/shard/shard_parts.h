@@ -11,7 +11,7 @@
 namespace shardstep {
 
 /// What the pieces of one Shard have in common.
-struct ShardParts {
+struct ShardContext {
   template <typename Body>
   void tell(uint32_t seat, Body body, Bytes payload = {}) const {
     const auto peer = workers.at(seat);
@@ -28,7 +28,7 @@ struct ShardParts {
   bool is_for(uint32_t seat, const Body& body) const {
     const bool is_host = is_host_seat(spec, seat);
     if constexpr (std::is_same_v<Body, msg::Data>) {
-      const std::optional<uint32_t>& owner = share.placement->chunks()[body.chunk].host_seat;
+      const std::optional<uint32_t>& owner = layout.placement->chunks()[body.chunk].host_seat;
       return is_host ? owner == seat : !owner;
     }
     return !is_host || !std::is_same_v<Body, msg::Rows>;
@@ -36,17 +36,17 @@ struct ShardParts {
 
   void run(ChunkTask task) const {
     task.epoch = out.epoch();
-    task.narrows = share.narrows(task.layout()) && task.kind != ChunkTask::Kind::kAverage &&
+    task.narrows = layout.narrows(task.layout()) && task.kind != ChunkTask::Kind::kAverage &&
                    task.kind != ChunkTask::Kind::kMeasure &&
                    task.plan->decision.operation != Operation::SetState;
-    out.host().effects.tasks.push_back(std::move(task));
+    out.server().effects.tasks.push_back(std::move(task));
   }
 
-  const Outbox& out;
+  const RunContext& out;
   const JobSpec& spec;
-  const Share share;
+  const ShardLayout layout;
   const Peer coordinator;
-  Roster workers;
+  PeerTable workers;
   /// Runs a step of the shard's own work, unless it has halted. What that throws ends the run.
   const std::function<void(const std::function<void()>&)> guarded;
   /// By seat: reads that Done has yet to end.

@@ -9,7 +9,7 @@
 namespace shardstep {
 
 /// Which part of a job a shard has, and where its blocks come from. Copies may go to any thread.
-struct Share {
+struct ShardLayout {
   std::shared_ptr<const JobSpec> spec;
   std::shared_ptr<const Placement> placement;
   uint32_t shard = 0;

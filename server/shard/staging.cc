@@ -11,10 +11,10 @@ uint64_t version_of(uint32_t attempt, uint32_t revision) {
 
 }  // namespace
 
-Staging::Staging(size_t chunks, size_t slots)
+PushStaging::PushStaging(size_t chunks, size_t slots)
     : slots_(slots), entries_(chunks * slots), missing_(chunks) {}
 
-bool Staging::add(uint32_t chunk, uint32_t slot, const msg::Push& push, Bytes payload) {
+bool PushStaging::add(uint32_t chunk, uint32_t slot, const msg::Push& push, Bytes payload) {
   Entry& staged = entry(chunk, slot);
   const Version version = version_of(push.attempt, push.revision);
   if (version <= staged.held || (staged.wanted != 0 && version != staged.wanted)) return false;
@@ -23,7 +23,7 @@ bool Staging::add(uint32_t chunk, uint32_t slot, const msg::Push& push, Bytes pa
   return staged.wanted != 0 && --missing_[chunk] == 0;
 }
 
-std::vector<uint32_t> Staging::decide(const msg::Decision& decision) {
+std::vector<uint32_t> PushStaging::decide(const msg::Decision& decision) {
   std::vector<uint32_t> complete;
   for (uint32_t chunk = 0; chunk < missing_.size(); ++chunk) {
     for (const msg::Contribution& contribution : decision.contributions) {
@@ -38,7 +38,7 @@ std::vector<uint32_t> Staging::decide(const msg::Decision& decision) {
   return complete;
 }
 
-std::vector<Bytes> Staging::take(uint32_t chunk, const msg::Decision& decision) {
+std::vector<Bytes> PushStaging::take(uint32_t chunk, const msg::Decision& decision) {
   std::vector<Bytes> payloads;
   for (const msg::Contribution& contribution : decision.contributions) {
     Entry& staged = entry(chunk, contribution.slot);
@@ -47,14 +47,14 @@ std::vector<Bytes> Staging::take(uint32_t chunk, const msg::Decision& decision) 
   return payloads;
 }
 
-std::optional<uint32_t> Staging::late_slot() const {
+std::optional<uint32_t> PushStaging::late_slot() const {
   const auto late = std::find_if(entries_.begin(), entries_.end(),
                                  [](const Entry& staged) { return staged.wanted > staged.held; });
   if (late == entries_.end()) return std::nullopt;
   return static_cast<uint32_t>((late - entries_.begin()) % slots_);
 }
 
-void Staging::clear() {
+void PushStaging::clear() {
   std::fill(entries_.begin(), entries_.end(), Entry());
   std::fill(missing_.begin(), missing_.end(), 0);
 }

@@ -12,9 +12,9 @@ namespace shardstep {
 /// decision says which pushes count, it tells when a chunk has them all.
 ///
 /// Chunks are numbered by Chunk::index_in_shard.
-class Staging {
+class PushStaging {
  public:
-  Staging(size_t chunks, size_t slots);
+  PushStaging(size_t chunks, size_t slots);
 
   static uint64_t bookkeeping_bytes(size_t chunks, size_t slots) {
     return uint64_t{sizeof(Entry)} * chunks * slots;

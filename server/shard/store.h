@@ -6,9 +6,9 @@
 namespace shardstep {
 
 /// A shard's weights and optimizer state, and the way in which pushes change them.
-class Store {
+class WeightStore {
  public:
-  virtual ~Store() = default;
+  virtual ~WeightStore() = default;
 
   /// Throws ProtocolError if the worker is at fault.
   virtual void on_worker_message(uint32_t seat, uint64_t identity, Message& message) = 0;
@@ -19,17 +19,17 @@ class Store {
   /// The newest version that is whole: see Save in wire.fbs.
   virtual uint64_t version() const = 0;
   /// Null if the version is gone, or is not finished.
-  virtual const Contents* contents(uint64_t version) const = 0;
+  virtual const ShardContents* contents(uint64_t version) const = 0;
 };
 
 /// The chunk that a push is for. Throws ProtocolError unless it fits this shard.
-const Chunk& checked_chunk(const Share& share, const msg::Push& push, const Bytes& payload);
+const Chunk& checked_chunk(const ShardLayout& layout, const msg::Push& push, const Bytes& payload);
 
 /// The payload of Data for a chunk, by Chunk::index_in_shard.
-Bytes weights_to_send(const Share& share, size_t index, const ChunkValues& values);
+Bytes weights_to_send(const ShardLayout& layout, size_t index, const ChunkValues& values);
 
 /// Answers a Fetch of a state array.
-void send_state(const ShardParts& parts, RowStore& rows, const Contents& contents, uint32_t seat,
-                const msg::Fetch& request);
+void send_state(const ShardContext& context, RowStore& rows, const ShardContents& contents,
+                uint32_t seat, const msg::Fetch& request);
 
 }  // namespace shardstep

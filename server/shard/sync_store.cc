@@ -19,18 +19,19 @@ uint64_t copies_held(const JobSpec& spec, const TensorSpec& tensor) {
 
 }  // namespace
 
-SyncStore::SyncStore(const ShardParts& parts, RowStore& rows, std::function<void()> on_version)
-    : parts_(parts),
-      spec_(parts.spec),
+SyncStore::SyncStore(const ShardContext& context, RowStore& rows, std::function<void()> on_version)
+    : context_(context),
+      spec_(context.spec),
       rows_(rows),
       on_version_(std::move(on_version)),
-      contents_(parts.share.chunk_ids().size(), spec_.tensors.size()),
-      feed_(parts, rows),
+      contents_(context.layout.chunk_ids().size(), spec_.tensors.size()),
+      fetches_(context, rows),
       staging_(contents_.values.size(), spec_.world_size),
       averages_(contents_.values.size()) {}
 
 uint64_t SyncStore::bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t shard) {
-  uint64_t bytes = Staging::bookkeeping_bytes(placement.of_shard(shard).size(), spec.world_size);
+  uint64_t bytes =
+      PushStaging::bookkeeping_bytes(placement.of_shard(shard).size(), spec.world_size);
   for (const uint32_t id : placement.of_shard(shard)) {
     const Chunk& chunk = placement.chunks()[id];
     bytes += chunk.bytes * copies_held(spec, spec.tensors[chunk.segments[0].tensor]);
@@ -47,18 +48,18 @@ uint64_t SyncStore::mean_bytes_needed(const JobSpec& spec) {
   return bytes / spec.addresses.size();
 }
 
-void SyncStore::install(Contents contents, bool created) {
+void SyncStore::install(ShardContents contents, bool created) {
   expect(round_ == 0 && !plan_, "a checkpoint was loaded into a running job");
   contents_ = std::move(contents);
   created_ = created;
 }
 
-Contents SyncStore::take_contents() {
+ShardContents SyncStore::take_contents() {
   restore_point_.reset();
-  return std::exchange(contents_, Contents(contents_.values.size(), spec_.tensors.size()));
+  return std::exchange(contents_, ShardContents(contents_.values.size(), spec_.tensors.size()));
 }
 
-const Contents* SyncStore::contents(uint64_t version) const {
+const ShardContents* SyncStore::contents(uint64_t version) const {
   if (restore_point_ && restore_point_->first == version) return &restore_point_->second;
   const bool changing = plan_ && makes_version(plan_->decision.operation);
   return version == version_ && !changing ? &contents_ : nullptr;
@@ -77,23 +78,23 @@ std::string SyncStore::waiting_for() const {
 
 void SyncStore::on_worker_message(uint32_t seat, uint64_t /*identity*/, Message& message) {
   if (const auto* push = message.as<msg::Push>()) {
-    const uint32_t index = checked_chunk(parts_.share, *push, message.payload()).index_in_shard;
+    const uint32_t index = checked_chunk(context_.layout, *push, message.payload()).index_in_shard;
     const auto slot = slot_for(seat, push->slot, push->round);
     if (slot && staging_.add(index, *slot, *push, message.payload())) start_chunk(index);
   } else if (const auto* rows = message.as<msg::PushRows>()) {
     if (const auto slot = slot_for(seat, rows->slot, rows->round)) {
-      staged_rows_[*slot].add(parts_.share, *rows, message.payload());
+      staged_rows_[*slot].add(context_.layout, *rows, message.payload());
       start_rows();
     }
   } else if (const auto* flush = message.as<msg::Flush>()) {
     msg::Done done;
     done.round = flush->round;
-    parts_.tell(seat, std::move(done));
+    context_.tell(seat, std::move(done));
   } else {
     const auto* fetch = message.as<msg::Fetch>();
     expect(fetch != nullptr, "a worker sent a message that is not for a shard");
-    feed_.add(seat, *fetch);
-    if (!plan_) feed_.serve(round_, contents_, outcome_);
+    fetches_.add(seat, *fetch);
+    if (!plan_) fetches_.serve(round_, contents_, outcome_);
   }
 }
 
@@ -115,7 +116,7 @@ void SyncStore::check(const msg::Decision& decision) const {
   int64_t previous_slot = -1;
   for (const msg::Contribution& contribution : decision.contributions) {
     expect(contribution.slot > previous_slot && contribution.slot < spec_.world_size &&
-               contribution.revisions.size() == parts_.share.chunk_ids().size() &&
+               contribution.revisions.size() == context_.layout.chunk_ids().size() &&
                contribution.present.size() == spec_.tensors.size(),
            "a decision does not fit the job");
     previous_slot = contribution.slot;
@@ -139,8 +140,8 @@ void SyncStore::on_decision(msg::Decision decision) {
     restore_point_.emplace(version_, contents_);
     rows_.keep_version();
   }
-  plan_ = std::make_shared<RoundPlan>(RoundPlan{parts_.share.placement, parts_.share.pool,
-                                                std::move(decision), parts_.share.outbound});
+  plan_ = std::make_shared<RoundPlan>(RoundPlan{context_.layout.placement, context_.layout.pool,
+                                                std::move(decision), context_.layout.outbound});
   awaits_rows_ = rows_.any() && makes_version(outcome_.operation) && outcome_.skipped.empty();
   if (awaits_rows_)
     row_update_ = std::make_shared<RowUpdate>(RowUpdate{.plan = plan_, .index = contents_.index});
@@ -181,7 +182,7 @@ ChunkTask SyncStore::make_task(ChunkTask::Kind kind, uint32_t index) {
   expect(kind == ChunkTask::Kind::kAdopt || !contents_.values[index].weights.empty(),
          "a step came before the initial weights");
   ChunkTask task{.kind = kind,
-                 .chunk = parts_.share.chunk_ids()[index],
+                 .chunk = context_.layout.chunk_ids()[index],
                  .plan = plan_,
                  .values = std::exchange(contents_.values[index], {}),
                  .average = std::exchange(averages_[index], {}),
@@ -202,14 +203,14 @@ void SyncStore::start_chunk(uint32_t index) {
     return finish_one();
   }
   Kind kind = Kind::kAdopt;
-  if (!parts_.share.chunk(index).is_buffer) {
+  if (!context_.layout.chunk(index).is_buffer) {
     if (decision.operation == Operation::Average) kind = Kind::kAverage;
     if (decision.operation == Operation::Step) kind = clipping() ? Kind::kMeasure : Kind::kStep;
   }
   expect(kind != Kind::kAdopt || !inputs.front().empty(), "values came from the wrong slot");
   ChunkTask task = make_task(kind, index);
   task.inputs = std::move(inputs);
-  parts_.run(std::move(task));
+  context_.run(std::move(task));
 }
 
 void SyncStore::start_rows() {
@@ -242,7 +243,7 @@ void SyncStore::on_task_done(ChunkTask task) {
     squares_.add(task.squares);
     averages_[index] = std::move(task.average);
   } else if (is_open(spec_)) {
-    feed_.set_changed(index, round_ + 1);
+    fetches_.set_changed(index, round_ + 1);
   } else {
     publish(task);
   }
@@ -255,15 +256,16 @@ void SyncStore::publish(const ChunkTask& task) {
   const msg::Data data{.round = round_, .chunk = task.chunk, .unchanged = task.unchanged};
   if (task.kind == ChunkTask::Kind::kAverage) {
     for (const msg::Contribution& contribution : decision.contributions) {
-      parts_.tell(contribution.slot, data, task.average);
+      context_.tell(contribution.slot, data, task.average);
     }
   } else if (decision.operation != Operation::SetState) {
     if (const auto host = task.layout().host_seat)
-      return parts_.tell(*host, data, task.values.weights);
+      return context_.tell(*host, data, task.values.weights);
     for (uint32_t slot = 0; slot < spec_.world_size; ++slot) {
       const bool has_it = task.kind == ChunkTask::Kind::kAdopt && !task.narrows &&
                           slot == decision.contributions.front().slot;
-      if (!has_it) parts_.tell(slot, data, task.narrows ? task.values.narrow : task.values.weights);
+      if (!has_it)
+        context_.tell(slot, data, task.narrows ? task.values.narrow : task.values.weights);
     }
   }
 }
@@ -282,7 +284,7 @@ void SyncStore::on_norm(const msg::Norm& norm) {
   for (uint32_t index = 0; index < averages_.size(); ++index) {
     if (averages_[index].empty()) continue;
     ++unfinished_;
-    parts_.run(make_task(ChunkTask::Kind::kStep, index));
+    context_.run(make_task(ChunkTask::Kind::kStep, index));
   }
   finish_one();
 }
@@ -291,8 +293,8 @@ void SyncStore::finish_one() {
   if (--unfinished_ > 0) return;
   if (phase_ != Phase::kMeasuring) return finish_round();
   phase_ = Phase::kAwaitingNorm;
-  parts_.out.send(parts_.coordinator,
-                  msg::PartialNorm{.round = round_, .digits = squares_.digits()});
+  context_.out.send(context_.coordinator,
+                    msg::PartialNorm{.round = round_, .digits = squares_.digits()});
 }
 
 void SyncStore::finish_round() {
@@ -309,10 +311,10 @@ void SyncStore::finish_round() {
   // An elastic job's workers hear of a step only when they ask for its weights.
   if (!is_open(spec_) || operation != Operation::Step) {
     std::vector<uint32_t> seats;
-    for (const auto& [seat, peer] : parts_.workers.by_seat()) seats.push_back(seat);
+    for (const auto& [seat, peer] : context_.workers.by_seat()) seats.push_back(seat);
     rows_.catch_up(seats, outcome_);
   }
-  feed_.serve(round_, contents_, outcome_);
+  fetches_.serve(round_, contents_, outcome_);
   on_version_();
 }
 

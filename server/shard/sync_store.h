@@ -13,16 +13,16 @@
 
 namespace shardstep {
 
-/// The Store of a job that moves in rounds, each of which the coordinator decides. Every job is
-/// created through one.
+/// The WeightStore of a job that moves in rounds, each of which the coordinator decides. Every job
+/// is created through one.
 ///
 /// A chunk is stepped as soon as the decision and all its pushes are here, and goes straight back
 /// to a fixed job's workers. Only clipping makes chunks wait for one another. The rows are stepped
 /// together, as one more chunk.
-class SyncStore final : public Store {
+class SyncStore final : public WeightStore {
  public:
   /// The first two must outlive it. `on_version` is called whenever version() has risen.
-  SyncStore(const ShardParts& parts, RowStore& rows, std::function<void()> on_version);
+  SyncStore(const ShardContext& context, RowStore& rows, std::function<void()> on_version);
 
   /// The memory to set aside: two versions of the weights and the optimizer state, and every slot's
   /// pushes.
@@ -31,11 +31,11 @@ class SyncStore final : public Store {
   static uint64_t mean_bytes_needed(const JobSpec& spec);
 
   /// Before the first round. Unless `created`, the contents are only imported weights.
-  void install(Contents contents, bool created);
+  void install(ShardContents contents, bool created);
   /// Whether it has the job's first weights and optimizer state, and is between rounds.
   bool created() const { return created_ && !plan_; }
   /// Leaves it with nothing.
-  Contents take_contents();
+  ShardContents take_contents();
   bool is_restore_point(uint64_t version) const {
     return restore_point_ && restore_point_->first == version;
   }
@@ -48,10 +48,10 @@ class SyncStore final : public Store {
   void on_norm(const msg::Norm& norm);
 
   void on_worker_message(uint32_t seat, uint64_t identity, Message& message) override;
-  void on_worker_gone(uint32_t seat) override { feed_.forget(seat); }
+  void on_worker_gone(uint32_t seat) override { fetches_.forget(seat); }
   void on_task_done(ChunkTask task) override;
   uint64_t version() const override { return version_; }
-  const Contents* contents(uint64_t version) const override;
+  const ShardContents* contents(uint64_t version) const override;
 
  private:
   /// The slot that a push is for, or nothing if its round is over.
@@ -67,18 +67,18 @@ class SyncStore final : public Store {
   void finish_one();
   void finish_round();
 
-  const ShardParts& parts_;
+  const ShardContext& context_;
   const JobSpec& spec_;
   RowStore& rows_;
   std::function<void()> on_version_;
 
-  Contents contents_;
+  ShardContents contents_;
   bool created_ = false;
   uint64_t version_ = 0;
-  std::optional<std::pair<uint64_t, Contents>> restore_point_;
-  VersionFeed feed_;
+  std::optional<std::pair<uint64_t, ShardContents>> restore_point_;
+  FetchQueue fetches_;
 
-  Staging staging_;
+  PushStaging staging_;
   /// By slot.
   std::map<uint32_t, RowStaging> staged_rows_;
   /// Summed gradients that wait for the global norm, by Chunk::index_in_shard.

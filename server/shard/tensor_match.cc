@@ -17,9 +17,9 @@ TensorKind family(TensorKind kind) {
   return kind == TensorKind::Frozen ? TensorKind::Parameter : kind;
 }
 
-class Matcher {
+class TensorMatcher {
  public:
-  Matcher(const PartHeader& stored, const JobSpec& job) : stored_(stored), job_(job) {}
+  TensorMatcher(const PartHeader& stored, const JobSpec& job) : stored_(stored), job_(job) {}
 
   std::vector<std::optional<uint32_t>> run() const {
     if (!stored_.imported) compare_jobs();
@@ -112,7 +112,7 @@ double read(const Bytes& values, DType dtype, size_t i) {
 }  // namespace
 
 std::vector<std::optional<uint32_t>> match_tensors(const PartHeader& stored, const JobSpec& job) {
-  return Matcher(stored, job).run();
+  return TensorMatcher(stored, job).run();
 }
 
 Bytes convert(const Bytes& values, DType from, DType to) {

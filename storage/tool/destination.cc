@@ -35,8 +35,8 @@ void refuse_repeats(const Paths& data_dirs) {
 
 }  // namespace
 
-Destination::Destination(const Paths& paths, std::optional<uint32_t> shards,
-                         const std::string& job) {
+DestinationFolders::DestinationFolders(const Paths& paths, std::optional<uint32_t> shards,
+                                       const std::string& job) {
   for (const std::filesystem::path& path : paths) {
     if (path.empty()) throw UsageError("a folder's name is empty.");
   }
@@ -61,7 +61,7 @@ Destination::Destination(const Paths& paths, std::optional<uint32_t> shards,
   refuse_existing(data_dirs_, job);
 }
 
-void Destination::mark(const CheckpointName& name) const {
+void DestinationFolders::mark(const CheckpointName& name) const {
   for (const JobFolder& folder : folders_) folder.mark(name);
 }
 

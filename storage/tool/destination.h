@@ -12,12 +12,12 @@
 namespace shardstep::ckpt {
 
 /// The data folders that are to get a new job, locked for as long as this lives.
-class Destination {
+class DestinationFolders {
  public:
   /// `paths` are data folders in shard order, or one folder that is to hold server-0, server-1 and
   /// so on. Makes those that are missing. Throws UsageError if the job is there already, and
   /// UnavailableError if a server is running on one of them.
-  Destination(const Paths& paths, std::optional<uint32_t> shards, const std::string& job);
+  DestinationFolders(const Paths& paths, std::optional<uint32_t> shards, const std::string& job);
 
   /// One for each shard.
   std::span<const JobFolder> folders() const { return folders_; }

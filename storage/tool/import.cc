@@ -60,7 +60,7 @@ int import_file(const Options& options) {
   if (arrays.empty()) throw DataError(quote(options.file.string()) + " holds no tensors.");
   PartHeader header = header_for(job, arrays);
 
-  const Destination destination(options.selection.paths, options.shards, job);
+  const DestinationFolders destination(options.selection.paths, options.shards, job);
   const StoredCheckpoint stored = spread(
       std::move(header),
       [&](const auto& on_run, const auto& /*on_rows*/) { read_runs(arrays, on_run); },

@@ -60,7 +60,7 @@ std::optional<CheckpointReader> open_if_kept(const StoredJob& job, const StoredC
 /// Returns the job's new folders.
 StoredJob copy_out(const Options& options, const std::string& job) {
   const Originals originals = open_originals(options.selection);
-  const Destination destination(options.out, options.shards, job);
+  const DestinationFolders destination(options.out, options.shards, job);
   std::vector<CheckpointName> names;
   const auto copy = [&](const CheckpointReader& original) {
     say(fmt::format("copying {}.", original.label()));

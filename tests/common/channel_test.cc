@@ -21,15 +21,15 @@ class Sharing : public testing::Test {
     return budget;
   }
 
-  Door door;
-  std::shared_ptr<Hatch> lender = Hatch::knock(door.name(), 7);
-  std::shared_ptr<Hatch> borrower = door.accept();
+  ShmListener shm_listener;
+  std::shared_ptr<ShmLink> lender = ShmLink::knock(shm_listener.name(), 7);
+  std::shared_ptr<ShmLink> borrower = shm_listener.accept();
   std::vector<std::string> shortages;
   BytePool pool;
 };
 
-wire::Loan lend(Hatch& hatch, const Bytes& block) {
-  return hatch.lend(block).value_or(wire::Loan());
+wire::ShmRef lend(ShmLink& shm_link, const Bytes& block) {
+  return shm_link.lend(block).value_or(wire::ShmRef());
 }
 
 TEST_F(Sharing, ALentBlockIsNotReusedUntilItIsReturned) {
@@ -42,11 +42,11 @@ TEST_F(Sharing, ALentBlockIsNotReusedUntilItIsReturned) {
   EXPECT_THAT(borrower->take_returns(), testing::IsEmpty());
 
   borrowed = {};
-  for (const uint64_t loan : borrower->take_returns()) lender->take_back(loan);
+  for (const uint64_t shm_ref : borrower->take_returns()) lender->take_back(shm_ref);
   EXPECT_EQ(pool.take(kBlock).data(), place);
 }
 
-TEST_F(Sharing, ABorrowerThatHasLeftTheJobStillHoldsTheHatchOpen) {
+TEST_F(Sharing, ABorrowerThatHasLeftTheJobStillHoldsTheShmLinkOpen) {
   Bytes borrowed = borrower->borrow(lend(*lender, pool.take_zeroed(kBlock)));
   borrower.reset();
   EXPECT_FALSE(lender->is_closed());
@@ -62,11 +62,11 @@ TEST_F(Sharing, NobodyElseCanWriteOrCutASegment) {
   EXPECT_EQ(ftruncate(fd, 0), -1);
 }
 
-TEST_F(Sharing, ALoanMustLieInASegmentThatWasShared) {
-  const wire::Loan loan = lend(*lender, pool.take(kBlock));
-  EXPECT_ERROR(borrower->borrow({2, loan.segment() + 1, 0, 8}), ProtocolError, "not shared");
-  EXPECT_ERROR(borrower->borrow({2, loan.segment(), 8, UINT64_MAX}), ProtocolError, "outside");
-  EXPECT_ERROR(borrower->borrow({2, loan.segment(), 1, 8}), ProtocolError, "outside");
+TEST_F(Sharing, AShmRefMustLieInASegmentThatWasShared) {
+  const wire::ShmRef shm_ref = lend(*lender, pool.take(kBlock));
+  EXPECT_ERROR(borrower->borrow({2, shm_ref.segment() + 1, 0, 8}), ProtocolError, "not shared");
+  EXPECT_ERROR(borrower->borrow({2, shm_ref.segment(), 8, UINT64_MAX}), ProtocolError, "outside");
+  EXPECT_ERROR(borrower->borrow({2, shm_ref.segment(), 1, 8}), ProtocolError, "outside");
 }
 
 TEST_F(Sharing, BeyondItsBudgetAPoolSaysSoOnceAndGivesPrivateBlocks) {

@@ -174,7 +174,7 @@ void record_imported(Recorder& recorder) {
   });
 }
 
-/// A server reads no letter, so these need no real host or caller.
+/// A server reads no call message, so these need no real host or caller.
 void record_remote(Recorder& recorder) {
   const End host{0, 900};
   const End caller{0, 901};

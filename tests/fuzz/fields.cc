@@ -44,7 +44,7 @@ struct Field {
 
 Field read_field(const fb::Type& type, const uint8_t* address) {
   Field field(type);
-  field.present = address != nullptr && !fb::IsStruct(type);  // Only a loan is one.
+  field.present = address != nullptr && !fb::IsStruct(type);  // Only a reference is one.
   if (!field.present) return field;
   if (field.is_scalar()) {
     std::memcpy(&field.bits, address, fb::SizeOf(type.base_type));

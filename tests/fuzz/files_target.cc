@@ -152,12 +152,12 @@ class Shelf {
     const bool imported = part->header().imported;
     const auto spec =
         std::make_shared<JobSpec>(imported ? importing_job() : stored_job(name_.shards));
-    const Share share{spec, std::make_shared<Placement>(*spec)};
+    const ShardLayout share{spec, std::make_shared<Placement>(*spec)};
     const TableSet::Options rows{UINT32_MAX, "/dev/null/scratch"};
-    Assembler assembler(share, imported ? nullptr : std::make_shared<RowEngine>(share, rows));
-    assembler.open(part);
-    assembler.read(UINT64_MAX);
-    assembler.finish();
+    CheckpointLoader loader(share, imported ? nullptr : std::make_shared<RowEngine>(share, rows));
+    loader.open(part);
+    loader.read(UINT64_MAX);
+    loader.finish();
     return true;
   } catch (const DataError&) {
     return false;

@@ -240,7 +240,7 @@ void mutate_edits(std::string& input, Random& random) {
 std::string play(const Conversation& conversation, const std::vector<Meddling>& meddlings) {
   Rig rig;
   std::map<wire::Body, size_t> seen;
-  rig.courier = [&](Packet packet) {
+  rig.relay = [&](Packet packet) {
     const wire::Body type = packet.type();
     const size_t nth = seen[type]++;
     for (const Meddling& each : meddlings) {
@@ -251,7 +251,7 @@ std::string play(const Conversation& conversation, const std::vector<Meddling>& 
   };
   for (const Conversation::Event& event : conversation.events) {
     if (const auto* packet = std::get_if<Packet>(&event)) {
-      rig.courier(*packet);
+      rig.relay(*packet);
     } else {
       std::get<1>(event)(rig);
     }

@@ -62,7 +62,7 @@ class Recorder::Line final : public Connection {
 };
 
 Recorder::Recorder() {
-  rig_.courier = [this](const Packet& packet) {
+  rig_.relay = [this](const Packet& packet) {
     conversation_.packets[packet.type()].push_back(packet);
     rig_.deliver(packet);
   };
@@ -92,7 +92,7 @@ void Recorder::run(int workers, const std::function<void(int)>& script) {
 
 void Recorder::send(const Packet& packet) {
   conversation_.events.emplace_back(packet);
-  rig_.courier(packet);
+  rig_.relay(packet);
   rig_.settle();
 }
 

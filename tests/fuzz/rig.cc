@@ -32,7 +32,8 @@ void Rig::start(uint32_t server) {
                     .first_epoch = 1 + 1000 * server,
                     .memory_limit = kMemory,
                     .table_memory = kMemory / 8},
-      Host{.data_dir = kDataDir, .env = disks_[server].env(), .wall_clock = [] { return 0; }});
+      ServerContext{
+          .data_dir = kDataDir, .env = disks_[server].env(), .wall_clock = [] { return 0; }});
   start_honest_job(server);
 }
 
@@ -133,13 +134,13 @@ void Rig::collect(uint32_t server) {
       collect(server);
     });
   }
-  for (Errand& errand : effects.errands) {
-    process.queues[kErrands].emplace_back([this, server, errand = std::move(errand)]() mutable {
-      errand.run();
-      if (errand.failure && errand.failure->code() == ExitCode::kInternal) {
-        require(false, fmt::format("an errand threw: {}", errand.failure->what()));
+  for (IoTask& io_task : effects.io_tasks) {
+    process.queues[kIoTasks].emplace_back([this, server, io_task = std::move(io_task)]() mutable {
+      io_task.run();
+      if (io_task.failure && io_task.failure->code() == ExitCode::kInternal) {
+        require(false, fmt::format("an I/O task threw: {}", io_task.failure->what()));
       }
-      processes_[server].node->on_errand_done(errand, now_);
+      processes_[server].node->on_io_task_done(io_task, now_);
       collect(server);
     });
   }
@@ -149,7 +150,7 @@ void Rig::answer(End end, Message& message) {
   Process& process = processes_[end.server];
   if (const auto link = links_.find(end); link != links_.end()) {
     processes_[link->second.server].queues[kLinks].emplace_back(
-        [this, packet = Packet(link->second, message)] { courier(packet); });
+        [this, packet = Packet(link->second, message)] { relay(packet); });
   } else if (end.peer != kHonestPeer) {
     on_answer(end, message);
   } else if (message.as<msg::Admitted>() != nullptr) {
@@ -181,7 +182,7 @@ void Rig::settle() {
 }
 
 void Rig::finish() {
-  courier = [this](const Packet& packet) { deliver(packet); };
+  relay = [this](const Packet& packet) { deliver(packet); };
   held_ = {};
   settle();
   const std::string so_far = warnings_;
@@ -267,7 +268,7 @@ void Rig::honest_send(uint32_t server, Message message) {
   const auto others = std::exchange(process.queues, {});
   process.node->on_message(kHonestPeer, std::move(message), now_);
   collect(server);
-  for (const Queue queue : {kErrands, kTasks}) {
+  for (const Queue queue : {kIoTasks, kTasks}) {
     for (const auto& work : std::exchange(process.queues[queue], {})) work();
   }
   process.queues = others;

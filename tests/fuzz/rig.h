@@ -36,7 +36,7 @@ struct Packet {
 };
 
 /// Two real Nodes, "server:1" and "server:2", with their disks in memory. Their tasks, their
-/// errands and what they send each other wait in queues until settle().
+/// I/O tasks and what they send each other wait in queues until settle().
 ///
 /// Each also has an honest job of its own, which nothing that other peers do may harm.
 class Rig {
@@ -44,12 +44,12 @@ class Rig {
   static constexpr uint32_t kServers = 2;
   static constexpr const char* kDataDir = "/dev/null/fuzzed";
   static constexpr Peer kHonestPeer = 1U << 19U;
-  enum Queue { kLinks, kTasks, kErrands, kQueues };
+  enum Queue { kLinks, kTasks, kIoTasks, kQueues };
 
   Rig();
 
   /// Gets each packet on its way to a server. It may deliver() that, or anything else.
-  std::function<void(const Packet&)> courier = [this](const Packet& packet) { deliver(packet); };
+  std::function<void(const Packet&)> relay = [this](const Packet& packet) { deliver(packet); };
   /// Gets what the servers send to others than each other.
   std::function<void(End, Message&)> on_answer = [](End, Message&) {};
 

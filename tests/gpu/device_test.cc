@@ -111,7 +111,7 @@ class Rehearsal {
   }
 
   /// Each chunk with the gaps between its segments, copied when it is sent.
-  std::vector<std::string> pack_all(Packer& packer, std::vector<TensorView> tensors) {
+  std::vector<std::string> pack_all(ChunkPacker& packer, std::vector<TensorView> tensors) {
     std::vector<std::string> sent(placement_->chunks().size());
     for (uint32_t chunk = 0; chunk < sent.size(); ++chunk) {
       packer.pack(chunk, 1, tensors, [&](const OutgoingChunk& outgoing) {

@@ -22,7 +22,7 @@ struct Toy {
   std::optional<OptimizerKind> table;
 };
 
-/// A real Replica with a model that needs no torch: dense parameters, a buffer and perhaps rows.
+/// A real WorkerCore with a model that needs no torch: dense parameters, a buffer and perhaps rows.
 /// All start at 0.
 class ToyWorker final : private Model {
  public:
@@ -57,7 +57,7 @@ class ToyWorker final : private Model {
     return all;
   }
 
-  Replica& job() { return job_; }
+  WorkerCore& job() { return job_; }
 
   /// Gives every dense element, and the rows `kIds`, this gradient.
   void backward(float gradient) {
@@ -142,7 +142,7 @@ class ToyWorker final : private Model {
   std::vector<TensorView> values_ = zeros_for(manifest_);
   std::vector<TensorView> gradients_{manifest_.size()};
   float gradient_ = 0;
-  Replica job_;
+  WorkerCore job_;
 };
 
 }  // namespace shardstep

@@ -30,7 +30,7 @@ class StagingTest : public ::testing::Test {
   }
 
  private:
-  Staging staging_{1, 2};
+  PushStaging staging_{1, 2};
   msg::Decision decision_;
 };
 

@@ -7,9 +7,9 @@ Cluster::Cluster(const JobSpec& spec, uint64_t seed)
   const auto servers = static_cast<uint32_t>(spec.addresses.size());
   for (const uint64_t id : spec.server_ids) {
     nodes_.emplace_back(Node::Options{.server_id = id, .memory_limit = uint64_t{1} << 30U},
-                        Host{.data_dir = "/" + std::to_string(id),
-                             .env = disk_.get(),
-                             .wall_clock = [] { return 0; }});
+                        ServerContext{.data_dir = "/" + std::to_string(id),
+                                      .env = disk_.get(),
+                                      .wall_clock = [] { return 0; }});
   }
   for (uint32_t rank = 0; rank < spec.world_size; ++rank) {
     msg::Attach request;
@@ -30,13 +30,13 @@ void Cluster::connect(End dialler, uint32_t server) {
 }
 
 void Cluster::settle() {
-  for (collect_effects(); !in_flight_.empty() || !tasks_.empty() || !errands_.empty();
+  for (collect_effects(); !in_flight_.empty() || !tasks_.empty() || !io_tasks_.empty();
        collect_effects()) {
-    if (!errands_.empty() && (random_() % 4 == 0 || (in_flight_.empty() && tasks_.empty()))) {
-      auto [server, errand] = std::move(errands_.front());
-      errands_.pop_front();
-      errand.run();
-      nodes_[server].on_errand_done(errand, now_);
+    if (!io_tasks_.empty() && (random_() % 4 == 0 || (in_flight_.empty() && tasks_.empty()))) {
+      auto [server, io_task] = std::move(io_tasks_.front());
+      io_tasks_.pop_front();
+      io_task.run();
+      nodes_[server].on_io_task_done(io_task, now_);
       continue;
     }
     const size_t choice = random_() % (in_flight_.size() + tasks_.size());
@@ -66,7 +66,7 @@ void Cluster::wait(Duration duration) {
 void Cluster::collect_effects() {
   for (uint32_t server = 0; server < nodes_.size(); ++server) {
     Effects effects = nodes_[server].take_effects();
-    for (Errand& errand : effects.errands) errands_.emplace_back(server, std::move(errand));
+    for (IoTask& io_task : effects.io_tasks) io_tasks_.emplace_back(server, std::move(io_task));
     for (const auto& dial : effects.dials) connect({false, server, dial.peer}, 0);
     for (const auto& send : effects.sends) transmit({false, server, send.peer}, send.message);
     for (ChunkTask& task : effects.tasks) tasks_.emplace_back(server, std::move(task));

@@ -71,7 +71,7 @@ class Cluster {
   /// By the receiving end. None is empty.
   std::map<End, std::deque<Packet>> in_flight_;
   std::vector<std::pair<uint32_t, ChunkTask>> tasks_;
-  std::deque<std::pair<uint32_t, Errand>> errands_;
+  std::deque<std::pair<uint32_t, IoTask>> io_tasks_;
   std::vector<std::vector<ClientEvent>> events_;
   std::vector<std::string> notes_;
 };

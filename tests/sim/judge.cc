@@ -53,7 +53,7 @@ void Judge::check_read(int64_t step, std::span<const float> weights, const char*
 }
 
 void Judge::check_shards(const Node& node) {
-  node.inspect([&](Epoch epoch, const Share& share, const Contents& contents) {
+  node.inspect([&](Epoch epoch, const ShardLayout& share, const ShardContents& contents) {
     for (size_t index = 0; index < contents.values.size(); ++index) {
       const Bytes& block = contents.values[index].weights;
       const Chunk& chunk = share.chunk(index);
@@ -72,7 +72,7 @@ void Judge::check_shards(const Node& node) {
 }
 
 void Judge::check_applied(const Node& node, Epoch epoch, size_t push) {
-  node.inspect([&](Epoch its_epoch, const Share& share, const Contents& contents) {
+  node.inspect([&](Epoch its_epoch, const ShardLayout& share, const ShardContents& contents) {
     for (size_t index = 0; its_epoch == epoch && index < contents.values.size(); ++index) {
       if (share.chunk(index).is_buffer || contents.values[index].weights.at<float>()[push] == 1)
         continue;

@@ -17,7 +17,7 @@ std::span<float> floats(const TensorView& view) {
 }
 
 /// Some parameters, a buffer that counts the steps, and perhaps a table.
-class ToyModel final : public Model {
+class ToyModel final : public ModelAdapter {
  public:
   explicit ToyModel(const Plan& plan) {
     for (uint32_t i = 0; i <= plan.tensors; ++i) {
@@ -34,8 +34,8 @@ class ToyModel final : public Model {
 
   std::vector<TensorView> values() override { return tensors; }
   std::vector<TensorView> gradients() override { return grads; }
-  Groups groups() override {
-    Groups all{.settings = {settings}, .of_tensor = std::vector<int32_t>(manifest.size())};
+  ParameterGroups groups() override {
+    ParameterGroups all{.settings = {settings}, .of_tensor = std::vector<int32_t>(manifest.size())};
     all.of_tensor[tensors.size() - 1] = -1;
     return all;
   }
@@ -185,7 +185,7 @@ class Script {
   Judge& judge_;
   const std::function<uint64_t()>& connections_;
   ToyModel model_;
-  Replica job_;
+  WorkerCore job_;
 };
 
 }  // namespace

@@ -5,8 +5,8 @@
 
 namespace shardstep::sim {
 
-/// A training script from start to close(), on a real Replica. It throws what the Replica throws.
-/// `connections` tells how many its worker has made, and so whether it has rejoined.
+/// A training script from start to close(), on a real WorkerCore. It throws what the WorkerCore
+/// throws. `connections` tells how many its worker has made, and so whether it has rejoined.
 void run_script(const Plan& plan, uint32_t rank, Network& network, Judge& judge,
                 const std::function<uint64_t()>& connections);
 

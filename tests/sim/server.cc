@@ -37,7 +37,8 @@ bool Server::read_fails() {
 void Server::start() {
   process_ = std::make_shared<Process>(
       Node::Options{.server_id = index_ + 1, .first_epoch = around_.timeline.bits() | 1U},
-      Host{.data_dir = "/dev/null/simulated", .env = disk_.env(), .wall_clock = [] { return 0; }});
+      ServerContext{
+          .data_dir = "/dev/null/simulated", .env = disk_.env(), .wall_clock = [] { return 0; }});
 }
 
 void Server::stop(Duration downtime) {
@@ -48,9 +49,9 @@ void Server::stop(Duration downtime) {
 
 void Server::crash(Duration downtime) {
   if (!process_) return;
-  for (auto& [lane, errands] : process_->lanes) {
+  for (auto& [lane, io_tasks] : process_->lanes) {
     disk_.cut_power_after(around_.timeline.below(8));
-    if (!errands.empty()) errands.front().run();
+    if (!io_tasks.empty()) io_tasks.front().run();
   }
   stop(downtime);
   disk_.crash([&] { return around_.timeline.one_in(2); });
@@ -103,13 +104,13 @@ void Server::schedule(Time when, std::function<void(Process&)> work) {
   });
 }
 
-void Server::run_errand(Process& process, const std::string& lane) {
-  std::deque<Errand>& errands = process.lanes[lane];
-  Errand errand = std::move(errands.front());
-  errands.pop_front();
-  errand.run();
+void Server::run_io_task(Process& process, const std::string& lane) {
+  std::deque<IoTask>& io_tasks = process.lanes[lane];
+  IoTask io_task = std::move(io_tasks.front());
+  io_tasks.pop_front();
+  io_task.run();
   around_.judge.check_disk(disk_, index_);
-  process.node.on_errand_done(errand, around_.timeline.now());
+  process.node.on_io_task_done(io_task, around_.timeline.now());
 }
 
 void Server::apply_effects() {
@@ -140,11 +141,11 @@ void Server::apply_effects() {
                own.node.on_task_done(std::move(task));
              });
   }
-  for (Errand& errand : effects.errands) {
-    const std::string lane = errand.lane;
-    process.lanes[lane].push_back(std::move(errand));
+  for (IoTask& io_task : effects.io_tasks) {
+    const std::string lane = io_task.lane;
+    process.lanes[lane].push_back(std::move(io_task));
     schedule(timeline.now() + timeline.up_to(lane.starts_with("rows") ? 1ms : 8ms),
-             [this, lane](Process& own) { run_errand(own, lane); });
+             [this, lane](Process& own) { run_io_task(own, lane); });
   }
 
   if (process.restart_after && process.node.idle()) return stop(*process.restart_after);

@@ -25,7 +25,7 @@ struct Surroundings {
   void trace(const std::string& who, const std::string& what) const;
 };
 
-/// Stands in for shardstep-server's Daemon: a real Node, on simulated wires, threads and disk.
+/// Stands in for shardstep-server's EventLoop: a real Node, on simulated wires, threads and disk.
 class Server {
  public:
   Server(const Surroundings& around, uint32_t index);
@@ -43,11 +43,11 @@ class Server {
  private:
   /// All that a crash loses.
   struct Process {
-    Process(const Node::Options& options, Host host) : node(options, std::move(host)) {}
+    Process(const Node::Options& options, ServerContext host) : node(options, std::move(host)) {}
 
     Node node;
     std::map<Peer, std::shared_ptr<Socket>> sockets;
-    std::map<std::string, std::deque<Errand>> lanes;
+    std::map<std::string, std::deque<IoTask>> lanes;
     /// The push that each peer is waiting to hear of.
     std::map<Peer, size_t> pushes;
     std::optional<Time> tick;
@@ -61,7 +61,7 @@ class Server {
   void schedule(Time when, std::function<void(Process&)> work);
   void apply_effects();
   std::shared_ptr<Socket> make_socket(Peer peer);
-  void run_errand(Process& process, const std::string& lane);
+  void run_io_task(Process& process, const std::string& lane);
   void watch(Peer peer, Message& message);
 
   Surroundings around_;

@@ -16,7 +16,7 @@ struct Killed {};
 
 }  // namespace
 
-class WorkerProcess::Line final : public Connection {
+class WorkerProcess::Line final : public ClientHandle {
  public:
   Line(WorkerProcess& process, Client client)
       : process_(process),
@@ -150,7 +150,7 @@ void WorkerProcess::run() {
   on_exit_(code);
 }
 
-std::unique_ptr<Connection> WorkerProcess::connect(const Settings& /*settings*/, Client client) {
+std::unique_ptr<ClientHandle> WorkerProcess::connect(const Settings& /*settings*/, Client client) {
   ++connections_;
   return std::make_unique<Line>(*this, std::move(client));
 }

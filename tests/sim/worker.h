@@ -26,7 +26,7 @@ class WorkerProcess final : private Network {
  private:
   class Line;
 
-  std::unique_ptr<Connection> connect(const Settings& settings, Client client) override;
+  std::unique_ptr<ClientHandle> connect(const Settings& settings, Client client) override;
   Time now() override { return around_.timeline.now(); }
   void sleep(Duration duration) override;
   uint64_t random() override { return around_.timeline.bits(); }

@@ -54,32 +54,31 @@ TEST(PushQueue, FillsALongFatLinkAndKeepsLittleOnASlowOne) {
   EXPECT_LT(window, 5 * (256U << 10U));  // The least is four chunks, and it begins with eight.
 }
 
-float as_sent(GradientNarrower& narrower, float value, uint32_t revision) {
-  return *from_bf16(narrower.narrow({0, revision, Bytes::copy_of(&value, sizeof value)}),
-                    BytePool())
+float as_sent(GradientEncoder& encoder, float value, uint32_t revision) {
+  return *from_bf16(encoder.narrow({0, revision, Bytes::copy_of(&value, sizeof value)}), BytePool())
               .at<float>();
 }
 
-TEST(GradientNarrower, FeedsBackOnlyWhatWasApplied) {
+TEST(GradientEncoder, FeedsBackOnlyWhatWasApplied) {
   constexpr float kValue = 1.001F;  // It rounds to 1.
-  GradientNarrower narrower(true);
+  GradientEncoder encoder(true);
   double sum = 0;
   for (int step = 0; step < 1000; ++step) {
-    as_sent(narrower, NAN, 1);
-    narrower.end_round({});         // Skipped.
-    as_sent(narrower, 1000.7F, 1);  // Replaced.
-    sum += as_sent(narrower, kValue, 2);
-    narrower.end_round(std::vector<uint32_t>{2});
+    as_sent(encoder, NAN, 1);
+    encoder.end_round({});         // Skipped.
+    as_sent(encoder, 1000.7F, 1);  // Replaced.
+    sum += as_sent(encoder, kValue, 2);
+    encoder.end_round(std::vector<uint32_t>{2});
   }
   EXPECT_NEAR(sum, 1000.0 * kValue, 0x1p-8 + 1000 * 0x1p-24);
 }
 
-TEST(GradientNarrower, KeepsFiniteValuesFiniteAndOthersNot) {
-  GradientNarrower narrower(false);
-  EXPECT_EQ(as_sent(narrower, 1.001F, 1), 1);
-  EXPECT_EQ(as_sent(narrower, -FLT_MAX, 1), -0x1.fep127F);
-  EXPECT_EQ(as_sent(narrower, INFINITY, 1), INFINITY);
-  EXPECT_TRUE(std::isnan(as_sent(narrower, NAN, 1)));
+TEST(GradientEncoder, KeepsFiniteValuesFiniteAndOthersNot) {
+  GradientEncoder encoder(false);
+  EXPECT_EQ(as_sent(encoder, 1.001F, 1), 1);
+  EXPECT_EQ(as_sent(encoder, -FLT_MAX, 1), -0x1.fep127F);
+  EXPECT_EQ(as_sent(encoder, INFINITY, 1), INFINITY);
+  EXPECT_TRUE(std::isnan(as_sent(encoder, NAN, 1)));
 }
 
 }  // namespace

@@ -16,31 +16,31 @@
 namespace shardstep {
 namespace {
 
-std::unique_ptr<Stepping> make_stepping(Worker& worker) {
-  if (worker.spec.mode == Mode::Async) return std::make_unique<AsyncStepping>(worker);
-  if (worker.spec.mode == Mode::Elastic) return std::make_unique<ElasticStepping>(worker);
-  return std::make_unique<FixedStepping>(worker);
+std::unique_ptr<StepMode> make_step_mode(WorkerState& worker) {
+  if (worker.spec.mode == Mode::Async) return std::make_unique<AsyncStepMode>(worker);
+  if (worker.spec.mode == Mode::Elastic) return std::make_unique<ElasticStepMode>(worker);
+  return std::make_unique<FixedStepMode>(worker);
 }
 
 }  // namespace
 
-Replica::Replica(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
-                 Model& model, Network& network)
+WorkerCore::WorkerCore(const Options& options, std::vector<TensorSpec> tensors,
+                       OptimizerKind optimizer, ModelAdapter& model, Network& network)
     : process_(getpid()),
       worker_(options, std::move(tensors), optimizer, model, network),
       shares_buffers_(options.broadcast_buffers),
       discards_(worker_.spec.tensors.size()) {
-  stepping_ = make_stepping(worker_);
+  step_mode_ = make_step_mode(worker_);
   const uint64_t steps = worker_.session().start().progress->steps;
   if (steps > 0 && !worker_.settings.resume_is_given)
     worker_.guard.require_last_model(worker_.values(), worker_.groups(),
                                      static_cast<int64_t>(steps));
-  worker_.neighbours.set_last_model(std::nullopt);
+  worker_.registry.set_last_model(std::nullopt);
   start();
   warn_of_siblings();
 }
 
-void Replica::start() {
+void WorkerCore::start() {
   const auto begin = [this] {
     const msg::Started& started = worker_.session().start();
     resumed_ = started.origin == Origin::Resumed;
@@ -54,11 +54,11 @@ void Replica::start() {
     }
     worker_.set_weights(is_source());
   };
-  while (!worker_.membership->attempt_creation(begin)) {
+  while (!worker_.sessions->attempt_creation(begin)) {
   }
 }
 
-void Replica::take_up(const msg::Started& started) {
+void WorkerCore::take_up(const msg::Started& started) {
   worker_.steps = static_cast<int64_t>(started.progress->steps);
   if (step() > 0 || !started.joined) {
     say(fmt::format("{}: rank {} {} step {}.", job_label(worker_.spec), rank(),
@@ -71,13 +71,13 @@ void Replica::take_up(const msg::Started& started) {
   }
   const std::vector<TensorView> values = worker_.values();
   for (size_t i = 0; i < values.size(); ++i) worker_.guard.accept(i, values[i], std::nullopt);
-  stepping_->begin(false);
+  step_mode_->begin(false);
 }
 
 // No error, since a script may well step one optimizer more often than another.
-void Replica::warn_of_siblings() {
+void WorkerCore::warn_of_siblings() {
   if (!resumed_ || rank() != 0) return;
-  for (const auto& [job, its_step] : worker_.neighbours.siblings()) {
+  for (const auto& [job, its_step] : worker_.registry.siblings()) {
     if (its_step == step()) continue;
     say(fmt::format(
         "warning: {} resumes at step {}, and job {} of the same script is at step {}. Each "
@@ -87,20 +87,20 @@ void Replica::warn_of_siblings() {
   }
 }
 
-Replica::~Replica() {
+WorkerCore::~WorkerCore() {
   drop();
   // A forked child has the sockets and streams but not their threads, and must leave all alone.
   if (!is_forked()) return;
-  static_cast<void>(worker_.membership.release());
+  static_cast<void>(worker_.sessions.release());
   static_cast<void>(worker_.packer.release());
-  static_cast<void>(stepping_.release());
+  static_cast<void>(step_mode_.release());
 }
 
 // ---- The way in ----
 
-bool Replica::is_forked() const { return getpid() != process_; }
+bool WorkerCore::is_forked() const { return getpid() != process_; }
 
-std::unique_lock<CallMutex> Replica::lock_in_parent() {
+std::unique_lock<CallMutex> WorkerCore::lock_in_parent() {
   if (is_forked()) {
     throw UsageError(
         "this optimizer was made in another process, before a fork. Make it inside the process "
@@ -109,29 +109,29 @@ std::unique_lock<CallMutex> Replica::lock_in_parent() {
   return std::unique_lock(mutex_);
 }
 
-std::unique_lock<CallMutex> Replica::enter() {
+std::unique_lock<CallMutex> WorkerCore::enter() {
   auto lock = lock_in_parent();
   worker_.session().check_open();
-  finish_open_step();
+  finish_pending_step();
   return lock;
 }
 
-std::unique_lock<CallMutex> Replica::enter_quietly() {
+std::unique_lock<CallMutex> WorkerCore::enter_quietly() {
   if (is_forked()) return {};
   std::unique_lock lock(mutex_);
   if (worker_.session().is_over()) return {};
-  finish_open_step();
+  finish_pending_step();
   return lock;
 }
 
-void Replica::finish_open_step() {
-  const std::unique_ptr<OpenStep> step = std::move(open_step_);
+void WorkerCore::finish_pending_step() {
+  const std::unique_ptr<PendingStep> step = std::move(pending_step_);
   if (!step) return;
   worker_.model.stop_guarding();
   step->finish();
 }
 
-void Replica::allow_overlap() {
+void WorkerCore::allow_overlap() {
   const auto lock = enter();
   require_whole("overlap");
   if (!worker_.rows.nothing().empty()) {
@@ -140,36 +140,36 @@ void Replica::allow_overlap() {
   worker_.overlaps = true;
 }
 
-void Replica::need(uint32_t tensor) {
+void WorkerCore::need(uint32_t tensor) {
   const auto lock = lock_in_parent();
-  if (!open_step_) return;
+  if (!pending_step_) return;
   worker_.session().check_open();
-  open_step_->need(tensor);
+  pending_step_->need(tensor);
 }
 
-void Replica::finish_step() { enter_quietly(); }
+void WorkerCore::finish_step() { enter_quietly(); }
 
-void Replica::require_fixed(const char* call) const {
+void WorkerCore::require_fixed(const char* call) const {
   if (!is_open(worker_.spec)) return;
   throw UsageError(fmt::format("{} needs every rank at once, and this job is {}.", call,
                                mode_name(worker_.spec.mode)));
 }
 
-void Replica::require_whole(const char* call) const {
+void WorkerCore::require_whole(const char* call) const {
   require_fixed(call);
   worker_.remotes.refuse(call);
 }
 
 // ---- Looking on ----
 
-std::optional<double> Replica::grad_norm() const {
+std::optional<double> WorkerCore::grad_norm() const {
   const double norm = worker_.grad_norm;
   return norm < 0 ? std::nullopt : std::optional(norm);
 }
 
-std::string Replica::digest() {
+std::string WorkerCore::digest() {
   const auto lock = lock_in_parent();
-  finish_open_step();
+  finish_pending_step();
   std::vector<uint64_t> hashes;
   for (const TensorView& value : worker_.values()) {
     if (value) hashes.push_back(hash_all(worker_.packer->whole_on_host(value)));
@@ -179,15 +179,15 @@ std::string Replica::digest() {
       hash_all({.data = hashes.data(), .dtype = DType::Int64, .elements = hashes.size()}));
 }
 
-std::map<int64_t, int64_t> Replica::staleness() {
+std::map<int64_t, int64_t> WorkerCore::staleness() {
   const auto lock = lock_in_parent();
-  const auto* async = dynamic_cast<const AsyncStepping*>(stepping_.get());
+  const auto* async = dynamic_cast<const AsyncStepMode*>(step_mode_.get());
   return async == nullptr ? Staleness() : async->staleness();
 }
 
 // ---- Between steps ----
 
-void Replica::before_gradient(uint32_t tensor, const TensorView& gradient) {
+void WorkerCore::before_gradient(uint32_t tensor, const TensorView& gradient) {
   const auto lock = enter_quietly();
   if (!lock) return;
   if (gradient) check_gradient(worker_.spec.tensors.at(tensor), gradient, worker_.device);
@@ -198,46 +198,46 @@ void Replica::before_gradient(uint32_t tensor, const TensorView& gradient) {
   worker_.rows.forget_earlier_gradients();
 }
 
-void Replica::on_gradient(uint32_t tensor, TensorView gradient) {
+void WorkerCore::on_gradient(uint32_t tensor, TensorView gradient) {
   const auto lock = enter_quietly();
   if (!lock || !gradient) return;
   check_gradient(worker_.spec.tensors.at(tensor), gradient, worker_.device);
   note_backward(tensor);
-  worker_.pusher.on_gradient(tensor, std::move(gradient), holding_ || !stepping_->pushes_early(),
+  worker_.pusher.on_gradient(tensor, std::move(gradient), holding_ || !step_mode_->pushes_early(),
                              step());
 }
 
-void Replica::on_row_gradient(uint32_t table, RowGradient gradient) {
+void WorkerCore::on_row_gradient(uint32_t table, RowGradient gradient) {
   const auto lock = enter_quietly();
   if (!lock) return;
   note_backward(table);
   worker_.rows.add_gradient(table, std::move(gradient));
 }
 
-void Replica::on_sparse_gradient(uint32_t tensor, int64_t version) {
+void WorkerCore::on_sparse_gradient(uint32_t tensor, int64_t version) {
   const auto lock = enter_quietly();
   if (!lock) return;
   note_backward(tensor);
-  worker_.rows.stamp(tensor, version);
+  worker_.rows.fingerprint(tensor, version);
 }
 
-void Replica::forget_row_gradients(uint32_t table) {
+void WorkerCore::forget_row_gradients(uint32_t table) {
   const auto lock = enter_quietly();
   if (!lock) return;
   worker_.rows.forget_gradients(table);
   discards_.on_cleared(table);
 }
 
-bool Replica::has_run_backward() {
+bool WorkerCore::has_run_backward() {
   const auto lock = lock_in_parent();
   return requests_.has_run_backward;
 }
 
-void Replica::on_group_added() {
+void WorkerCore::on_group_added() {
   if (const auto lock = enter_quietly()) worker_.script.on_group_added();
 }
 
-void Replica::note_backward(uint32_t tensor) {
+void WorkerCore::note_backward(uint32_t tensor) {
   if (!holding_) discards_.on_backward(tensor);
   requests_.has_run_backward = true;
   requests_.averaged = false;
@@ -245,7 +245,7 @@ void Replica::note_backward(uint32_t tensor) {
   requests_.backward_came_after = requests_.max_norm || requests_.loss_scale;
 }
 
-void Replica::forget_gradients(bool set_to_none) {
+void WorkerCore::forget_gradients(bool set_to_none) {
   if (is_forked()) return;
   const std::lock_guard lock(mutex_);
   worker_.remotes.zero_gradients(set_to_none);
@@ -255,7 +255,7 @@ void Replica::forget_gradients(bool set_to_none) {
   requests_ = {};
 }
 
-void Replica::clip(double max_norm) {
+void WorkerCore::clip(double max_norm) {
   const auto lock = enter();
   if (std::isnan(max_norm) || max_norm < 0) {
     throw UsageError(fmt::format("max_norm is {}, and it must be 0 or more.", max_norm));
@@ -263,7 +263,7 @@ void Replica::clip(double max_norm) {
   requests_.max_norm = std::min(max_norm, requests_.max_norm.value_or(max_norm));
 }
 
-void Replica::unscale(double loss_scale) {
+void WorkerCore::unscale(double loss_scale) {
   const auto lock = enter();
   if (!std::isnormal(static_cast<float>(loss_scale))) {
     throw UsageError(fmt::format(
@@ -274,30 +274,30 @@ void Replica::unscale(double loss_scale) {
   requests_.loss_scale = requests_.averaged ? 1 : loss_scale;
 }
 
-void Replica::read_rows(uint32_t table, std::span<const int64_t> ids, float* out) {
+void WorkerCore::read_rows(uint32_t table, std::span<const int64_t> ids, float* out) {
   const auto lock = enter();
-  worker_.rows.read(*worker_.membership, table, ids, out);
+  worker_.rows.read(*worker_.sessions, table, ids, out);
 }
 
-void Replica::fetch_rows(WantedRows wanted) {
+void WorkerCore::fetch_rows(WantedRows wanted) {
   const auto lock = enter();
-  worker_.rows.fetch(*worker_.membership, std::move(wanted));
+  worker_.rows.fetch(*worker_.sessions, std::move(wanted));
 }
 
-void Replica::prefetch_rows(WantedRows wanted) {
+void WorkerCore::prefetch_rows(WantedRows wanted) {
   const auto lock = enter();
   worker_.rows.prefetch(std::move(wanted));
 }
 
 // ---- Steps ----
 
-bool Replica::take_step(std::optional<int64_t> samples) {
+bool WorkerCore::take_step(std::optional<int64_t> samples) {
   const auto lock = enter();
-  stepping_->prepare_step();
-  Groups groups = worker_.groups();
-  Gradient gradient{.values = worker_.unedited_values(groups),
-                    .overflow_is_expected = requests_.loss_scale.has_value()};
-  if (Stamp::is_thorough(step()))
+  step_mode_->prepare_step();
+  ParameterGroups groups = worker_.groups();
+  StepGradient gradient{.values = worker_.unedited_values(groups),
+                        .overflow_is_expected = requests_.loss_scale.has_value()};
+  if (TensorFingerprint::is_thorough(step()))
     worker_.guard.warn_of_frozen_edits(gradient.values, groups, worker_.referee());
   worker_.script.end_resumption(groups);
   commit_gradients(Operation::Step, worker_.model.gradients(), samples, gradient);
@@ -318,9 +318,9 @@ bool Replica::take_step(std::optional<int64_t> samples) {
   discards_.reset();
   float clip_factor = 1;
   if (stays_open) {
-    open_step_ = std::make_unique<OpenStep>(worker_, std::move(gradient));
+    pending_step_ = std::make_unique<PendingStep>(worker_, std::move(gradient));
   } else {
-    clip_factor = stepping_->step(std::move(gradient));
+    clip_factor = step_mode_->step(std::move(gradient));
   }
   worker_.pusher.forget();
   worker_.rows.forget_gradients();
@@ -329,7 +329,7 @@ bool Replica::take_step(std::optional<int64_t> samples) {
   return stays_open;
 }
 
-void Replica::average_gradients(std::optional<int64_t> samples) {
+void WorkerCore::average_gradients(std::optional<int64_t> samples) {
   const auto lock = enter();
   require_whole("average_gradients()");
   if (!worker_.rows.nothing().empty()) {
@@ -341,7 +341,7 @@ void Replica::average_gradients(std::optional<int64_t> samples) {
     throw UsageError("call average_gradients() before clip_grad_norm_(), not after it.");
   }
   std::vector<TensorView> gradients = worker_.model.gradients();
-  Gradient own;
+  StepGradient own;
   commit_gradients(Operation::Average, gradients, samples, own);
   discards_.reset();
   worker_.run_round(std::move(own.commit), {}, [&](const IncomingChunk& chunk) {
@@ -361,8 +361,8 @@ void Replica::average_gradients(std::optional<int64_t> samples) {
   if (requests_.loss_scale) requests_.loss_scale = 1;
 }
 
-void Replica::commit_gradients(Operation operation, std::span<const TensorView> gradients,
-                               std::optional<int64_t> samples, Gradient& gradient) {
+void WorkerCore::commit_gradients(Operation operation, std::span<const TensorView> gradients,
+                                  std::optional<int64_t> samples, StepGradient& gradient) {
   if (samples.value_or(0) < 0) {
     throw UsageError(fmt::format("samples is {}, and it must be 0 or more.", samples.value_or(0)));
   }
@@ -384,14 +384,14 @@ void Replica::commit_gradients(Operation operation, std::span<const TensorView> 
   commit.samples = samples.value_or(-1);
   commit.loss_scale = requests_.loss_scale.value_or(1);
   // What an attempt that threw has packed may be gone.
-  if (!stepping_->pushes_early()) worker_.pusher.start_round();
+  if (!step_mode_->pushes_early()) worker_.pusher.start_round();
   const std::vector<uint32_t> changed = worker_.pusher.complete(gradients, commit);
   gradient.rows = worker_.rows.pack_gradients(worker_.model, commit);
   if (!is_open(worker_.spec)) discards_.describe(changed, commit);
 }
 
 // A fixed job's step returns those of its first rank. An open job has them as a state.
-void Replica::share_resized_buffers(msg::Commit& commit) {
+void WorkerCore::share_resized_buffers(msg::Commit& commit) {
   std::string packed = worker_.model.pack_resized_buffers();
   // A commit has them twice: as they are, and in its report as the last step left them.
   if (const size_t limit = limits::kStateBytes / worker_.spec.world_size / 2;
@@ -410,8 +410,8 @@ void Replica::share_resized_buffers(msg::Commit& commit) {
 
 // ---- Slots ----
 
-ElasticStepping& Replica::elastic() {
-  if (auto* stepping = dynamic_cast<ElasticStepping*>(stepping_.get())) return *stepping;
+ElasticStepMode& WorkerCore::elastic() {
+  if (auto* step_mode = dynamic_cast<ElasticStepMode*>(step_mode_.get())) return *step_mode;
   throw UsageError(
       fmt::format("slots() and loader() are for elastic jobs, and this one is {}. Give the "
                   "optimizer a number of "
@@ -419,46 +419,47 @@ ElasticStepping& Replica::elastic() {
                   mode_name(worker_.spec.mode)));
 }
 
-uint64_t Replica::slot_seed(int64_t step, int slot) const {
+uint64_t WorkerCore::slot_seed(int64_t step, int slot) const {
   return shardstep::slot_seed(worker_.settings.seed, step, slot);
 }
 
-int64_t Replica::begin_slots(int64_t steps) {
+int64_t WorkerCore::begin_slots(int64_t steps) {
   const auto lock = enter();
   return elastic().begin_loop(steps, {});
 }
 
-int64_t Replica::begin_loader(int64_t steps, int64_t examples, int64_t batch_size, bool shuffle) {
+int64_t WorkerCore::begin_loader(int64_t steps, int64_t examples, int64_t batch_size,
+                                 bool shuffle) {
   const auto lock = enter();
   return elastic().begin_loop(steps, data_order(examples, batch_size, shuffle).describe());
 }
 
-std::optional<Slot> Replica::next_slot(int64_t total_steps,
-                                       const std::function<void(bool)>& advance) {
+std::optional<Slot> WorkerCore::next_slot(int64_t total_steps,
+                                          const std::function<void(bool)>& advance) {
   const auto lock = enter();
   return elastic().next_slot(total_steps, advance);
 }
 
-void Replica::begin_slot() {
+void WorkerCore::begin_slot() {
   const auto lock = enter();
   requests_ = {};
   elastic().begin_slot();
 }
 
-void Replica::leave_slots() noexcept {
+void WorkerCore::leave_slots() noexcept {
   if (is_forked()) return;
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  auto* stepping = dynamic_cast<ElasticStepping*>(stepping_.get());
-  if (lock && stepping != nullptr && !worker_.session().is_over()) stepping->give_back();
+  auto* step_mode = dynamic_cast<ElasticStepMode*>(step_mode_.get());
+  if (lock && step_mode != nullptr && !worker_.session().is_over()) step_mode->give_back();
 }
 
-std::vector<int64_t> Replica::batch_indices(int64_t examples, int64_t batch_size, bool shuffle,
-                                            Slot slot) {
+std::vector<int64_t> WorkerCore::batch_indices(int64_t examples, int64_t batch_size, bool shuffle,
+                                               Slot slot) {
   const auto lock = lock_in_parent();
   return data_order(examples, batch_size, shuffle).indices(slot.step, slot.slot);
 }
 
-DataOrder& Replica::data_order(int64_t examples, int64_t batch_size, bool shuffle) {
+DataOrder& WorkerCore::data_order(int64_t examples, int64_t batch_size, bool shuffle) {
   const DataOrder::Plan plan{examples, batch_size, slot_count(),
                              shuffle ? std::optional(worker_.settings.seed) : std::nullopt};
   return data_order_ && data_order_->plan() == plan ? *data_order_ : data_order_.emplace(plan);
@@ -466,19 +467,19 @@ DataOrder& Replica::data_order(int64_t examples, int64_t batch_size, bool shuffl
 
 // ---- The job as a whole ----
 
-void Replica::push_weights() {
+void WorkerCore::push_weights() {
   const auto lock = enter();
   require_fixed("push_weights()");
   worker_.require_same_parameters();
   worker_.set_weights(is_source());
 }
 
-std::vector<uint64_t> Replica::read_state(const CreateState& create) {
+std::vector<uint64_t> WorkerCore::read_state(const CreateState& create) {
   const auto lock = enter();
   return fetch_state(worker_, create);
 }
 
-void Replica::write_state(const OptimizerState& state) {
+void WorkerCore::write_state(const OptimizerState& state) {
   const auto lock = enter();
   if (!is_new_) {
     require_whole("load_state_dict()");
@@ -487,31 +488,31 @@ void Replica::write_state(const OptimizerState& state) {
   const auto create = [&] {
     send_state(worker_, state, is_source());
     is_new_ = false;
-    stepping_->begin(true);
+    step_mode_->begin(true);
   };
-  while (is_new_ && !worker_.membership->attempt_creation(create)) start();
+  while (is_new_ && !worker_.sessions->attempt_creation(create)) start();
 }
 
-void Replica::checkpoint() {
+void WorkerCore::checkpoint() {
   const auto lock = enter();
-  const Groups groups = worker_.groups();
+  const ParameterGroups groups = worker_.groups();
   worker_.guard.warn_of_frozen_edits(worker_.unedited_values(groups), groups, worker_.referee());
-  worker_.membership->insist([&] { worker_.session().checkpoint(); });
+  worker_.sessions->insist([&] { worker_.session().checkpoint(); });
 }
 
-void Replica::register_state(const std::string& name, ScriptState::Save save,
-                             ScriptState::Load load) {
+void WorkerCore::register_state(const std::string& name, ScriptState::Save save,
+                                ScriptState::Load load) {
   const auto lock = enter();
   worker_.script.add(name, std::move(save), std::move(load));
 }
 
-void Replica::join() {
+void WorkerCore::join() {
   const auto lock = enter();
   worker_.unedited_values(worker_.groups());
-  stepping_->join();
+  step_mode_->join();
 }
 
-void Replica::close() {
+void WorkerCore::close() {
   if (closed_) return;
   const auto lock = enter();
   // No error: the script may have meant the edit for its own use, and the job is still to be saved.
@@ -523,29 +524,29 @@ void Replica::close() {
   }
   worker_.guard.warn_of_last_edits(worker_.values(), worker_.groups(), worker_.referee(),
                                    rank() == 0);
-  stepping_->close();
+  step_mode_->close();
   worker_.guard.remember_model();
   worker_.remotes.dismiss(step());
   closed_ = true;
-  worker_.neighbours.leave();
+  worker_.registry.leave();
   worker_.pusher.forget();
   worker_.rows.forget_gradients();
 }
 
-void Replica::drop() noexcept {
+void WorkerCore::drop() noexcept {
   if (is_forked()) return;
   if (const std::unique_lock lock(mutex_, std::try_to_lock); lock && !worker_.session().is_over())
     worker_.guard.remember_model();
   abandon("exited without calling close()");
 }
 
-void Replica::abandon(const std::string& did) noexcept {
+void WorkerCore::abandon(const std::string& did) noexcept {
   if (is_forked()) return;
   // A thread that is waiting in a call holds the lock, and leaving must not wait for it.
   if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
     worker_.session().abandon(did);
     worker_.remotes.leave();
-    worker_.neighbours.leave();
+    worker_.registry.leave();
     worker_.pusher.forget();
   }
 }

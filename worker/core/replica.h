@@ -19,20 +19,20 @@
 
 namespace shardstep {
 
-class ElasticStepping;
+class ElasticStepMode;
 
 /// Keeps one worker's model the same as the job's. Everything that the C++ and Python front ends
 /// have in common is behind it, and docs/from-ddp.md describes the behaviour.
 ///
 /// Thread-safe, since autograd may call on_gradient() from threads of its own.
-class Replica final : public Job {
+class WorkerCore final : public Job {
  public:
   /// Returns once the job has started and `model` holds its values. If the job is_new(), the caller
   /// goes on with write_state(). `tensors` marks frozen parameters as Frozen. `model` must outlive
-  /// the Replica.
-  Replica(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
-          Model& model, Network& network = zmq_network());
-  ~Replica() override;
+  /// the WorkerCore.
+  WorkerCore(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
+             ModelAdapter& model, Network& network = zmq_network());
+  ~WorkerCore() override;
 
   /// Whether the job still needs its first optimizer state from this worker.
   bool is_new() const { return is_new_; }
@@ -94,7 +94,7 @@ class Replica final : public Job {
   bool take_step(std::optional<int64_t> samples);
   /// Lets take_step() return before the weights are in. Throws UsageError if the job cannot.
   void allow_overlap();
-  /// As those of OpenStep, if there is one. Every call that could tell finishes it too.
+  /// As those of PendingStep, if there is one. Every call that could tell finishes it too.
   void need(uint32_t tensor);
   void finish_step();
   void average_gradients(std::optional<int64_t> samples);
@@ -134,10 +134,10 @@ class Replica final : public Job {
   /// For a hook: the lock, unless there is no job left to tell.
   std::unique_lock<CallMutex> enter_quietly();
   bool is_forked() const;
-  void finish_open_step();
+  void finish_pending_step();
   /// Whether the job starts from this worker's weights and state.
   bool is_source() const { return rank() == 0 || is_open(worker_.spec); }
-  ElasticStepping& elastic();
+  ElasticStepMode& elastic();
 
   DataOrder& data_order(int64_t examples, int64_t batch_size, bool shuffle);
 
@@ -148,21 +148,21 @@ class Replica final : public Job {
   void note_backward(uint32_t tensor);
   /// Fills in the commit and the rows of `gradient`.
   void commit_gradients(Operation operation, std::span<const TensorView> gradients,
-                        std::optional<int64_t> samples, Gradient& gradient);
+                        std::optional<int64_t> samples, StepGradient& gradient);
   void share_resized_buffers(msg::Commit& commit);
 
   const pid_t process_;
   CallMutex mutex_;
   /// Outlives `worker_`, whose packer may send to it.
-  std::unique_ptr<Stepping> stepping_;
-  Worker worker_;
+  std::unique_ptr<StepMode> step_mode_;
+  WorkerState worker_;
   const bool shares_buffers_;
   bool is_new_ = false;
   bool resumed_ = false;
   Requests requests_;
   DiscardTracker discards_;
   std::optional<DataOrder> data_order_;
-  std::unique_ptr<OpenStep> open_step_;
+  std::unique_ptr<PendingStep> pending_step_;
 
   std::atomic<bool> holding_ = false;
   std::atomic<bool> closed_ = false;

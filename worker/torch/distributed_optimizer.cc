@@ -16,7 +16,7 @@ struct DistributedOptimizer::Parts {
         const Options& options)
       : stock(its_stock),
         model(std::move(tensors), options.broadcast_buffers, optimizer, stock),
-        replica(options, model.manifest(), stock.kind(), model) {}
+        core(options, model.manifest(), stock.kind(), model) {}
 
   /// Uploads the state of `from`, whose parameters stand for those of `own` in order.
   void write_state(const Optimizer& own, const Optimizer& from) {
@@ -36,12 +36,12 @@ struct DistributedOptimizer::Parts {
         }
       }
     }
-    replica.write_state(state);
+    core.write_state(state);
   }
 
   const StockOptimizer& stock;
   TorchModel model;
-  Replica replica;
+  WorkerCore core;
 };
 
 ModelTensors tensors_of(const torch::nn::Module& model) {
@@ -84,13 +84,13 @@ DistributedOptimizer::DistributedOptimizer(ModelTensors model, Optimizer&& optim
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), optimizer.defaults().clone()) {
   for (const auto& group : optimizer.param_groups()) param_groups_.push_back(group);
   parts_ = std::make_unique<Parts>(std::move(model), *this, StockOptimizer::of(optimizer), options);
-  if (parts_->replica.is_new()) parts_->write_state(*this, optimizer);
+  if (parts_->core.is_new()) parts_->write_state(*this, optimizer);
   optimizer.state().clear();
-  parts_->model.hook(parts_->replica);
+  parts_->model.hook(parts_->core);
 }
 
 DistributedOptimizer::~DistributedOptimizer() {
-  if (std::uncaught_exceptions() > 0) parts_->replica.abandon("failed with an exception");
+  if (std::uncaught_exceptions() > 0) parts_->core.abandon("failed with an exception");
 }
 
 at::Tensor DistributedOptimizer::step(LossClosure closure) {
@@ -99,43 +99,42 @@ at::Tensor DistributedOptimizer::step(LossClosure closure) {
     const at::AutoGradMode with_gradients(true);
     loss = closure();
   }
-  parts_->replica.take_step(std::nullopt);
+  parts_->core.take_step(std::nullopt);
   return loss;
 }
 
-void DistributedOptimizer::step(int64_t samples) { parts_->replica.take_step(samples); }
+void DistributedOptimizer::step(int64_t samples) { parts_->core.take_step(samples); }
 
 void DistributedOptimizer::zero_grad(bool set_to_none) {
-  parts_->replica.forget_gradients(set_to_none);
+  parts_->core.forget_gradients(set_to_none);
   Optimizer::zero_grad(set_to_none);
 }
 
-void DistributedOptimizer::clip_grad_norm_(double max_norm) { parts_->replica.clip(max_norm); }
+void DistributedOptimizer::clip_grad_norm_(double max_norm) { parts_->core.clip(max_norm); }
 
-void DistributedOptimizer::unscale(double loss_scale) { parts_->replica.unscale(loss_scale); }
+void DistributedOptimizer::unscale(double loss_scale) { parts_->core.unscale(loss_scale); }
 
 void DistributedOptimizer::average_gradients(std::optional<int64_t> samples) {
-  parts_->replica.average_gradients(samples);
+  parts_->core.average_gradients(samples);
 }
 
 std::shared_ptr<void> DistributedOptimizer::no_sync() {
-  const bool was_holding = parts_->replica.hold_gradients(true);
-  return {&parts_->replica,
-          [was_holding](Replica* replica) { replica->hold_gradients(was_holding); }};
+  const bool was_holding = parts_->core.hold_gradients(true);
+  return {&parts_->core, [was_holding](WorkerCore* core) { core->hold_gradients(was_holding); }};
 }
 
 void DistributedOptimizer::fetch_rows(const TableIds& ids) {
-  parts_->replica.fetch_rows(parts_->model.numbered(ids));
+  parts_->core.fetch_rows(parts_->model.numbered(ids));
 }
 
 void DistributedOptimizer::prefetch_rows(const TableIds& ids) {
-  parts_->replica.prefetch_rows(parts_->model.numbered(ids));
+  parts_->core.prefetch_rows(parts_->model.numbered(ids));
 }
 
 std::unique_ptr<torch::optim::Optimizer> DistributedOptimizer::state_dict() const {
   const TorchModel& model = parts_->model;
   std::map<uint32_t, ParameterState> states;
-  const auto steps = parts_->replica.read_state([&](uint32_t tensor, size_t array) {
+  const auto steps = parts_->core.read_state([&](uint32_t tensor, size_t array) {
     at::Tensor& values = states[tensor].arrays.at(array);
     values = at::zeros(model.parameter(tensor).sizes(), c10::kFloat);
     return model.view(values, tensor);
@@ -176,10 +175,10 @@ void DistributedOptimizer::load(torch::serialize::InputArchive& archive) {
 }
 
 void DistributedOptimizer::close() {
-  parts_->replica.close();
+  parts_->core.close();
   parts_->model.unhook();
 }
 
-Job& DistributedOptimizer::job() { return parts_->replica; }
+Job& DistributedOptimizer::job() { return parts_->core; }
 
 }  // namespace shardstep

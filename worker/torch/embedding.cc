@@ -21,7 +21,7 @@ Table::Table(std::string name, int64_t dim, TableOptions settings)
 }
 
 at::Tensor Table::on_host(const at::Tensor& ids) const {
-  if (*replica_ == nullptr) throw unbound_table(name_);
+  if (*core_ == nullptr) throw unbound_table(name_);
   if (ids.scalar_type() != c10::kLong && ids.scalar_type() != c10::kInt) {
     throw bad_ids(name_, c10::toString(ids.scalar_type()));
   }
@@ -31,15 +31,14 @@ at::Tensor Table::on_host(const at::Tensor& ids) const {
 std::pair<at::Tensor, at::Tensor> Table::look_up(const at::Tensor& ids) {
   const auto [distinct, places] = at::_unique(on_host(ids), true, true);
   at::Tensor rows = at::empty({distinct.numel(), dim_}, c10::kFloat);
-  (*replica_)->read_rows(index_,
-                         {distinct.data_ptr<int64_t>(), static_cast<size_t>(distinct.numel())},
-                         rows.data_ptr<float>());
+  (*core_)->read_rows(index_, {distinct.data_ptr<int64_t>(), static_cast<size_t>(distinct.numel())},
+                      rows.data_ptr<float>());
   if (at::GradMode::is_enabled()) {
     // A copy, since autograd may keep the gradient and add to it later.
     rows.requires_grad_().register_hook(
-        [replica = replica_, index = index_, distinct = distinct](const at::Tensor& gradient) {
-          if (*replica == nullptr) return;
-          (*replica)->on_row_gradient(
+        [core = core_, index = index_, distinct = distinct](const at::Tensor& gradient) {
+          if (*core == nullptr) return;
+          (*core)->on_row_gradient(
               index, {plain_view(distinct),
                       plain_view(gradient.detach().clone(c10::MemoryFormat::Contiguous))});
         });

@@ -18,7 +18,7 @@ namespace {
 /// forward pass are so again in the backward pass.
 class RemoteCall {
  public:
-  RemoteCall(std::shared_ptr<Caller> caller, uint64_t number, const Tensors& inputs)
+  RemoteCall(std::shared_ptr<RemoteModuleClient> caller, uint64_t number, const Tensors& inputs)
       : caller_(std::move(caller)), number_(number) {
     for (const at::Tensor& input : inputs) devices_.push_back(input.device());
   }
@@ -52,7 +52,7 @@ class RemoteCall {
   }
 
  private:
-  std::shared_ptr<Caller> caller_;
+  std::shared_ptr<RemoteModuleClient> caller_;
   uint64_t number_;
   uint64_t backward_ = 0;
   std::vector<c10::Device> devices_;
@@ -89,7 +89,7 @@ c10::IValue RemoteFuture::wait() const {
 }
 
 RemoteModuleImpl::RemoteModuleImpl(const std::string& name, const Options& options)
-    : caller_(Caller::find(name, options, [] {})) {}
+    : caller_(RemoteModuleClient::find(name, options, [] {})) {}
 
 at::Tensor RemoteModuleImpl::forward(const at::Tensor& input) {
   const c10::IValue result = forward_async({input}).wait();

@@ -64,7 +64,7 @@ void add_value(const c10::IValue& value, size_t depth, Value& flat, Tensors& ten
   for (const c10::IValue& item : items) add_value(item, depth + 1, flat, tensors);
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): LetterReader has bounded the depth.
+// NOLINTNEXTLINE(misc-no-recursion): CallMessageReader has bounded the depth.
 c10::IValue next_value(const ValueNode*& next, const at::Tensor*& tensor) {
   const ValueNode& node = *next++;
   if (node.kind == ValueKind::Nothing) return {};
@@ -118,7 +118,7 @@ Value flatten_gradients(const Tensors& gradients) {
 
 c10::IValue build_value(const Value& value, std::optional<c10::Device> device,
                         const TensorFunction& attach) {
-  expect(!value.nodes.empty(), "a letter has no value");
+  expect(!value.nodes.empty(), "a call message has no value");
   Tensors tensors;
   Tensors loose;
   std::vector<size_t> places;

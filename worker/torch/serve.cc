@@ -19,10 +19,10 @@ auto reporting(Work work) try {
   throw RemoteError(error.what());
 }
 
-class TorchServed final : public Served {
+class TorchHostedModule final : public HostedModule {
  public:
-  TorchServed(const std::string& name, torch::nn::Module& module, RemoteFunction function,
-              torch::optim::Optimizer* optimizer, std::function<void()> after_step)
+  TorchHostedModule(const std::string& name, torch::nn::Module& module, RemoteFunction function,
+                    torch::optim::Optimizer* optimizer, std::function<void()> after_step)
       : module_(module),
         function_(std::move(function)),
         after_step_(std::move(after_step)),
@@ -170,8 +170,8 @@ void serve(const std::string& name, torch::nn::Module& module, const RemoteFunct
            torch::optim::Optimizer* optimizer, const ServeOptions& options) {
   // A new thread ignores set_num_threads() until it is asked, which changes its first bits.
   at::internal::lazy_init_num_threads();
-  TorchServed served(name, module, forward, optimizer, options.after_step);
-  serve(name, served, options.connection, options.callers, options.max_graphs);
+  TorchHostedModule hosted(name, module, forward, optimizer, options.after_step);
+  serve(name, hosted, options.connection, options.callers, options.max_graphs);
 }
 
 }  // namespace shardstep

@@ -63,10 +63,10 @@ auto arrays_of(State& state) {
 }
 
 template <OptimizerKind kKind, typename Stock, typename Options, typename State>
-class Translator final : public StockOptimizer {
+class OptimizerTranslator final : public StockOptimizer {
  public:
   static const StockOptimizer* if_it_is(const optim::Optimizer& optimizer) {
-    static const Translator translator;
+    static const OptimizerTranslator translator;
     return typeid(optimizer) == typeid(Stock) ? &translator : nullptr;
   }
 
@@ -120,15 +120,16 @@ class Translator final : public StockOptimizer {
   }
 };
 
-using Sgd = Translator<OptimizerKind::SGD, optim::SGD, optim::SGDOptions, optim::SGDParamState>;
-using Adam =
-    Translator<OptimizerKind::Adam, optim::Adam, optim::AdamOptions, optim::AdamParamState>;
-using AdamW =
-    Translator<OptimizerKind::AdamW, optim::AdamW, optim::AdamWOptions, optim::AdamWParamState>;
-using Adagrad = Translator<OptimizerKind::Adagrad, optim::Adagrad, optim::AdagradOptions,
-                           optim::AdagradParamState>;
-using RmsProp = Translator<OptimizerKind::RMSprop, optim::RMSprop, optim::RMSpropOptions,
-                           optim::RMSpropParamState>;
+using Sgd =
+    OptimizerTranslator<OptimizerKind::SGD, optim::SGD, optim::SGDOptions, optim::SGDParamState>;
+using Adam = OptimizerTranslator<OptimizerKind::Adam, optim::Adam, optim::AdamOptions,
+                                 optim::AdamParamState>;
+using AdamW = OptimizerTranslator<OptimizerKind::AdamW, optim::AdamW, optim::AdamWOptions,
+                                  optim::AdamWParamState>;
+using Adagrad = OptimizerTranslator<OptimizerKind::Adagrad, optim::Adagrad, optim::AdagradOptions,
+                                    optim::AdagradParamState>;
+using RmsProp = OptimizerTranslator<OptimizerKind::RMSprop, optim::RMSprop, optim::RMSpropOptions,
+                                    optim::RMSpropParamState>;
 
 }  // namespace
 

@@ -98,7 +98,7 @@ TorchModel::TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Op
     remotes_.push_back({name.empty() ? name : name + ".", remote->caller_});
   tables_ = std::move(tensors.tables);
   for (const Table* table : tables_) {
-    if (*table->replica_ != nullptr) throw table_in_use(table->name_);
+    if (*table->core_ != nullptr) throw table_in_use(table->name_);
     const TableOptions& options = table->options;
     manifest_.push_back(describe_table(table->name_, table->dim_, options.optimizer, options.seed,
                                        options.init_std));
@@ -183,14 +183,14 @@ std::vector<TensorView> TorchModel::gradients() {
   return views;
 }
 
-Groups TorchModel::groups() {
-  Groups groups{.of_tensor = std::vector<int32_t>(manifest_.size(), -1)};
+ParameterGroups TorchModel::groups() {
+  ParameterGroups groups{.of_tensor = std::vector<int32_t>(manifest_.size(), -1)};
   for (const auto& group : optimizer_.param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
       const uint32_t tensor = index_of(parameter);
       if (groups.of_tensor[tensor] >= 0) throw listed_twice(manifest_[tensor].name);
       groups.of_tensor[tensor] = static_cast<int32_t>(groups.settings.size());
-      if (replica_ != nullptr && !unhooks_[tensor] && parameter.requires_grad()) {
+      if (core_ != nullptr && !unhooks_[tensor] && parameter.requires_grad()) {
         hook_parameter(tensor);
       }
     }
@@ -238,10 +238,10 @@ void TorchModel::set_group(size_t group, const Hyperparameters& settings) {
       std::tie(settings.lr, settings.eps, settings.beta1, settings.beta2, settings.lr_decay);
 }
 
-void TorchModel::hook(Replica& replica) {
-  replica_ = &replica;
+void TorchModel::hook(WorkerCore& core) {
+  core_ = &core;
   for (size_t table = 0; table < tables_.size(); ++table) {
-    *bindings_.emplace_back(tables_[table]->replica_) = &replica;
+    *bindings_.emplace_back(tables_[table]->core_) = &core;
     tables_[table]->index_ = index_of_table(table);
   }
   groups();
@@ -251,14 +251,14 @@ void TorchModel::hook_parameter(uint32_t tensor) {
   const at::Tensor& parameter = parameters_[tensor];
   const auto gradient = [this, tensor] { return view(parameters_[tensor].grad(), tensor); };
   const unsigned before = parameter.register_hook([=, this](const at::Tensor&) {
-    if (!is_sparse(tensor)) replica_->before_gradient(tensor, gradient());
+    if (!is_sparse(tensor)) core_->before_gradient(tensor, gradient());
   });
   // The parameter holds its accumulator only weakly, so the remover keeps it alive.
   const auto accumulator = torch::autograd::impl::grad_accumulator(parameter);
   const uintptr_t after = accumulator->add_post_hook(std::make_unique<AfterAccumulation>([=, this] {
-    if (!is_sparse(tensor)) return replica_->on_gradient(tensor, gradient());
+    if (!is_sparse(tensor)) return core_->on_gradient(tensor, gradient());
     const at::Tensor& sparse = parameters_[tensor].grad();
-    if (sparse.defined()) replica_->on_sparse_gradient(tensor, sparse._version());
+    if (sparse.defined()) core_->on_sparse_gradient(tensor, sparse._version());
   }));
   unhooks_[tensor] = [=] {
     parameter.remove_hook(before);
@@ -271,7 +271,7 @@ void TorchModel::unhook() {
     if (unhook) std::exchange(unhook, nullptr)();
   }
   for (const auto& binding : std::exchange(bindings_, {})) *binding = nullptr;
-  replica_ = nullptr;
+  core_ = nullptr;
 }
 
 TensorView TorchModel::create_gradient(uint32_t tensor) {

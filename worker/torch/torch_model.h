@@ -14,7 +14,7 @@ namespace shardstep {
 TensorView plain_view(const at::Tensor& of);
 
 /// Shows the core a LibTorch model and optimizer, and hooks into autograd for it.
-class TorchModel final : public Model {
+class TorchModel final : public ModelAdapter {
  public:
   /// `optimizer` must outlive it.
   TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Optimizer& optimizer,
@@ -32,14 +32,14 @@ class TorchModel final : public Model {
 
   /// From now on reports each gradient of the optimizer's parameters, also of those that it gains
   /// or that are unfrozen later.
-  void hook(Replica& replica);
+  void hook(WorkerCore& core);
   void unhook();
 
   std::vector<TensorView> values() override;
   std::vector<TensorView> gradients() override;
-  Groups groups() override;
+  ParameterGroups groups() override;
   void set_group(size_t group, const Hyperparameters& settings) override;
-  std::vector<RemotePart> remote_parts() override { return remotes_; }
+  std::vector<RemoteSubmodule> remote_parts() override { return remotes_; }
   std::optional<std::string> replaced_parameter() override;
   TensorView create_gradient(uint32_t tensor) override;
   void scale_gradients(double factor) override;
@@ -65,12 +65,12 @@ class TorchModel final : public Model {
   std::unordered_map<const void*, uint32_t> indices_;
   std::vector<at::Tensor> parameters_;
   std::vector<Table*> tables_;
-  std::vector<RemotePart> remotes_;
-  /// Where each table finds the Replica. A table may be gone before this is.
-  std::vector<std::shared_ptr<Replica*>> bindings_;
+  std::vector<RemoteSubmodule> remotes_;
+  /// Where each table finds the WorkerCore. A table may be gone before this is.
+  std::vector<std::shared_ptr<WorkerCore*>> bindings_;
   /// For each listed buffer, whether it is the first name of its tensor.
   std::vector<bool> is_first_name_;
-  Replica* replica_ = nullptr;
+  WorkerCore* core_ = nullptr;
   /// Per parameter: removes its hook, if it has one.
   std::vector<std::function<void()>> unhooks_;
 };

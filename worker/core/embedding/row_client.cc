@@ -14,22 +14,21 @@ OutgoingRows RowClient::nothing() const {
   return OutgoingRows(tensors_.empty() ? 0 : spec_.addresses.size());
 }
 
-void RowClient::look_up(Membership& membership, WantedRows wanted, RowShelf& into) {
+void RowClient::look_up(ReconnectingSession& sessions, WantedRows wanted, FetchedRows& into) {
   const Lookups lookups = make_lookups(spec_, std::move(wanted), false);
   const std::shared_ptr<void> restore(nullptr, [this](void*) { receiving_ = &fetched_; });
   receiving_ = &into;
-  membership.insist([&] {
+  sessions.insist([&] {
     into.clear();
-    membership.session().call(
-        [lookups](Client& client, Time now) { client.look_up(lookups, now); });
+    sessions.session().call([lookups](Client& client, Time now) { client.look_up(lookups, now); });
   });
 }
 
-void RowClient::fetch(Membership& membership, WantedRows wanted) {
-  look_up(membership, std::move(wanted), fetched_);
+void RowClient::fetch(ReconnectingSession& sessions, WantedRows wanted) {
+  look_up(sessions, std::move(wanted), fetched_);
 }
 
-void RowClient::read(Membership& membership, uint32_t table, std::span<const int64_t> ids,
+void RowClient::read(ReconnectingSession& sessions, uint32_t table, std::span<const int64_t> ids,
                      float* out) {
   ++reads_;
   const size_t dim = row_dim(spec_.tensors[table]);
@@ -45,8 +44,8 @@ void RowClient::read(Membership& membership, uint32_t table, std::span<const int
   if (missing.empty()) return;
   std::vector<int64_t>& missing_ids = wanted[table];
   for (const size_t i : missing) missing_ids.push_back(ids[i]);
-  RowShelf answer(spec_.addresses.size());
-  look_up(membership, std::move(wanted), answer);
+  FetchedRows answer(spec_.addresses.size());
+  look_up(sessions, std::move(wanted), answer);
   for (const size_t i : missing) {
     const float* row = answer.find(table, ids[i]);
     if (row == nullptr)
@@ -62,14 +61,14 @@ void RowClient::add_gradient(uint32_t table, RowGradient gradient) {
 void RowClient::forget_gradients(std::optional<uint32_t> table) {
   std::erase_if(gradients_,
                 [&](const Gradient& gradient) { return !table || gradient.table == table; });
-  if (!table) stamps_.clear();
+  if (!table) fingerprints_.clear();
 }
 
 void RowClient::forget_earlier_gradients() {
   std::erase_if(gradients_, [&](const Gradient& gradient) { return gradient.reads < reads_; });
 }
 
-OutgoingRows RowClient::pack_gradients(Model& model, msg::Commit& commit) const {
+OutgoingRows RowClient::pack_gradients(ModelAdapter& model, msg::Commit& commit) const {
   OutgoingRows rows = nothing();
   for (const uint32_t tensor : tensors_) {
     std::vector<RowGradient> own;
@@ -78,9 +77,9 @@ OutgoingRows RowClient::pack_gradients(Model& model, msg::Commit& commit) const 
     }
     if (spec_.tensors[tensor].kind == TensorKind::Sparse) {
       RowGradient gradient = model.sparse_gradient(tensor);
-      const auto stamp = stamps_.find(tensor);
-      if (gradient.ids.elements > 0 && stamp != stamps_.end() &&
-          stamp->second != gradient.version) {
+      const auto fingerprint = fingerprints_.find(tensor);
+      if (gradient.ids.elements > 0 && fingerprint != fingerprints_.end() &&
+          fingerprint->second != gradient.version) {
         throw UsageError(
             "the gradient of " + quote(spec_.tensors[tensor].name) +
             " was edited after backward. Under DDP that would edit the average, and here "

@@ -20,9 +20,10 @@ class RowClient {
   OutgoingRows nothing() const;
 
   /// Fills `out` with a row for each id, asking the shards for those that fetch() has not brought.
-  void read(Membership& membership, uint32_t table, std::span<const int64_t> ids, float* out);
+  void read(ReconnectingSession& sessions, uint32_t table, std::span<const int64_t> ids,
+            float* out);
   /// Brings rows of any tables in one round trip, in place of those that it brought before.
-  void fetch(Membership& membership, WantedRows wanted);
+  void fetch(ReconnectingSession& sessions, WantedRows wanted);
   /// Has the next step bring these rows, as it leaves them.
   void prefetch(WantedRows wanted) { prefetch_ = make_lookups(spec_, std::move(wanted), true); }
   Lookups take_prefetch() { return std::exchange(prefetch_, {}); }
@@ -32,14 +33,14 @@ class RowClient {
 
   void add_gradient(uint32_t table, RowGradient gradient);
   /// Backward has left a Sparse tensor's gradient at this version.
-  void stamp(uint32_t tensor, int64_t version) { stamps_[tensor] = version; }
+  void fingerprint(uint32_t tensor, int64_t version) { fingerprints_[tensor] = version; }
   /// Of one table, or of all tensors.
   void forget_gradients(std::optional<uint32_t> table = std::nullopt);
   /// Forgets the gradients of backward passes that came before the last forward pass.
   void forget_earlier_gradients();
   /// The gradients of tables and Sparse tensors. It enters them in `commit`. Throws UsageError for
   /// one that was edited after backward.
-  OutgoingRows pack_gradients(Model& model, msg::Commit& commit) const;
+  OutgoingRows pack_gradients(ModelAdapter& model, msg::Commit& commit) const;
 
  private:
   struct Gradient {
@@ -49,17 +50,17 @@ class RowClient {
     RowGradient rows;
   };
 
-  void look_up(Membership& membership, WantedRows wanted, RowShelf& into);
+  void look_up(ReconnectingSession& sessions, WantedRows wanted, FetchedRows& into);
 
   const JobSpec& spec_;
   /// The tensors that have rows.
   std::vector<uint32_t> tensors_;
-  RowShelf fetched_;
-  RowShelf* receiving_ = &fetched_;
+  FetchedRows fetched_;
+  FetchedRows* receiving_ = &fetched_;
   Lookups prefetch_;
   uint64_t reads_ = 0;
   std::vector<Gradient> gradients_;
-  std::map<uint32_t, int64_t> stamps_;
+  std::map<uint32_t, int64_t> fingerprints_;
 };
 
 }  // namespace shardstep

@@ -83,8 +83,8 @@ bool pack_row_gradients(const JobSpec& spec, uint32_t tensor,
   return finite;
 }
 
-void pack_all_rows(const JobSpec& spec, uint32_t tensor, const TensorView& values, Packer& packer,
-                   OutgoingRows& out) {
+void pack_all_rows(const JobSpec& spec, uint32_t tensor, const TensorView& values,
+                   ChunkPacker& packer, OutgoingRows& out) {
   const size_t dim = row_dim(spec.tensors[tensor]);
   const TensorView on_host = packer.whole_on_host(values);
   std::vector<std::vector<int64_t>> ids(out.size());

@@ -22,7 +22,7 @@ bool pack_row_gradients(const JobSpec& spec, uint32_t tensor,
                         std::span<const RowGradient> gradients, OutgoingRows& out);
 
 /// Appends every row of `values`, which has the shape of the Sparse tensor.
-void pack_all_rows(const JobSpec& spec, uint32_t tensor, const TensorView& values, Packer& packer,
-                   OutgoingRows& out);
+void pack_all_rows(const JobSpec& spec, uint32_t tensor, const TensorView& values,
+                   ChunkPacker& packer, OutgoingRows& out);
 
 }  // namespace shardstep

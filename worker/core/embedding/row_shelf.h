@@ -9,9 +9,9 @@
 namespace shardstep {
 
 /// The rows that the shards have sent in one answer, to be found by id.
-class RowShelf {
+class FetchedRows {
  public:
-  explicit RowShelf(size_t shards) : shards_(shards) {}
+  explicit FetchedRows(size_t shards) : shards_(shards) {}
 
   void add(const RowBlock& block) {
     if (block.size() == 0) return;

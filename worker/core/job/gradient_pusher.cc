@@ -8,7 +8,7 @@
 
 namespace shardstep {
 
-GradientPusher::GradientPusher(const JobSpec& spec, Packer& packer, Packer::Send send)
+GradientPusher::GradientPusher(const JobSpec& spec, ChunkPacker& packer, ChunkPacker::Send send)
     : spec_(spec),
       packer_(packer),
       send_([send = std::move(send)](OutgoingChunk chunk) {
@@ -17,7 +17,7 @@ GradientPusher::GradientPusher(const JobSpec& spec, Packer& packer, Packer::Send
       }),
       chunks_(packer.placement().chunks().size()),
       gradients_(spec.tensors.size()),
-      stamps_(spec.tensors.size()),
+      fingerprints_(spec.tensors.size()),
       stamped_at_(spec.tensors.size()),
       fresh_(spec.tensors.size()),
       edited_(spec.tensors.size()) {}
@@ -27,7 +27,7 @@ bool GradientPusher::before_gradient(uint32_t tensor, const TensorView& gradient
       storage != storages_.end() && storage->second.version != gradient.version) {
     storage->second.untouched_since = hooks_;
   }
-  if (!stamps_[tensor] || is_as_backward_left_it(tensor, gradient)) return false;
+  if (!fingerprints_[tensor] || is_as_backward_left_it(tensor, gradient)) return false;
   edited_[tensor] = !is_cleared(gradient);
   return !edited_[tensor];
 }
@@ -38,7 +38,7 @@ bool GradientPusher::is_cleared(const TensorView& gradient) const {
 }
 
 void GradientPusher::on_gradient(uint32_t tensor, TensorView gradient, bool hold, int64_t step) {
-  stamps_[tensor] = Stamp(packer_, gradient, step);
+  fingerprints_[tensor] = TensorFingerprint(packer_, gradient, step);
   stamped_at_[tensor] = hooks_++;
   storages_[gradient.owner.get()].version = gradient.version;
   replace(tensor, std::move(gradient));
@@ -66,13 +66,13 @@ void GradientPusher::push(uint32_t chunk) {
 }
 
 bool GradientPusher::is_as_backward_left_it(uint32_t tensor, const TensorView& gradient) const {
-  const auto& stamp = stamps_[tensor];
-  if (!stamp || !gradient || gradient.data != gradients_[tensor].data) return false;
-  if (stamp->matches(packer_, gradient)) return true;
+  const auto& fingerprint = fingerprints_[tensor];
+  if (!fingerprint || !gradient || gradient.data != gradients_[tensor].data) return false;
+  if (fingerprint->matches(packer_, gradient)) return true;
   const auto storage = storages_.find(gradient.owner.get());
   return storage != storages_.end() && storage->second.version == gradient.version &&
          storage->second.untouched_since <= stamped_at_[tensor] &&
-         stamp->has_same_values(packer_, gradient);
+         fingerprint->has_same_values(packer_, gradient);
 }
 
 std::vector<uint32_t> GradientPusher::complete(std::span<const TensorView> gradients,
@@ -83,7 +83,7 @@ std::vector<uint32_t> GradientPusher::complete(std::span<const TensorView> gradi
     if (!edited_[tensor] && is_as_backward_left_it(tensor, gradient)) continue;
     if (!gradient && !gradients_[tensor]) continue;
     // A gradient that backward never touched was set by hand, and is averaged as it is.
-    if (stamps_[tensor] && !is_cleared(gradient)) {
+    if (fingerprints_[tensor] && !is_cleared(gradient)) {
       throw UsageError(fmt::format(
           "the gradient of {} was edited after backward. Under DDP that would edit the average, "
           "and here .grad is only this worker's. To clip, call optimizer.clip_grad_norm_(). For "
@@ -114,7 +114,7 @@ std::vector<uint32_t> GradientPusher::complete(std::span<const TensorView> gradi
 void GradientPusher::forget() {
   std::fill(chunks_.begin(), chunks_.end(), ChunkState());
   std::fill(gradients_.begin(), gradients_.end(), TensorView());
-  std::fill(stamps_.begin(), stamps_.end(), std::nullopt);
+  std::fill(fingerprints_.begin(), fingerprints_.end(), std::nullopt);
   std::fill(edited_.begin(), edited_.end(), false);
   storages_.clear();
   std::fill(fresh_.begin(), fresh_.end(), false);

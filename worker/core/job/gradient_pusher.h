@@ -19,7 +19,7 @@ namespace shardstep {
 class GradientPusher {
  public:
   /// `spec` and `packer` must outlive it.
-  GradientPusher(const JobSpec& spec, Packer& packer, Packer::Send send);
+  GradientPusher(const JobSpec& spec, ChunkPacker& packer, ChunkPacker::Send send);
 
   /// Backward is about to add to `gradient`, which may be null. Returns true if the script has
   /// dropped or zeroed what an earlier backward left there.
@@ -64,13 +64,13 @@ class GradientPusher {
   bool is_cleared(const TensorView& gradient) const;
 
   const JobSpec& spec_;
-  Packer& packer_;
-  Packer::Send send_;
+  ChunkPacker& packer_;
+  ChunkPacker::Send send_;
   uint32_t revision_ = 0;
   std::vector<ChunkState> chunks_;
   // Per tensor. Holding a gradient also keeps a later one from taking its address.
   std::vector<TensorView> gradients_;
-  std::vector<std::optional<Stamp>> stamps_;
+  std::vector<std::optional<TensorFingerprint>> fingerprints_;
   /// The value of `hooks_` when each was stamped.
   std::vector<uint64_t> stamped_at_;
   std::vector<bool> fresh_;

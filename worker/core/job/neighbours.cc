@@ -16,9 +16,9 @@ namespace {
 
 struct List {
   std::mutex mutex;
-  std::set<const Neighbours*> entries;
+  std::set<const ProcessRegistry*> entries;
   /// By place().
-  std::map<std::string, std::vector<Stamp>> last_models;
+  std::map<std::string, std::vector<TensorFingerprint>> last_models;
 };
 
 // Never destroyed, since optimizers may outlive static objects. A forked child starts a new one.
@@ -33,21 +33,21 @@ List& list() {
 }  // namespace
 
 template <typename Test>
-bool Neighbours::any_other(Test test) const {
+bool ProcessRegistry::any_other(Test test) const {
   const std::lock_guard lock(list().mutex);
   return std::any_of(list().entries.begin(), list().entries.end(),
-                     [&](const Neighbours* other) { return other != this && test(*other); });
+                     [&](const ProcessRegistry* other) { return other != this && test(*other); });
 }
 
-std::string Neighbours::place() const {
+std::string ProcessRegistry::place() const {
   std::string text;
   for (const Address& server : settings_.servers) text += server.str() + ",";
   return fmt::format("{} {} {}", text, settings_.rank, settings_.job);
 }
 
-Neighbours::Neighbours(const Settings& settings, const std::atomic<int64_t>& steps)
+ProcessRegistry::ProcessRegistry(const Settings& settings, const std::atomic<int64_t>& steps)
     : settings_(settings), steps_(steps) {
-  if (any_other([own = place()](const Neighbours& other) { return other.place() == own; })) {
+  if (any_other([own = place()](const ProcessRegistry& other) { return other.place() == own; })) {
     throw UsageError(fmt::format(
         "this process already has an optimizer in job {}. close() that one first, or give each its "
         "own name=.",
@@ -57,24 +57,25 @@ Neighbours::Neighbours(const Settings& settings, const std::atomic<int64_t>& ste
   list().entries.insert(this);
 }
 
-void Neighbours::leave() {
+void ProcessRegistry::leave() {
   const std::lock_guard lock(list().mutex);
   list().entries.erase(this);
 }
 
-void Neighbours::set_trained(std::set<const void*> parameters) {
+void ProcessRegistry::set_trained(std::set<const void*> parameters) {
   const std::lock_guard lock(list().mutex);
   trained_ = std::move(parameters);
 }
 
-bool Neighbours::another_trains(const void* parameter) const {
-  return any_other([&](const Neighbours& other) { return other.trained_.contains(parameter); });
+bool ProcessRegistry::another_trains(const void* parameter) const {
+  return any_other(
+      [&](const ProcessRegistry& other) { return other.trained_.contains(parameter); });
 }
 
-std::vector<std::pair<std::string, int64_t>> Neighbours::siblings() const {
+std::vector<std::pair<std::string, int64_t>> ProcessRegistry::siblings() const {
   std::vector<std::pair<std::string, int64_t>> found;
   const std::lock_guard lock(list().mutex);
-  for (const Neighbours* other : list().entries) {
+  for (const ProcessRegistry* other : list().entries) {
     const Settings& its = other->settings_;
     if (other != this && its.run == settings_.run && its.rank == settings_.rank)
       found.emplace_back(its.job, other->steps_);
@@ -82,16 +83,17 @@ std::vector<std::pair<std::string, int64_t>> Neighbours::siblings() const {
   return found;
 }
 
-std::optional<std::vector<Stamp>> Neighbours::last_model() const {
+std::optional<std::vector<TensorFingerprint>> ProcessRegistry::last_model() const {
   const std::lock_guard lock(list().mutex);
   const auto found = list().last_models.find(place());
   return found == list().last_models.end() ? std::nullopt : std::optional(found->second);
 }
 
-void Neighbours::set_last_model(std::optional<std::vector<Stamp>> stamps) const {
+void ProcessRegistry::set_last_model(
+    std::optional<std::vector<TensorFingerprint>> fingerprints) const {
   const std::lock_guard lock(list().mutex);
   list().last_models.erase(place());
-  if (stamps) list().last_models.emplace(place(), std::move(*stamps));
+  if (fingerprints) list().last_models.emplace(place(), std::move(*fingerprints));
 }
 
 }  // namespace shardstep

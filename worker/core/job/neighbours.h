@@ -12,20 +12,20 @@
 
 namespace shardstep {
 
-/// One Replica's entry in the list of those that are open in this process, and its view of the
+/// One WorkerCore's entry in the list of those that are open in this process, and its view of the
 /// others. A script with two optimizers has two. Thread-safe.
-class Neighbours {
+class ProcessRegistry {
  public:
   /// Throws UsageError if this process already has this rank of this job. The arguments must
   /// outlive it.
-  Neighbours(const Settings& settings, const std::atomic<int64_t>& steps);
-  Neighbours(const Neighbours&) = delete;
-  Neighbours& operator=(const Neighbours&) = delete;
-  ~Neighbours() { leave(); }
+  ProcessRegistry(const Settings& settings, const std::atomic<int64_t>& steps);
+  ProcessRegistry(const ProcessRegistry&) = delete;
+  ProcessRegistry& operator=(const ProcessRegistry&) = delete;
+  ~ProcessRegistry() { leave(); }
 
   void leave();
 
-  /// The addresses of the parameters that this Replica trains.
+  /// The addresses of the parameters that this WorkerCore trains.
   void set_trained(std::set<const void*> parameters);
   bool another_trains(const void* parameter) const;
   /// The other optimizers of the same run, as Options::name makes: each one's job and step.
@@ -33,8 +33,8 @@ class Neighbours {
 
   /// What the model looked like when this process was last done with this rank of this job.
   /// Nothing if it has not had the job, or if that run failed.
-  std::optional<std::vector<Stamp>> last_model() const;
-  void set_last_model(std::optional<std::vector<Stamp>> stamps) const;
+  std::optional<std::vector<TensorFingerprint>> last_model() const;
+  void set_last_model(std::optional<std::vector<TensorFingerprint>> fingerprints) const;
 
  private:
   std::string place() const;

@@ -18,7 +18,7 @@ StateIndex OptimizerState::checked_index(const JobSpec& spec) const {
   return index;
 }
 
-std::vector<uint64_t> fetch_state(Worker& worker, const CreateState& create) {
+std::vector<uint64_t> fetch_state(WorkerState& worker, const CreateState& create) {
   const JobSpec& spec = worker.spec;
   StateIndex index;
   const auto names = state_array_names(spec.optimizer);
@@ -44,7 +44,7 @@ std::vector<uint64_t> fetch_state(Worker& worker, const CreateState& create) {
       }
     };
     msg::Done done;
-    worker.membership->insist(
+    worker.sessions->insist(
         [&] { done = worker.session().fetch(static_cast<int>(array), on_chunk); });
     expect(done.index != nullptr, "the optimizer state came without its index");
     index = *done.index;
@@ -58,7 +58,7 @@ std::vector<uint64_t> fetch_state(Worker& worker, const CreateState& create) {
   return index.steps;
 }
 
-void send_state(Worker& worker, const OptimizerState& state, bool source) {
+void send_state(WorkerState& worker, const OptimizerState& state, bool source) {
   const StateIndex index = state.checked_index(worker.spec);
   for (size_t array = 0; array < kStateArrays; ++array) {
     msg::Commit commit = worker.new_commit(Operation::SetState);

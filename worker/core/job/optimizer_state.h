@@ -26,11 +26,11 @@ struct OptimizerState {
 /// Makes the host tensor for one array of one tensor's state.
 using CreateState = std::function<TensorView(uint32_t tensor, size_t array)>;
 
-struct Worker;
+struct WorkerState;
 
 /// Reads the servers' optimizer state into new tensors, and returns each tensor's step count.
-std::vector<uint64_t> fetch_state(Worker& worker, const CreateState& create);
+std::vector<uint64_t> fetch_state(WorkerState& worker, const CreateState& create);
 /// Takes part in the rounds that make the state of the `source` the servers'.
-void send_state(Worker& worker, const OptimizerState& state, bool source);
+void send_state(WorkerState& worker, const OptimizerState& state, bool source);
 
 }  // namespace shardstep

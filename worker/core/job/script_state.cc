@@ -26,7 +26,7 @@ uint64_t state_bytes_per_step(const JobSpec& spec) {
 
 /// The first tensor of each group that was saved. Groups are known by their tensors, since one that
 /// is added later moves those of tables along.
-std::map<size_t, size_t> saved_members(const Progress& saved, const Groups& now) {
+std::map<size_t, size_t> saved_members(const Progress& saved, const ParameterGroups& now) {
   std::map<size_t, size_t> members;
   for (size_t i = 0; i < std::min(now.of_tensor.size(), saved.group_of.size()); ++i) {
     if (now.of_tensor[i] >= 0 && saved.group_of[i] >= 0) members.emplace(now.of_tensor[i], i);
@@ -43,7 +43,7 @@ const std::string& find_state(const Progress& progress, const std::string& name)
   return found == progress.states.end() ? kNone : found->value;
 }
 
-ScriptState::ScriptState(const JobSpec& spec, Model& model)
+ScriptState::ScriptState(const JobSpec& spec, ModelAdapter& model)
     : spec_(spec),
       model_(model),
       first_groups_(model.groups()),
@@ -65,7 +65,7 @@ void ScriptState::resume(Progress progress) {
 // ---- Parameter groups ----
 
 void ScriptState::restore_groups(const Progress& saved, bool only_new) {
-  const Groups now = model_.groups();
+  const ParameterGroups now = model_.groups();
   for (const auto& [group, tensor] : saved_members(saved, now)) {
     if (only_new && restored_[tensor] >= 0) continue;
     const Hyperparameters settings = settings_to_restore(saved, now, tensor);
@@ -76,7 +76,7 @@ void ScriptState::restore_groups(const Progress& saved, bool only_new) {
 }
 
 // A setting that the script now starts out with differently has been changed on purpose.
-Hyperparameters ScriptState::settings_to_restore(const Progress& saved, const Groups& now,
+Hyperparameters ScriptState::settings_to_restore(const Progress& saved, const ParameterGroups& now,
                                                  size_t tensor) {
   Hyperparameters settings = saved.groups.at(saved.group_of[tensor]);
   const int64_t first = first_groups_.of_tensor[tensor];
@@ -108,7 +108,7 @@ void ScriptState::on_group_added() {
   if (resumed_from_ && has_restored_groups_) restore_groups(*resumed_from_, true);
 }
 
-std::optional<size_t> ScriptState::first_missing(const Progress& saved, const Groups& now,
+std::optional<size_t> ScriptState::first_missing(const Progress& saved, const ParameterGroups& now,
                                                  bool in_added_group) const {
   for (size_t i = 0; i < std::min(now.of_tensor.size(), saved.group_of.size()); ++i) {
     if (saved.group_of[i] < 0 || now.of_tensor[i] >= 0) continue;
@@ -117,7 +117,7 @@ std::optional<size_t> ScriptState::first_missing(const Progress& saved, const Gr
   return std::nullopt;
 }
 
-void ScriptState::check_groups(const Progress& saved, const Groups& now) {
+void ScriptState::check_groups(const Progress& saved, const ParameterGroups& now) {
   if (const auto tensor = first_missing(saved, now, true)) {
     throw MismatchError(fmt::format(
         "{}: by step {} the script had added parameter group {}, with {}, and this optimizer "
@@ -199,7 +199,7 @@ void ScriptState::restore(const Progress& progress) {
   }
 }
 
-void ScriptState::end_resumption(const Groups& now) {
+void ScriptState::end_resumption(const ParameterGroups& now) {
   if (!resumed_from_) return;
   check_groups(*resumed_from_, now);
   const Progress saved = std::move(*resumed_from_);
@@ -233,7 +233,7 @@ std::vector<NamedState> ScriptState::capture() {
   return states;
 }
 
-msg::Report ScriptState::report(const Groups& groups, std::optional<uint64_t> step) {
+msg::Report ScriptState::report(const ParameterGroups& groups, std::optional<uint64_t> step) {
   msg::Report report{
       .groups = groups.settings, .group_of = groups.of_tensor, .scheduled = groups.scheduled};
   // Until the script has made its scheduler and added its groups, the checkpoint knows better.

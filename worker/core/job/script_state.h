@@ -25,7 +25,7 @@ class ScriptState {
   }
 
   /// The arguments must outlive it.
-  ScriptState(const JobSpec& spec, Model& model);
+  ScriptState(const JobSpec& spec, ModelAdapter& model);
 
   /// The parameter groups as the script made them.
   const std::vector<Hyperparameters>& first_groups() const { return first_groups_.settings; }
@@ -39,16 +39,16 @@ class ScriptState {
   void on_group_added();
   /// From now on `add` restores nothing. Says what of the checkpoint has gone unused. Throws
   /// MismatchError, and changes nothing, if the script has yet to add a group that it had added.
-  void end_resumption(const Groups& now);
+  void end_resumption(const ParameterGroups& now);
 
   /// For an elastic job: puts the groups and every registered object as `progress` has them, or
   /// else as they first were.
   void restore(const Progress& progress);
 
   /// With all the states.
-  msg::Report full_report(const Groups& groups) { return report(groups, std::nullopt); }
+  msg::Report full_report(const ParameterGroups& groups) { return report(groups, std::nullopt); }
   /// For the commit before this step. Large states come with only some, and are else withheld.
-  msg::Report report(const Groups& groups, std::optional<uint64_t> step);
+  msg::Report report(const ParameterGroups& groups, std::optional<uint64_t> step);
 
  private:
   struct Registered {
@@ -61,16 +61,17 @@ class ScriptState {
   /// With `only_new`, just those that no call before has seen.
   void restore_groups(const Progress& saved, bool only_new = false);
   /// The saved settings of the group that has `tensor`, but for what the script has changed.
-  Hyperparameters settings_to_restore(const Progress& saved, const Groups& now, size_t tensor);
+  Hyperparameters settings_to_restore(const Progress& saved, const ParameterGroups& now,
+                                      size_t tensor);
   /// A tensor that the optimizer had in `saved`, and does not have now.
-  std::optional<size_t> first_missing(const Progress& saved, const Groups& now,
+  std::optional<size_t> first_missing(const Progress& saved, const ParameterGroups& now,
                                       bool in_added_group) const;
-  void check_groups(const Progress& saved, const Groups& now);
+  void check_groups(const Progress& saved, const ParameterGroups& now);
   std::vector<NamedState> capture();
 
   const JobSpec& spec_;
-  Model& model_;
-  const Groups first_groups_;
+  ModelAdapter& model_;
+  const ParameterGroups first_groups_;
   /// How many groups belong to tables. They come last.
   const size_t tables_;
   /// What a step may carry of the states, on average.
@@ -84,7 +85,7 @@ class ScriptState {
   /// Without its states. It lasts until the next step.
   std::optional<Progress> resumed_from_;
   bool has_restored_groups_ = false;
-  /// Groups::of_tensor when they were last restored.
+  /// ParameterGroups::of_tensor when they were last restored.
   std::vector<int32_t> restored_;
   bool has_checked_groups_ = false;
   uint64_t first_step_ = 0;

@@ -8,38 +8,39 @@
 
 namespace shardstep {
 
-WeightGuard::WeightGuard(const JobSpec& spec, Packer& packer, Neighbours& neighbours)
+WeightGuard::WeightGuard(const JobSpec& spec, ChunkPacker& packer, ProcessRegistry& registry)
     : spec_(spec),
       packer_(packer),
-      neighbours_(neighbours),
-      stamps_(spec.tensors.size()),
+      registry_(registry),
+      fingerprints_(spec.tensors.size()),
       trained_by_another_(spec.tensors.size()) {}
 
 void WeightGuard::accept(size_t tensor, const TensorView& value, std::optional<int64_t> step) {
   if (value && spec_.tensors[tensor].kind != TensorKind::Local)
-    stamps_[tensor] = Stamp(packer_, value, step);
+    fingerprints_[tensor] = TensorFingerprint(packer_, value, step);
 }
 
-void WeightGuard::claim(std::span<const TensorView> values, const Groups& groups) {
+void WeightGuard::claim(std::span<const TensorView> values, const ParameterGroups& groups) {
   if (groups.of_tensor == claimed_) return;
   claimed_ = groups.of_tensor;
   std::set<const void*> trained;
   for (size_t i = 0; i < values.size(); ++i) {
     if (claimed_[i] >= 0 && values[i]) trained.insert(values[i].data);
   }
-  neighbours_.set_trained(std::move(trained));
+  registry_.set_trained(std::move(trained));
 }
 
-bool WeightGuard::is_suspect(size_t tensor, const TensorView& value, const Groups& groups) {
+bool WeightGuard::is_suspect(size_t tensor, const TensorView& value,
+                             const ParameterGroups& groups) {
   const TensorKind kind = spec_.tensors[tensor].kind;
   if (value.elements == 0 || kind == TensorKind::Local || kind == TensorKind::Buffer) return false;
   if (groups.of_tensor[tensor] < 0) {
     if (!trained_by_another_[tensor])
-      trained_by_another_[tensor] = neighbours_.another_trains(value.data);
+      trained_by_another_[tensor] = registry_.another_trains(value.data);
     if (trained_by_another_[tensor]) return false;
   }
-  if (!stamps_[tensor].matches(packer_, value)) return true;
-  stamps_[tensor].relax();
+  if (!fingerprints_[tensor].matches(packer_, value)) return true;
+  fingerprints_[tensor].relax();
   return false;
 }
 
@@ -62,12 +63,12 @@ std::optional<size_t> WeightGuard::first_edited(std::span<const TensorView> valu
   });
   if (edited < values.size()) return edited;
   for (size_t i = 0; i < values.size(); ++i) {
-    if (suspect[i]) stamps_[i] = Stamp(packer_, values[i], std::nullopt);
+    if (suspect[i]) fingerprints_[i] = TensorFingerprint(packer_, values[i], std::nullopt);
   }
   return std::nullopt;
 }
 
-void WeightGuard::check(std::span<const TensorView> values, const Groups& groups,
+void WeightGuard::check(std::span<const TensorView> values, const ParameterGroups& groups,
                         Session* session) {
   claim(values, groups);
   std::vector<bool> suspect(values.size());
@@ -95,8 +96,8 @@ void WeightGuard::check(std::span<const TensorView> values, const Groups& groups
              "gradient is not averaged and the ranks would drift apart. Put it in one."));
 }
 
-void WeightGuard::warn_of_frozen_edits(std::span<const TensorView> values, const Groups& groups,
-                                       Session* session) {
+void WeightGuard::warn_of_frozen_edits(std::span<const TensorView> values,
+                                       const ParameterGroups& groups, Session* session) {
   if (has_warned_) return;
   std::vector<bool> suspect(values.size());
   for (size_t i = 0; i < values.size(); ++i) {
@@ -112,8 +113,9 @@ void WeightGuard::warn_of_frozen_edits(std::span<const TensorView> values, const
       job_label(spec_), quote(spec_.tensors[*edited].name)));
 }
 
-void WeightGuard::warn_of_last_edits(std::span<const TensorView> values, const Groups& groups,
-                                     Session* session, bool with_buffers) {
+void WeightGuard::warn_of_last_edits(std::span<const TensorView> values,
+                                     const ParameterGroups& groups, Session* session,
+                                     bool with_buffers) {
   std::vector<bool> suspect(values.size());
   for (size_t i = 0; i < values.size(); ++i) {
     const TensorSpec& tensor = spec_.tensors[i];
@@ -132,9 +134,9 @@ void WeightGuard::warn_of_last_edits(std::span<const TensorView> values, const G
                        "close()."));
 }
 
-void WeightGuard::require_last_model(std::span<const TensorView> values, const Groups& groups,
-                                     int64_t step) {
-  const auto last = neighbours_.last_model();
+void WeightGuard::require_last_model(std::span<const TensorView> values,
+                                     const ParameterGroups& groups, int64_t step) {
+  const auto last = registry_.last_model();
   if (!last) return;
   bool is_same = false;
   for (size_t i = 0; i < std::min(values.size(), last->size()); ++i) {

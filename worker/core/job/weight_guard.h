@@ -16,38 +16,39 @@ namespace shardstep {
 class WeightGuard {
  public:
   /// The arguments must outlive it.
-  WeightGuard(const JobSpec& spec, Packer& packer, Neighbours& neighbours);
+  WeightGuard(const JobSpec& spec, ChunkPacker& packer, ProcessRegistry& registry);
 
   /// `value` is as the job has it, before step number `step` if a thorough look may be due.
   void accept(size_t tensor, const TensorView& value, std::optional<int64_t> step);
   /// Tells the other optimizers of this process which parameters are this one's.
-  void claim(std::span<const TensorView> values, const Groups& groups);
+  void claim(std::span<const TensorView> values, const ParameterGroups& groups);
   /// Throws UsageError for an edit. With a `session`, one that has been undone is let pass.
-  void check(std::span<const TensorView> values, const Groups& groups, Session* session);
+  void check(std::span<const TensorView> values, const ParameterGroups& groups, Session* session);
   /// Says so, once, if a frozen parameter is no longer as checkpoints have it.
-  void warn_of_frozen_edits(std::span<const TensorView> values, const Groups& groups,
+  void warn_of_frozen_edits(std::span<const TensorView> values, const ParameterGroups& groups,
                             Session* session);
   /// Says so if the last checkpoint will not be this model. Buffers take a `session` to compare.
-  void warn_of_last_edits(std::span<const TensorView> values, const Groups& groups,
+  void warn_of_last_edits(std::span<const TensorView> values, const ParameterGroups& groups,
                           Session* session, bool with_buffers);
 
   /// Lets the next optimizer that this process makes for the job know this model again.
-  void remember_model() const { neighbours_.set_last_model(stamps_); }
+  void remember_model() const { registry_.set_last_model(fingerprints_); }
   /// Throws UsageError if this process is done with the job, and `values` are another model's.
-  void require_last_model(std::span<const TensorView> values, const Groups& groups, int64_t step);
+  void require_last_model(std::span<const TensorView> values, const ParameterGroups& groups,
+                          int64_t step);
 
  private:
   /// Whether the parameter has changed, and not through another optimizer of this process.
-  bool is_suspect(size_t tensor, const TensorView& value, const Groups& groups);
+  bool is_suspect(size_t tensor, const TensorView& value, const ParameterGroups& groups);
   /// The first suspect that does differ from the job's copy.
   std::optional<size_t> first_edited(std::span<const TensorView> values,
                                      const std::vector<bool>& suspect, Session* session);
 
   const JobSpec& spec_;
-  Packer& packer_;
-  Neighbours& neighbours_;
+  ChunkPacker& packer_;
+  ProcessRegistry& registry_;
   // Per tensor.
-  std::vector<Stamp> stamps_;
+  std::vector<TensorFingerprint> fingerprints_;
   std::vector<int32_t> claimed_;
   std::vector<bool> trained_by_another_;
   bool has_warned_ = false;

@@ -11,10 +11,10 @@
 #include "worker/core/packing/packer_choice.h"
 
 namespace shardstep {
-Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
-               Model& its_model, Network& network)
+WorkerState::WorkerState(const Options& options, std::vector<TensorSpec> tensors,
+                         OptimizerKind optimizer, ModelAdapter& its_model, Network& network)
     : settings(options),
-      neighbours(settings, steps),
+      registry(settings, steps),
       model(its_model),
       remotes(model, settings, options.broadcast_buffers, tensors.size()),
       spec(describe_job(settings, options.local_frozen, remotes.add_tensors(std::move(tensors)),
@@ -29,7 +29,7 @@ Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, Optimize
       packer(make_packer(settings, device, placement)),
       state_packer(placement),
       pusher(spec, *packer, [this](OutgoingChunk chunk) { route(std::move(chunk)); }),
-      guard(spec, *packer, neighbours),
+      guard(spec, *packer, registry),
       script(spec, model),
       rows(spec) {
   route = to_session;
@@ -50,7 +50,7 @@ Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, Optimize
   request.rank = settings.rank;
   request.groups = script.first_groups();
   request.identity = network.random();
-  membership = std::make_unique<Membership>(
+  sessions = std::make_unique<ReconnectingSession>(
       network, settings, std::move(request), placement,
       Session::Hooks{.check_interrupt = [this] { model.check_interrupt(); },
                      .full_report = [this] { return script.full_report(groups()); },
@@ -60,7 +60,7 @@ Worker::Worker(const Options& options, std::vector<TensorSpec> tensors, Optimize
   remotes.enlist(spec, session().admission(), session().start().origin);
 }
 
-Bytes Worker::room_for(const Chunk& chunk) {
+Bytes WorkerState::room_for(const Chunk& chunk) {
   // A gradient that is to be rounded is written once more anyway.
   Bytes block = spec.bf16_gradients ? Bytes() : session().shared_block(chunk.shard, chunk.bytes);
   return block.empty() && overlaps ? copies_.take(chunk.bytes) : block;
@@ -68,7 +68,7 @@ Bytes Worker::room_for(const Chunk& chunk) {
 
 // ---- Looking at the model ----
 
-std::vector<TensorView> Worker::values() {
+std::vector<TensorView> WorkerState::values() {
   std::vector<TensorView> all = model.values();
   all.resize(spec.tensors.size());
   for (size_t i = 0; i < all.size(); ++i) {
@@ -79,8 +79,8 @@ std::vector<TensorView> Worker::values() {
   return all;
 }
 
-Groups Worker::groups() {
-  Groups now = model.groups();
+ParameterGroups WorkerState::groups() {
+  ParameterGroups now = model.groups();
   now.of_tensor.resize(spec.tensors.size(), -1);  // Those of remote modules come with each step.
   for (const Hyperparameters& group : now.settings) validate(group);
   for (size_t i = 0; i < spec.tensors.size(); ++i) {
@@ -90,14 +90,14 @@ Groups Worker::groups() {
   return now;
 }
 
-std::vector<TensorView> Worker::unedited_values(const Groups& now) {
+std::vector<TensorView> WorkerState::unedited_values(const ParameterGroups& now) {
   require_same_parameters();
   std::vector<TensorView> all = values();
   guard.check(all, now, referee());
   return all;
 }
 
-void Worker::require_same_parameters() {
+void WorkerState::require_same_parameters() {
   const auto name = model.replaced_parameter();
   if (!name) return;
   throw UsageError(fmt::format(
@@ -109,7 +109,7 @@ void Worker::require_same_parameters() {
 
 // ---- Sending ----
 
-msg::Commit Worker::new_commit(Operation operation) const {
+msg::Commit WorkerState::new_commit(Operation operation) const {
   msg::Commit commit;
   commit.operation = operation;
   commit.revisions.resize(placement->chunks().size());
@@ -117,8 +117,8 @@ msg::Commit Worker::new_commit(Operation operation) const {
   return commit;
 }
 
-void Worker::pack_all(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit,
-                      const Packer::Send& to) {
+void WorkerState::pack_all(ChunkPacker& with, std::span<const TensorView> tensors,
+                           msg::Commit& commit, const ChunkPacker::Send& to) {
   for (size_t tensor = 0; tensor < tensors.size(); ++tensor) {
     if (!tensors[tensor]) continue;
     commit.present[tensor] = 1;
@@ -131,8 +131,8 @@ void Worker::pack_all(Packer& with, std::span<const TensorView> tensors, msg::Co
   with.flush();
 }
 
-void Worker::pack_buffers(std::span<const TensorView> all, msg::Commit& commit,
-                          const Packer::Send& to) {
+void WorkerState::pack_buffers(std::span<const TensorView> all, msg::Commit& commit,
+                               const ChunkPacker::Send& to) {
   std::vector<TensorView> buffers(all.size());
   for (size_t i = 0; i < all.size(); ++i) {
     if (spec.tensors[i].kind == TensorKind::Buffer) buffers[i] = all[i];
@@ -140,15 +140,16 @@ void Worker::pack_buffers(std::span<const TensorView> all, msg::Commit& commit,
   pack_all(*packer, buffers, commit, to);
 }
 
-std::vector<OutgoingChunk> Worker::offer_buffers(std::span<const TensorView> all,
-                                                 msg::Commit& commit) {
+std::vector<OutgoingChunk> WorkerState::offer_buffers(std::span<const TensorView> all,
+                                                      msg::Commit& commit) {
   std::vector<OutgoingChunk> kept;
-  const Packer::Send keep = [&](OutgoingChunk chunk) { kept.push_back(std::move(chunk)); };
+  const ChunkPacker::Send keep = [&](OutgoingChunk chunk) { kept.push_back(std::move(chunk)); };
   pack_buffers(all, commit, settings.rank == 0 ? to_session : keep);
   return kept;
 }
 
-void Worker::push_whole(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit) {
+void WorkerState::push_whole(ChunkPacker& with, std::span<const TensorView> tensors,
+                             msg::Commit& commit) {
   pack_all(with, tensors, commit, to_session);
   OutgoingRows all = rows.nothing();
   for (uint32_t tensor = 0; tensor < tensors.size(); ++tensor) {
@@ -160,7 +161,8 @@ void Worker::push_whole(Packer& with, std::span<const TensorView> tensors, msg::
 
 // ---- Rounds ----
 
-Connection::Command Worker::commit_command(msg::Commit commit, std::vector<OutgoingChunk> buffers) {
+ClientHandle::Command WorkerState::commit_command(msg::Commit commit,
+                                                  std::vector<OutgoingChunk> buffers) {
   if (!commit.report) commit.report = std::make_unique<msg::Report>(script.report(groups(), steps));
   packer->flush();  // A push that came after the commit would count towards the next round.
   rows.expire();
@@ -170,15 +172,15 @@ Connection::Command Worker::commit_command(msg::Commit commit, std::vector<Outgo
       };
 }
 
-msg::Done Worker::run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers,
-                            const Session::OnChunk& on_chunk) {
-  Connection::Command command = commit_command(std::move(commit), std::move(buffers));
+msg::Done WorkerState::run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers,
+                                 const Session::OnChunk& on_chunk) {
+  ClientHandle::Command command = commit_command(std::move(commit), std::move(buffers));
   msg::Done done;
   try {
     done = session().call(std::move(command), on_chunk);
   } catch (...) {
     packer->finish_unpacking();  // The program may free the tensors now.
-    neighbours.leave();
+    registry.leave();
     throw;
   }
   packer->finish_unpacking();
@@ -188,8 +190,8 @@ msg::Done Worker::run_round(msg::Commit commit, std::vector<OutgoingChunk> buffe
   return done;
 }
 
-msg::Done Worker::install(std::span<const TensorView> all,
-                          const std::function<msg::Done(const Session::OnChunk&)>& wait) {
+msg::Done WorkerState::install(std::span<const TensorView> all,
+                               const std::function<msg::Done(const Session::OnChunk&)>& wait) {
   const auto on_chunk = [&](const IncomingChunk& chunk) {
     packer->unpack(chunk, all);
     // DDP leaves buffers' version counts alone, so that an earlier forward stays usable.
@@ -210,7 +212,7 @@ msg::Done Worker::install(std::span<const TensorView> all,
   }
 }
 
-void Worker::accept_written() {
+void WorkerState::accept_written() {
   packer->finish_unpacking();
   std::vector<uint32_t> written = std::exchange(written_, {});
   if (written.empty()) return;
@@ -221,7 +223,7 @@ void Worker::accept_written() {
   for (const uint32_t i : written) guard.accept(i, marked[i], steps);
 }
 
-void Worker::on_rows(const IncomingRows& incoming) {
+void WorkerState::on_rows(const IncomingRows& incoming) {
   const RowBlock& block = incoming.block;
   if (incoming.array >= 0) {
     expect(on_state_rows != nullptr, "optimizer state came unasked");
@@ -234,7 +236,7 @@ void Worker::on_rows(const IncomingRows& incoming) {
   }
 }
 
-msg::Done Worker::pull_weights(const std::function<bool(uint32_t)>& leaves_out) {
+msg::Done WorkerState::pull_weights(const std::function<bool(uint32_t)>& leaves_out) {
   rows.expire();
   return install(values(), [&](const Session::OnChunk& on_chunk) {
     return session().fetch(-1, [&](IncomingChunk chunk) {
@@ -247,7 +249,7 @@ msg::Done Worker::pull_weights(const std::function<bool(uint32_t)>& leaves_out) 
   });
 }
 
-void Worker::set_weights(bool source) {
+void WorkerState::set_weights(bool source) {
   const std::vector<TensorView> all = values();
   msg::Commit commit = new_commit(Operation::SetWeights);
   if (source) {
@@ -260,7 +262,7 @@ void Worker::set_weights(bool source) {
   for (size_t i = 0; source && i < all.size(); ++i) guard.accept(i, all[i], steps);
 }
 
-void Worker::record_step(const msg::Done& done, bool overflow_is_expected) {
+void WorkerState::record_step(const msg::Done& done, bool overflow_is_expected) {
   skipped = !done.skipped.empty();
   grad_norm = done.grad_norm;
   if (!done.resized_buffers.empty()) {

@@ -15,19 +15,19 @@
 
 namespace shardstep {
 
-/// The parts of a Replica, and the moves that every kind of job makes with them. Replica's mutex
-/// guards all but the atomics.
-struct Worker {
+/// The parts of a WorkerCore, and the moves that every kind of job makes with them. WorkerCore's
+/// mutex guards all but the atomics.
+struct WorkerState {
   /// Returns once the job has started. `tensors` marks frozen parameters as Frozen.
-  Worker(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
-         Model& its_model, Network& network);
+  WorkerState(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
+              ModelAdapter& its_model, Network& network);
 
-  Session& session() const { return membership->session(); }
+  Session& session() const { return sessions->session(); }
   /// These two throw UsageError if the script has changed what it may not.
   std::vector<TensorView> values();
-  Groups groups();
+  ParameterGroups groups();
   /// The values, once it is sure that only the job has changed them.
-  std::vector<TensorView> unedited_values(const Groups& now);
+  std::vector<TensorView> unedited_values(const ParameterGroups& now);
   /// Throws UsageError if the model no longer has a parameter that the job trains for it.
   void require_same_parameters();
   /// The session that can tell an edit from one that was undone. An open job has none, since its
@@ -36,16 +36,17 @@ struct Worker {
 
   msg::Commit new_commit(Operation operation) const;
   /// Packs the chunks that have any of `tensors`, and enters them in `commit`.
-  void pack_all(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit,
-                const Packer::Send& to);
-  void pack_buffers(std::span<const TensorView> all, msg::Commit& commit, const Packer::Send& to);
+  void pack_all(ChunkPacker& with, std::span<const TensorView> tensors, msg::Commit& commit,
+                const ChunkPacker::Send& to);
+  void pack_buffers(std::span<const TensorView> all, msg::Commit& commit,
+                    const ChunkPacker::Send& to);
   /// For a step of a fixed job. Rank 0 pushes its buffers, and another gets them to keep ready.
   std::vector<OutgoingChunk> offer_buffers(std::span<const TensorView> all, msg::Commit& commit);
   /// Pushes the chunks and the Sparse rows of `tensors`.
-  void push_whole(Packer& with, std::span<const TensorView> tensors, msg::Commit& commit);
+  void push_whole(ChunkPacker& with, std::span<const TensorView> tensors, msg::Commit& commit);
 
   /// What begins a fixed round.
-  Connection::Command commit_command(msg::Commit commit, std::vector<OutgoingChunk> buffers);
+  ClientHandle::Command commit_command(msg::Commit commit, std::vector<OutgoingChunk> buffers);
   /// Takes part in a fixed round.
   msg::Done run_round(msg::Commit commit, std::vector<OutgoingChunk> buffers,
                       const Session::OnChunk& on_chunk);
@@ -61,20 +62,20 @@ struct Worker {
 
   const Settings settings;
   std::atomic<int64_t> steps = 0;
-  Neighbours neighbours;
-  Model& model;
-  RemoteParts remotes;
+  ProcessRegistry registry;
+  ModelAdapter& model;
+  RemoteModules remotes;
   JobSpec spec;
   /// As TensorView::device, for all of the model.
   const int device;
   const std::shared_ptr<const Placement> placement;
 
   /// These outlive `packer`, whose thread sends through them.
-  std::unique_ptr<Membership> membership;
+  std::unique_ptr<ReconnectingSession> sessions;
   /// Where packed gradients go. It changes only while the packer is flushed.
-  Packer::Send route;
-  const Packer::Send to_session;
-  std::unique_ptr<Packer> packer;
+  ChunkPacker::Send route;
+  const ChunkPacker::Send to_session;
+  std::unique_ptr<ChunkPacker> packer;
   HostPacker state_packer;
   GradientPusher pusher;
   WeightGuard guard;

@@ -53,7 +53,7 @@ void describe_rows(TensorSpec& tensor, OptimizerKind optimizer, const Hyperparam
 }  // namespace
 
 JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<TensorSpec> tensors,
-                     OptimizerKind optimizer, const Groups& groups) {
+                     OptimizerKind optimizer, const ParameterGroups& groups) {
   JobSpec spec{.name = settings.job,
                .tensors = std::move(tensors),
                .optimizer = optimizer,

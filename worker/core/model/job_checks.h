@@ -11,7 +11,7 @@
 namespace shardstep {
 
 JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<TensorSpec> tensors,
-                     OptimizerKind optimizer, const Groups& groups);
+                     OptimizerKind optimizer, const ParameterGroups& groups);
 
 /// Each parameter has a master copy of its own, so of two that share memory one would be lost.
 void check_no_overlap(const JobSpec& spec, std::span<const TensorView> values);

@@ -15,7 +15,7 @@
 namespace shardstep {
 
 /// An optimizer's parameter groups at this moment.
-struct Groups {
+struct ParameterGroups {
   std::vector<Hyperparameters> settings;
   /// Per tensor: its place in `settings`, or -1 if the optimizer does not have it.
   std::vector<int32_t> of_tensor;
@@ -34,29 +34,29 @@ struct RowGradient {
   int64_t version = 0;
 };
 
-class Caller;
+class RemoteModuleClient;
 
 /// A remote module in a model. `prefix` goes before the names of its tensors.
-struct RemotePart {
+struct RemoteSubmodule {
   std::string prefix;
-  std::shared_ptr<Caller> caller;
+  std::shared_ptr<RemoteModuleClient> caller;
 };
 
 /// What a front end gives the core: a model and its optimizer. Tensors are numbered as in the
 /// manifest. The core calls it only on the thread that is calling the core.
-class Model {
+class ModelAdapter {
  public:
-  virtual ~Model() = default;
+  virtual ~ModelAdapter() = default;
 
   /// Every parameter and buffer. Tables come last in the manifest, and are left out.
   virtual std::vector<TensorView> values() = 0;
   /// One for every tensor: the gradients of the optimizer's dense parameters, and nulls.
   virtual std::vector<TensorView> gradients() = 0;
-  virtual Groups groups() = 0;
+  virtual ParameterGroups groups() = 0;
   /// Gives one of the optimizer's parameter groups these settings.
   virtual void set_group(size_t group, const Hyperparameters& settings) = 0;
 
-  virtual std::vector<RemotePart> remote_parts() { return {}; }
+  virtual std::vector<RemoteSubmodule> remote_parts() { return {}; }
 
   /// The name of a parameter that the optimizer has, and that the model has replaced by another.
   virtual std::optional<std::string> replaced_parameter() { return std::nullopt; }
@@ -80,7 +80,7 @@ class Model {
   /// Drops the gradients, and seeds the program's random generators.
   virtual void begin_slot(uint64_t seed) = 0;
 
-  /// Every parameter is about to have its new values, and needs no more guarding: see OpenStep.
+  /// Every parameter is about to have its new values, and needs no more guarding: see PendingStep.
   virtual void stop_guarding() {}
 
   /// Called now and then during a wait. It may throw, which gives up the job.

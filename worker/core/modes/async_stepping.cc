@@ -14,10 +14,10 @@ double squares_of(std::span<const float> values) {
 
 }  // namespace
 
-void AsyncStepping::begin(bool created) {
+void AsyncStepMode::begin(bool created) {
   if (!created) worker_.script.resume(*worker_.session().start().progress);
   worker_.route = [this](OutgoingChunk chunk) { chunks_.push_back(std::move(chunk)); };
-  worker_.membership->allow_rejoining([this](const msg::Started& started) {
+  worker_.sessions->allow_rejoining([this](const msg::Started& started) {
     has_turn_ = has_turn_ && started.has_turn;
     is_known_ = is_known_ && started.known;
     needs_weights_ = true;
@@ -25,7 +25,7 @@ void AsyncStepping::begin(bool created) {
   next_turn({});
 }
 
-double AsyncStepping::norm_of(const Gradient& gradient) const {
+double AsyncStepMode::norm_of(const StepGradient& gradient) const {
   double squares = 0;
   for (const OutgoingChunk& chunk : chunks_) {
     squares += squares_of({chunk.payload.at<float>(), chunk.payload.size() / sizeof(float)});
@@ -38,7 +38,7 @@ double AsyncStepping::norm_of(const Gradient& gradient) const {
          static_cast<double>(std::max<int64_t>(commit.samples, 1));
 }
 
-float AsyncStepping::step(Gradient gradient) {
+float AsyncStepMode::step(StepGradient gradient) {
   msg::Commit& commit = gradient.commit;
   commit.round = ++pushes_;
   commit.attempt = 1;
@@ -53,9 +53,9 @@ float AsyncStepping::step(Gradient gradient) {
   Lookups prefetch = worker_.rows.take_prefetch();
   if (worker_.spec.max_staleness >= 0) prefetch.clear();
 
-  const Connection::Command push = [commit, chunks = std::exchange(chunks_, {}),
-                                    rows = std::move(gradient.rows),
-                                    prefetch](Client& client, Time now) {
+  const ClientHandle::Command push = [commit, chunks = std::exchange(chunks_, {}),
+                                      rows = std::move(gradient.rows),
+                                      prefetch](Client& client, Time now) {
     client.look_up(prefetch, now);
     client.apply(commit, now);
     for (const OutgoingChunk& chunk : chunks) client.push(chunk);
@@ -64,7 +64,7 @@ float AsyncStepping::step(Gradient gradient) {
   msg::Done done;
   bool applied = false;
   while (has_turn_ && !applied) {
-    applied = worker_.membership->attempt([&] {
+    applied = worker_.sessions->attempt([&] {
       worker_.rows.expire();
       done = worker_.install(gradient.values, [&](const Session::OnChunk& on_chunk) {
         return worker_.session().call(push, on_chunk);
@@ -88,20 +88,20 @@ float AsyncStepping::step(Gradient gradient) {
   return commit.clip_factor;
 }
 
-void AsyncStepping::next_turn(msg::NextTurn request) {
-  worker_.membership->insist([&] {
+void AsyncStepMode::next_turn(msg::NextTurn request) {
+  worker_.sessions->insist([&] {
     if (!is_known_) request.commit.reset();
     worker_.steps = static_cast<int64_t>(worker_.session().ask<msg::Turn>(request).steps);
     request.commit.reset();
     has_turn_ = is_known_ = true;
-    worker_.membership->confirm();
+    worker_.sessions->confirm();
     if (request.joining || (!needs_weights_ && worker_.spec.max_staleness < 0)) return;
     worker_.pull_weights();
     needs_weights_ = false;
   });
 }
 
-void AsyncStepping::join() {
+void AsyncStepMode::join() {
   msg::NextTurn request;
   request.joining = true;
   next_turn(std::move(request));
@@ -109,8 +109,8 @@ void AsyncStepping::join() {
   next_turn({});
 }
 
-void AsyncStepping::close() {
-  worker_.membership->insist([&] { worker_.pull_weights(); });
+void AsyncStepMode::close() {
+  worker_.sessions->insist([&] { worker_.pull_weights(); });
   save_and_leave(worker_);
 }
 

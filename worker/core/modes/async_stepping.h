@@ -7,14 +7,14 @@ namespace shardstep {
 
 /// Hogwild: the worker clips its own gradient, pushes it in step(), and goes on with the weights
 /// that come back. If its connection drops it rejoins and sends the same push again.
-class AsyncStepping final : public Stepping {
+class AsyncStepMode final : public StepMode {
  public:
-  explicit AsyncStepping(Worker& worker) : worker_(worker) {}
+  explicit AsyncStepMode(WorkerState& worker) : worker_(worker) {}
 
   void begin(bool created) override;
   bool pushes_early() const override { return false; }
   void prepare_step() override { chunks_.clear(); }
-  float step(Gradient gradient) override;
+  float step(StepGradient gradient) override;
   void join() override;
   void close() override;
 
@@ -22,10 +22,10 @@ class AsyncStepping final : public Stepping {
 
  private:
   /// Of the gradient that the servers will apply, before clipping.
-  double norm_of(const Gradient& gradient) const;
+  double norm_of(const StepGradient& gradient) const;
   void next_turn(msg::NextTurn request);
 
-  Worker& worker_;
+  WorkerState& worker_;
   /// Of the step that is being packed.
   std::vector<OutgoingChunk> chunks_;
   uint64_t pushes_ = 0;

@@ -7,28 +7,28 @@
 
 namespace shardstep {
 
-void ElasticStepping::begin(bool /*created*/) {
+void ElasticStepMode::begin(bool /*created*/) {
   installed_.reset();
   set_state(State::kNoSlot);
-  worker_.membership->allow_rejoining([this](const msg::Started&) {
+  worker_.sessions->allow_rejoining([this](const msg::Started&) {
     installed_.reset();
     if (state_ == State::kComputing) set_state(State::kInVain);
   });
   for (bool has_weights = false; !has_weights;) {
-    worker_.membership->attempt([&] { has_weights = lease_and_install(0); });
+    worker_.sessions->attempt([&] { has_weights = lease_and_install(0); });
   }
 }
 
-void ElasticStepping::set_state(State state) {
+void ElasticStepMode::set_state(State state) {
   worker_.packer->flush();
   state_ = state;
   worker_.route = state == State::kComputing ? worker_.to_session : [](const OutgoingChunk&) {};
 }
 
-bool ElasticStepping::lease_and_install(uint64_t until) {
+bool ElasticStepMode::lease_and_install(uint64_t until) {
   lease_ =
       worker_.session().ask<msg::Lease>(msg::Request{.until = until, .batching = loop_.batching});
-  worker_.membership->confirm();
+  worker_.sessions->confirm();
   if (lease_.progress) progress_ = std::move(*lease_.progress);
   if (installed_ == lease_.round) return true;
   installed_.reset();
@@ -47,7 +47,7 @@ bool ElasticStepping::lease_and_install(uint64_t until) {
   return true;
 }
 
-int64_t ElasticStepping::begin_loop(int64_t steps, std::string batching) {
+int64_t ElasticStepMode::begin_loop(int64_t steps, std::string batching) {
   const Loop& last = finished_loop_;
   const bool repeats = !batching.empty() && !last.batching.empty() && steps == last.steps;
   if (!repeats && steps > 0 && steps <= last.end) {
@@ -64,7 +64,7 @@ int64_t ElasticStepping::begin_loop(int64_t steps, std::string batching) {
 }
 
 // The coordinator holds the workers of one run to one batching. A new run may change it.
-void ElasticStepping::tell_of_new_batching() {
+void ElasticStepMode::tell_of_new_batching() {
   const std::string& saved = find_state(progress_, ScriptState::kBatching);
   if (saved.empty() || loop_.batching.empty() || !batchings_.insert(saved).second) return;
   say(fmt::format(
@@ -73,7 +73,7 @@ void ElasticStepping::tell_of_new_batching() {
       job_label(worker_.spec), progress_.steps, printable(saved), loop_.batching));
 }
 
-std::optional<Slot> ElasticStepping::next_slot(int64_t total_steps,
+std::optional<Slot> ElasticStepMode::next_slot(int64_t total_steps,
                                                const std::function<void(bool)>& advance) {
   if (state_ == State::kComputing || state_ == State::kInVain) {
     give_back();
@@ -85,7 +85,7 @@ std::optional<Slot> ElasticStepping::next_slot(int64_t total_steps,
   set_state(State::kNoSlot);
   late_changes_.check(advance != nullptr);
   for (bool ready = false; !ready;) {
-    worker_.membership->attempt([&] {
+    worker_.sessions->attempt([&] {
       if (!lease_and_install(static_cast<uint64_t>(std::max<int64_t>(total_steps, 0)))) return;
       if (lease_.attempt == 0) {
         worker_.session().checkpoint();
@@ -111,7 +111,7 @@ std::optional<Slot> ElasticStepping::next_slot(int64_t total_steps,
   return Slot{static_cast<int64_t>(lease_.step), static_cast<int>(lease_.slot)};
 }
 
-void ElasticStepping::begin_slot() {
+void ElasticStepMode::begin_slot() {
   if (lease_.slot == 0) {  // The script's once-a-step work has run.
     restore_buffers();
     worker_.session().post([](Client& client, Time) { client.tell(msg::Computing{}); });
@@ -121,7 +121,7 @@ void ElasticStepping::begin_slot() {
   worker_.model.begin_slot(slot_seed(worker_.spec.seed, lease_.step, lease_.slot));
 }
 
-void ElasticStepping::restore_buffers() {
+void ElasticStepMode::restore_buffers() {
   worker_.model.unpack_resized_buffers(find_state(progress_, ScriptState::kResizedBuffers), true);
   if (buffers_.empty()) return;
   const std::vector<TensorView> values = worker_.values();
@@ -129,14 +129,14 @@ void ElasticStepping::restore_buffers() {
   worker_.packer->finish_unpacking();
 }
 
-void ElasticStepping::prepare_step() {
+void ElasticStepMode::prepare_step() {
   if (state_ == State::kComputing || state_ == State::kInVain) return;
   throw UsageError(state_ == State::kStepped ? "step() was called twice for one slot."
                                              : "this job is elastic, so step() belongs inside a "
                                                "loop over job.slots() or job.loader().");
 }
 
-float ElasticStepping::step(Gradient gradient) {
+float ElasticStepMode::step(StepGradient gradient) {
   overflow_is_expected_ = gradient.overflow_is_expected;
   late_changes_.on_step(lease_.step, *gradient.commit.report, gradient.values);
   if (state_ == State::kComputing) {
@@ -146,7 +146,7 @@ float ElasticStepping::step(Gradient gradient) {
       gradient.commit.report->states.clear();
     }
     // If this fails the slot is leased again, to this worker or another.
-    worker_.membership->attempt([&] {
+    worker_.sessions->attempt([&] {
       worker_.session().call([commit = std::move(gradient.commit), rows = std::move(gradient.rows)](
                                  Client& client, Time now) mutable {
         client.push_rows(rows);
@@ -158,13 +158,13 @@ float ElasticStepping::step(Gradient gradient) {
   return 1;
 }
 
-void ElasticStepping::give_back() {
+void ElasticStepMode::give_back() {
   const bool has_slot = state_ == State::kComputing;
   set_state(State::kNoSlot);
   if (has_slot) worker_.session().post([](Client& client, Time) { client.tell(msg::GiveBack{}); });
 }
 
-void ElasticStepping::close() {
+void ElasticStepMode::close() {
   give_back();
   late_changes_.warn();
   save_and_leave(worker_);

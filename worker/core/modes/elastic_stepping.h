@@ -13,13 +13,13 @@ namespace shardstep {
 
 /// The worker computes whichever slots it is leased. Before each, all that its gradient could
 /// depend on is put as the job has it, so the gradient is the same whoever computes it.
-class ElasticStepping final : public Stepping {
+class ElasticStepMode final : public StepMode {
  public:
-  explicit ElasticStepping(Worker& worker) : worker_(worker), late_changes_(worker) {}
+  explicit ElasticStepMode(WorkerState& worker) : worker_(worker), late_changes_(worker) {}
 
   void begin(bool created) override;
   void prepare_step() override;
-  float step(Gradient gradient) override;
+  float step(StepGradient gradient) override;
   void join() override { give_back(); }
   void close() override;
 
@@ -55,8 +55,8 @@ class ElasticStepping final : public Stepping {
   void set_state(State state);
   void tell_of_new_batching();
 
-  Worker& worker_;
-  LateChanges late_changes_;
+  WorkerState& worker_;
+  LateChangeDetector late_changes_;
   State state_ = State::kNoSlot;
   Loop loop_;
   /// The last that ran to its end.

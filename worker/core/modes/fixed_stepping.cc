@@ -4,18 +4,18 @@
 
 namespace shardstep {
 
-void FixedStepping::begin(bool created) {
+void FixedStepMode::begin(bool created) {
   if (created) return;
   // Of a parameter that another optimizer trains, this job has only the value from its start.
   const std::vector<TensorView> values = worker_.values();
-  const Groups groups = worker_.groups();
+  const ParameterGroups groups = worker_.groups();
   worker_.pull_weights([&](uint32_t tensor) {
-    return groups.of_tensor[tensor] < 0 && worker_.neighbours.another_trains(values[tensor].data);
+    return groups.of_tensor[tensor] < 0 && worker_.registry.another_trains(values[tensor].data);
   });
   worker_.script.resume(*worker_.session().start().progress);
 }
 
-float FixedStepping::step(Gradient gradient) {
+float FixedStepMode::step(StepGradient gradient) {
   auto buffers = worker_.offer_buffers(gradient.values, gradient.commit);
   if (!gradient.rows.empty()) {
     worker_.session().post([lookups = worker_.rows.take_prefetch(),
@@ -33,8 +33,8 @@ float FixedStepping::step(Gradient gradient) {
   return done.clip_factor;
 }
 
-void FixedStepping::join() {
-  if (worker_.settings.world_size > 1 && !worker_.neighbours.siblings().empty()) {
+void FixedStepMode::join() {
+  if (worker_.settings.world_size > 1 && !worker_.registry.siblings().empty()) {
     throw UsageError(
         "join() cannot follow two optimizers at once: the other ranks would wait for the second "
         "for ever. Give every rank the same number of steps, or close() the other optimizer "
@@ -43,7 +43,7 @@ void FixedStepping::join() {
   follow_others(Operation::Join);
 }
 
-void FixedStepping::follow_others(Operation until) {
+void FixedStepMode::follow_others(Operation until) {
   for (const std::vector<TensorView> values = worker_.values();;) {
     msg::Commit commit;
     commit.operation = until;

@@ -5,19 +5,19 @@
 namespace shardstep {
 
 /// Every rank takes part in every round, as under DDP.
-class FixedStepping final : public Stepping {
+class FixedStepMode final : public StepMode {
  public:
-  explicit FixedStepping(Worker& worker) : worker_(worker) {}
+  explicit FixedStepMode(WorkerState& worker) : worker_(worker) {}
 
   void begin(bool created) override;
-  float step(Gradient gradient) override;
+  float step(StepGradient gradient) override;
   void join() override;
   void close() override { follow_others(Operation::Close); }
 
  private:
   void follow_others(Operation until);
 
-  Worker& worker_;
+  WorkerState& worker_;
 };
 
 }  // namespace shardstep

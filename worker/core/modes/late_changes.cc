@@ -43,23 +43,24 @@ UsageError undone(const std::string& what, bool in_body) {
 
 }  // namespace
 
-void LateChanges::on_step(uint64_t step, const msg::Report& report,
-                          std::span<const TensorView> values) {
+void LateChangeDetector::on_step(uint64_t step, const msg::Report& report,
+                                 std::span<const TensorView> values) {
   seen_ = report;
   step_ = step;
   buffers_.clear();
   for (size_t i = 0; i < values.size(); ++i) {
     if (worker_.spec.tensors[i].kind != TensorKind::Buffer || values[i].elements == 0) continue;
-    buffers_.emplace_back(i, Stamp(*worker_.packer, values[i], static_cast<int64_t>(step)));
+    buffers_.emplace_back(
+        i, TensorFingerprint(*worker_.packer, values[i], static_cast<int64_t>(step)));
   }
 }
 
-void LateChanges::on_loop_end() {
+void LateChangeDetector::on_loop_end() {
   seen_ = look();
   step_.reset();
 }
 
-LateChanges::Changes LateChanges::take_changes() {
+LateChangeDetector::Changes LateChangeDetector::take_changes() {
   const auto seen = std::exchange(seen_, std::nullopt);
   if (!seen) return {};
   const auto is_excused = [&](const std::string& what) { return step_ && excused_.contains(what); };
@@ -74,20 +75,20 @@ LateChanges::Changes LateChanges::take_changes() {
   return changes;
 }
 
-void LateChanges::check(bool has_advance) {
+void LateChangeDetector::check(bool has_advance) {
   const auto buffers = std::exchange(buffers_, {});
   doubtful_ = take_changes();
   if (!doubtful_.empty() && !(has_advance && step_))
     throw undone(*doubtful_.begin(), step_.has_value());
   if (buffers.empty()) return;
   const std::vector<TensorView> values = worker_.values();
-  for (const auto& [i, stamp] : buffers) {
-    if (!stamp.has_same_values(*worker_.packer, values[i]))
+  for (const auto& [i, fingerprint] : buffers) {
+    if (!fingerprint.has_same_values(*worker_.packer, values[i]))
       throw undone("the buffer " + quote(worker_.spec.tensors[i].name), true);
   }
 }
 
-void LateChanges::advance(uint64_t step, const std::function<void()>& hook) {
+void LateChangeDetector::advance(uint64_t step, const std::function<void()>& hook) {
   // Only the very next step tells whether the hook does what the body did.
   if (doubtful_.empty() || step_ != step - 1) return hook();
   const msg::Report before = look();
@@ -98,7 +99,7 @@ void LateChanges::advance(uint64_t step, const std::function<void()>& hook) {
   }
 }
 
-void LateChanges::warn() {
+void LateChangeDetector::warn() {
   if (step_) return;
   for (const std::string& what : take_changes()) {
     say(fmt::format("{}: warning: {} was changed after the loop, and the checkpoint lacks that.",

@@ -13,10 +13,10 @@ namespace shardstep {
 
 /// Notices what an elastic job's script changes after step(), or between two loops. The job has it
 /// as it was in step(), and the next slot would undo the change without a word.
-class LateChanges {
+class LateChangeDetector {
  public:
   /// `worker` must outlive it.
-  explicit LateChanges(Worker& worker) : worker_(worker) {}
+  explicit LateChangeDetector(WorkerState& worker) : worker_(worker) {}
 
   /// `report` and `values` are what step() has seen.
   void on_step(uint64_t step, const msg::Report& report, std::span<const TensorView> values);
@@ -39,11 +39,11 @@ class LateChanges {
   /// Since the last of the two calls that note how things are.
   Changes take_changes();
 
-  Worker& worker_;
+  WorkerState& worker_;
   std::optional<msg::Report> seen_;
   /// Set if that was in a step.
   std::optional<uint64_t> step_;
-  std::vector<std::pair<size_t, Stamp>> buffers_;
+  std::vector<std::pair<size_t, TensorFingerprint>> buffers_;
   Changes doubtful_;
   /// What the script's hook is known to move, and states that never stand still, as a clock's.
   Changes excused_;

@@ -4,7 +4,7 @@
 
 namespace shardstep {
 
-OpenStep::OpenStep(Worker& worker, Gradient gradient)
+PendingStep::PendingStep(WorkerState& worker, StepGradient gradient)
     : worker_(worker), values_(std::move(gradient.values)), written_(values_.size()) {
   const Placement& placement = *worker.placement;
   for (size_t i = 0; i < values_.size(); ++i) missing_.push_back(placement.of_tensor(i).size());
@@ -17,20 +17,20 @@ OpenStep::OpenStep(Worker& worker, Gradient gradient)
   follow([this] { return missing_buffers_ == 0; });
 }
 
-void OpenStep::follow(const std::function<bool()>& enough) {
+void PendingStep::follow(const std::function<bool()>& enough) {
   if (done_) return;
   try {
     done_ =
         worker_.session().follow([this](const IncomingChunk& chunk) { on_chunk(chunk); }, enough);
   } catch (...) {
     worker_.packer->finish_unpacking();  // The program may free the tensors now.
-    worker_.neighbours.leave();
+    worker_.registry.leave();
     throw;
   }
   worker_.packer->finish_unpacking();
 }
 
-void OpenStep::on_chunk(const IncomingChunk& chunk) {
+void PendingStep::on_chunk(const IncomingChunk& chunk) {
   worker_.packer->unpack(chunk, values_);
   const Chunk& layout = worker_.placement->chunks()[chunk.data.chunk];
   if (layout.is_buffer) {
@@ -42,12 +42,12 @@ void OpenStep::on_chunk(const IncomingChunk& chunk) {
     written_[segment.tensor] = true;
 }
 
-void OpenStep::need(uint32_t tensor) {
+void PendingStep::need(uint32_t tensor) {
   follow([&] { return missing_.at(tensor) == 0; });
   release({tensor});
 }
 
-void OpenStep::finish() {
+void PendingStep::finish() {
   follow([] { return false; });
   std::vector<uint32_t> all(values_.size());
   std::iota(all.begin(), all.end(), 0);
@@ -56,7 +56,7 @@ void OpenStep::finish() {
   if (done_) worker_.record_step(*done_, false);
 }
 
-void OpenStep::release(const std::vector<uint32_t>& tensors) {
+void PendingStep::release(const std::vector<uint32_t>& tensors) {
   std::vector<uint32_t> changed;
   for (const uint32_t tensor : tensors) {
     if (written_[tensor]) changed.push_back(tensor);

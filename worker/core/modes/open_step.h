@@ -9,10 +9,10 @@ namespace shardstep {
 
 /// A fixed job's step whose weights are still coming while the script goes on. The front end keeps
 /// the script from each parameter of the optimizer until it has called need() for it, or finish().
-class OpenStep {
+class PendingStep {
  public:
   /// Commits, and returns once the buffers are in. `worker` must outlive it.
-  OpenStep(Worker& worker, Gradient gradient);
+  PendingStep(WorkerState& worker, StepGradient gradient);
 
   /// Returns once this tensor has its new values.
   void need(uint32_t tensor);
@@ -24,7 +24,7 @@ class OpenStep {
   /// Hands tensors back to the script.
   void release(const std::vector<uint32_t>& tensors);
 
-  Worker& worker_;
+  WorkerState& worker_;
   std::vector<TensorView> values_;
   // Per tensor: its chunks that have not come, and whether it has changed and is not released.
   std::vector<size_t> missing_;

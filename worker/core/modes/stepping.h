@@ -4,8 +4,8 @@
 
 namespace shardstep {
 
-/// One step's gradient. Its chunks have gone to Worker::route.
-struct Gradient {
+/// One step's gradient. Its chunks have gone to WorkerState::route.
+struct StepGradient {
   msg::Commit commit;
   OutgoingRows rows;
   /// The model's parameters and buffers.
@@ -15,9 +15,9 @@ struct Gradient {
 };
 
 /// What step(), join() and close() mean in one kind of job.
-class Stepping {
+class StepMode {
  public:
-  virtual ~Stepping() = default;
+  virtual ~StepMode() = default;
 
   /// Called once, when the job exists. Unless this worker has `created` it, the model has yet to
   /// get the job's weights.
@@ -27,14 +27,14 @@ class Stepping {
   /// Throws UsageError if this is no time for a step.
   virtual void prepare_step() {}
   /// Returns what clipping has multiplied the gradient by.
-  virtual float step(Gradient gradient) = 0;
+  virtual float step(StepGradient gradient) = 0;
   virtual void join() = 0;
   virtual void close() = 0;
 };
 
 /// Waits for a checkpoint, and leaves an open job.
-inline void save_and_leave(Worker& worker) {
-  worker.membership->insist([&] { worker.session().checkpoint(); });
+inline void save_and_leave(WorkerState& worker) {
+  worker.sessions->insist([&] { worker.session().checkpoint(); });
   try {
     worker.session().ask<msg::Done>(msg::Leave{});
   } catch (const PeerLostError&) {

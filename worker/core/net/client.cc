@@ -26,27 +26,27 @@ Client::Client(msg::Attach request, std::shared_ptr<const Placement> placement, 
       placement_(std::move(placement)),
       request_(std::move(request)),
       links_(spec_.addresses.size() + 1),
-      greeting_(links_.size()),
+      handshake_(links_.size()),
       queues_(spec_.addresses.size(), PushQueue(spec_.chunk_bytes)),
-      narrower_(spec_.mode == Mode::Sync),
-      stopwatch_(now),
+      encoder_(spec_.mode == Mode::Sync),
+      timer_(now),
       now_(now),
       next_tick_(now),
       start_deadline_(now + timeout_of(spec_)) {
-  begin_waiting(Phase::kGreeting, now);
+  begin_waiting(Phase::kHandshake, now);
 }
 
 // ---- Events from the network ----
 
 void Client::on_connected(size_t link) {
-  if (phase_ != Phase::kGreeting) return;
-  greeting_.set_trouble(link, "accepts connections but does not answer as a Shardstep server");
+  if (phase_ != Phase::kHandshake) return;
+  handshake_.set_trouble(link, "accepts connections but does not answer as a Shardstep server");
   send(link, msg::Hello{});
 }
 
 void Client::on_disconnected(size_t link, const std::string& why, Time now) {
-  if (phase_ == Phase::kGreeting) {
-    greeting_.set_trouble(link, why);
+  if (phase_ == Phase::kHandshake) {
+    handshake_.set_trouble(link, why);
   } else {
     on_server_lost(link, "disconnected. Its process died, or its network did.", now);
   }
@@ -66,7 +66,7 @@ void Client::on_message(size_t link, Message message, Time now) {
   links_[link].last_heard = now_ = now;
   try {
     handle(link, message, now);
-    stopwatch_.set(phase_ != Phase::kIdle, steps_, now);
+    timer_.set(phase_ != Phase::kIdle, steps_, now);
   } catch (const ProtocolError& error) {
     on_bad_message(link, error, now);
   } catch (const Error& error) {
@@ -94,7 +94,7 @@ void Client::handle(size_t link, Message& message, Time now) {
 }
 
 void Client::on_welcome(size_t link, uint64_t server_id) {
-  if (phase_ != Phase::kGreeting || !greeting_.welcome(link, server_id, spec_)) return;
+  if (phase_ != Phase::kHandshake || !handshake_.welcome(link, server_id, spec_)) return;
   phase_ = Phase::kStarting;
   attach();
 }
@@ -227,7 +227,7 @@ void Client::on_done(size_t shard, msg::Done done) {
     ++round_;
     if (outcome_.operation == Operation::Step) ++steps_;
     if (!outcome_.skipped.empty()) committed_.clear();
-    narrower_.end_round(std::exchange(committed_, {}));
+    encoder_.end_round(std::exchange(committed_, {}));
     buffers_.clear();
     for (PushQueue& queue : queues_) queue.clear();  // A skipped step leaves chunks unsent.
   }
@@ -265,7 +265,7 @@ void Client::on_tick(Time now) {
     }
     msg::Heartbeat heartbeat;
     if (link == control_link()) {
-      heartbeat.activity = std::make_unique<msg::Activity>(stopwatch_.tell(now));
+      heartbeat.activity = std::make_unique<msg::Activity>(timer_.tell(now));
       heartbeat.activity->process = process_;
     }
     send(link, std::move(heartbeat));
@@ -293,8 +293,8 @@ void Client::stop(ClientEvent last_event) {
 void Client::begin_waiting(Phase phase, Time now) {
   phase_ = phase;
   waiting_since_ = now;
-  stopwatch_.set(true, steps_, now);
-  const bool starting = phase == Phase::kGreeting;
+  timer_.set(true, steps_, now);
+  const bool starting = phase == Phase::kHandshake;
   next_report_ =
       now + std::min(starting ? kFirstStartReport : kFirstRoundReport, timeout_of(spec_) / 2);
   coordinator_waits_for_.clear();
@@ -313,7 +313,7 @@ void Client::report_waiting(Time now) {
 }
 
 std::string Client::waiting_for() const {
-  if (const auto complaint = greeting_.complaint(spec_)) {
+  if (const auto complaint = handshake_.complaint(spec_)) {
     return fmt::format("rank {}{} {}", request_.rank,
                        is_open(spec_) ? "" : fmt::format(" of {}", spec_.world_size), *complaint);
   }

@@ -21,7 +21,7 @@ namespace shardstep {
 ///
 /// Link i leads to shard i. One more, control_link(), leads to the coordinator, so that a commit
 /// never waits behind chunks.
-class Client final : public LinkUser {
+class Client final : public LinkListener {
  public:
   struct Effects {
     std::vector<std::pair<size_t, Message>> sends;
@@ -88,7 +88,7 @@ class Client final : public LinkUser {
 
  private:
   enum class Phase {
-    kGreeting,
+    kHandshake,
     kStarting,
     kIdle,
     kInRound,
@@ -134,16 +134,16 @@ class Client final : public LinkUser {
   /// Without its job.
   msg::Attach request_;
   Epoch epoch_ = Epoch::kNone;
-  Phase phase_ = Phase::kGreeting;
+  Phase phase_ = Phase::kHandshake;
   std::vector<Link> links_;
-  Greeting greeting_;
+  Handshake handshake_;
   std::vector<PushQueue> queues_;
-  GradientNarrower narrower_;
+  GradientEncoder encoder_;
   /// The revisions of this round's commit, if they may be applied.
   std::vector<uint32_t> committed_;
   /// For weights that come as bfloat16.
   BytePool widened_;
-  Stopwatch stopwatch_;
+  ActivityTimer timer_;
   std::string process_;
   Effects effects_;
 

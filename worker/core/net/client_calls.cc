@@ -21,7 +21,7 @@ void Client::drain(size_t shard) {
                          .slot = slot_,
                          .wants_credit = next->wants_credit};
     send(shard, push,
-         spec_.bf16_gradients && chunk.is_gradient ? narrower_.narrow(chunk) : chunk.payload);
+         spec_.bf16_gradients && chunk.is_gradient ? encoder_.narrow(chunk) : chunk.payload);
   }
   if (queues_[shard].empty() && std::exchange(links_[shard].flushing, false)) {
     send(shard, msg::Flush{.round = round_});

@@ -4,7 +4,7 @@
 
 namespace shardstep {
 
-Bytes GradientNarrower::narrow(const OutgoingChunk& gradient) {
+Bytes GradientEncoder::narrow(const OutgoingChunk& gradient) {
   if (!with_feedback_) return to_bf16(gradient.payload, pool_);
   Errors& errors = errors_[gradient.chunk];
   if (errors.owed.empty()) {
@@ -15,7 +15,7 @@ Bytes GradientNarrower::narrow(const OutgoingChunk& gradient) {
   return to_bf16(gradient.payload, errors.owed, errors.next, pool_);
 }
 
-void GradientNarrower::end_round(std::span<const uint32_t> applied) {
+void GradientEncoder::end_round(std::span<const uint32_t> applied) {
   for (auto& [chunk, errors] : errors_) {
     const uint32_t sent = std::exchange(errors.revision, 0);
     if (sent != 0 && chunk < applied.size() && applied[chunk] == sent)

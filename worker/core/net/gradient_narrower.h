@@ -10,9 +10,9 @@ namespace shardstep {
 
 /// Rounds gradients to bfloat16 as they leave. With feedback, what the rounding loses in one step
 /// is added to the next, so that over many steps the servers get the true sum.
-class GradientNarrower {
+class GradientEncoder {
  public:
-  explicit GradientNarrower(bool with_feedback) : with_feedback_(with_feedback) {}
+  explicit GradientEncoder(bool with_feedback) : with_feedback_(with_feedback) {}
 
   Bytes narrow(const OutgoingChunk& gradient);
   /// The round is over. `applied` has the revision of each chunk that counted, and is empty if none

@@ -8,7 +8,7 @@
 
 namespace shardstep {
 
-bool Greeting::welcome(size_t link, uint64_t server_id, JobSpec& spec) {
+bool Handshake::welcome(size_t link, uint64_t server_id, JobSpec& spec) {
   troubles_[link].reset();
   const size_t shards = spec.addresses.size();
   for (size_t other = 0; other < shards && link < shards; ++other) {
@@ -22,7 +22,7 @@ bool Greeting::welcome(size_t link, uint64_t server_id, JobSpec& spec) {
   return !complaint(spec);
 }
 
-std::optional<std::string> Greeting::complaint(const JobSpec& spec) const {
+std::optional<std::string> Handshake::complaint(const JobSpec& spec) const {
   for (size_t link = 0; link < troubles_.size(); ++link) {
     if (const auto& trouble = troubles_[link]) {
       return fmt::format("finds no server at {}, which {}",

@@ -9,9 +9,9 @@
 namespace shardstep {
 
 /// Which of a Client's links have reached a server, and why the others have not.
-class Greeting {
+class Handshake {
  public:
-  explicit Greeting(size_t links) : troubles_(links, "does not answer") {}
+  explicit Handshake(size_t links) : troubles_(links, "does not answer") {}
 
   /// `why` completes "the server ...".
   void set_trouble(size_t link, std::string why) { troubles_[link] = std::move(why); }

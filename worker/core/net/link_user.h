@@ -7,8 +7,8 @@
 
 namespace shardstep {
 
-/// Whom a Line tells what has come from its server.
-class LinkUser {
+/// Whom a ServerLink tells what has come from its server.
+class LinkListener {
  public:
   virtual void on_connected(size_t link) = 0;
   /// The link broke, or an attempt to make it failed. `why` completes "the server ...".
@@ -19,7 +19,7 @@ class LinkUser {
   virtual void abort(const Error& error, Time now) = 0;
 
  protected:
-  ~LinkUser() = default;
+  ~LinkListener() = default;
 };
 
 }  // namespace shardstep

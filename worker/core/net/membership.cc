@@ -9,8 +9,10 @@ constexpr std::chrono::milliseconds kPauseBetweenAttempts(20);
 
 }  // namespace
 
-Membership::Membership(Network& network, const Settings& settings, msg::Attach request,
-                       std::shared_ptr<const Placement> placement, Session::Hooks hooks)
+ReconnectingSession::ReconnectingSession(Network& network, const Settings& settings,
+                                         msg::Attach request,
+                                         std::shared_ptr<const Placement> placement,
+                                         Session::Hooks hooks)
     : network_(network),
       settings_(settings),
       request_(std::move(request)),
@@ -19,11 +21,11 @@ Membership::Membership(Network& network, const Settings& settings, msg::Attach r
       session_(connect()),
       confirmed_(has_checkpoint()) {}
 
-bool Membership::has_checkpoint() const {
+bool ReconnectingSession::has_checkpoint() const {
   return session_->start().origin == Origin::Resumed || session_->start().progress->steps > 0;
 }
 
-std::unique_ptr<Session> Membership::connect() const {
+std::unique_ptr<Session> ReconnectingSession::connect() const {
   for (Time give_up = Time::max();;) {
     try {
       return std::make_unique<Session>(network_, settings_, request_, placement_, hooks_);
@@ -36,7 +38,7 @@ std::unique_ptr<Session> Membership::connect() const {
   }
 }
 
-void Membership::reconnect(const PeerLostError& cause, Resume resume) {
+void ReconnectingSession::reconnect(const PeerLostError& cause, Resume resume) {
   say(fmt::format("{} Rank {} joins the job again.", cause.what(), settings_.rank));
   request_.spec->resume = resume;
   try {
@@ -47,7 +49,7 @@ void Membership::reconnect(const PeerLostError& cause, Resume resume) {
   }
 }
 
-bool Membership::attempt(const std::function<void()>& work) {
+bool ReconnectingSession::attempt(const std::function<void()>& work) {
   session_->check_open();
   try {
     work();
@@ -61,7 +63,7 @@ bool Membership::attempt(const std::function<void()>& work) {
   return false;
 }
 
-bool Membership::attempt_creation(const std::function<void()>& work) {
+bool ReconnectingSession::attempt_creation(const std::function<void()>& work) {
   try {
     work();
     return true;

@@ -9,11 +9,11 @@ namespace shardstep {
 
 /// A worker's place in a job, over as many Sessions as that takes. In an open job, whatever is lost
 /// (a connection, a server, the worker's own seat), the cure is to attach again.
-class Membership {
+class ReconnectingSession {
  public:
   /// Returns when the job has started. The first two must outlive it.
-  Membership(Network& network, const Settings& settings, msg::Attach request,
-             std::shared_ptr<const Placement> placement, Session::Hooks hooks);
+  ReconnectingSession(Network& network, const Settings& settings, msg::Attach request,
+                      std::shared_ptr<const Placement> placement, Session::Hooks hooks);
 
   Session& session() const { return *session_; }
 

@@ -17,10 +17,10 @@
 namespace shardstep {
 namespace {
 
-class ZmqConnection final : public Connection {
+class ZmqClientHandle final : public ClientHandle {
  public:
-  ZmqConnection(Settings settings, Client client);
-  ~ZmqConnection() override { ZmqConnection::join(); }
+  ZmqClientHandle(Settings settings, Client client);
+  ~ZmqClientHandle() override { ZmqClientHandle::join(); }
 
   void post(Command command) override;
   std::optional<ClientEvent> next(Duration patience) override;
@@ -32,14 +32,14 @@ class ZmqConnection final : public Connection {
 
  private:
   void run(Client& client);
-  void turn(std::deque<Line>& lines, Client& client);
+  void turn(std::deque<ServerLink>& lines, Client& client);
   void set_shared_pool(size_t shard, std::optional<BytePool> pool);
   std::vector<Command> take_commands();
   void deliver(std::vector<ClientEvent> events);
 
   const Settings settings_;
   std::vector<zmq::pollitem_t> items_;
-  Doorbell doorbell_;
+  WakeupFd wakeup_;
   std::mutex mutex_;
   /// By shard. Only the connection's thread changes them.
   std::vector<std::optional<BytePool>> shared_pools_;
@@ -49,7 +49,7 @@ class ZmqConnection final : public Connection {
   std::thread thread_;
 };
 
-ZmqConnection::ZmqConnection(Settings settings, Client client)
+ZmqClientHandle::ZmqClientHandle(Settings settings, Client client)
     : settings_(std::move(settings)),
       shared_pools_(settings_.servers.size()),
       thread_([this, client = std::move(client)]() mutable {
@@ -61,7 +61,7 @@ ZmqConnection::ZmqConnection(Settings settings, Client client)
         }
       }) {}
 
-void ZmqConnection::run(Client& client) {
+void ZmqClientHandle::run(Client& client) {
   const size_t connections = settings_.servers.size() * settings_.connections + 1;
   // Each connection has three sockets, counting its monitor's.
   zmq::context_t context(static_cast<int>(std::min(settings_.connections, usable_cores())),
@@ -69,7 +69,7 @@ void ZmqConnection::run(Client& client) {
   const auto budget = std::make_shared<SharedBudget>();
   budget->limit = settings_.shared_memory;
   budget->on_shortage = say;
-  std::deque<Line> lines;
+  std::deque<ServerLink> lines;
   for (size_t i = 0; i <= client.control_link(); ++i)
     lines.emplace_back(context, settings_, i, budget);
   client.set_process(process_name());
@@ -88,9 +88,9 @@ void ZmqConnection::run(Client& client) {
   stop_sharing();
 }
 
-void ZmqConnection::turn(std::deque<Line>& lines, Client& client) {
-  items_ = {{nullptr, doorbell_.fd(), ZMQ_POLLIN}};
-  for (Line& line : lines) line.add_poll_items(items_);
+void ZmqClientHandle::turn(std::deque<ServerLink>& lines, Client& client) {
+  items_ = {{nullptr, wakeup_.fd(), ZMQ_POLLIN}};
+  for (ServerLink& server_link : lines) server_link.add_poll_items(items_);
   poll(items_, client.next_tick());
   // The control link comes first, so that the first cause of a failure is the one reported.
   for (size_t i = lines.size(); i-- > 0;) lines[i].read(items_, client);
@@ -109,33 +109,33 @@ void ZmqConnection::turn(std::deque<Line>& lines, Client& client) {
   deliver(std::move(effects.events));
 }
 
-void ZmqConnection::set_shared_pool(size_t shard, std::optional<BytePool> pool) {
+void ZmqClientHandle::set_shared_pool(size_t shard, std::optional<BytePool> pool) {
   const std::lock_guard lock(mutex_);
   shared_pools_[shard] = std::move(pool);
 }
 
-Bytes ZmqConnection::shared_block(uint32_t shard, size_t size) {
+Bytes ZmqClientHandle::shared_block(uint32_t shard, size_t size) {
   const std::lock_guard lock(mutex_);
   const std::optional<BytePool>& pool = shared_pools_[shard];
-  return pool && size >= kSmallestLoan ? pool->take(size) : Bytes();
+  return pool && size >= kSmallestShmRef ? pool->take(size) : Bytes();
 }
 
-void ZmqConnection::post(Command command) {
+void ZmqClientHandle::post(Command command) {
   {
     const std::lock_guard lock(mutex_);
     commands_.push_back(std::move(command));
     if (commands_.size() > 1) return;
   }
-  doorbell_.ring();
+  wakeup_.ring();
 }
 
-std::vector<Connection::Command> ZmqConnection::take_commands() {
-  doorbell_.clear();
+std::vector<ClientHandle::Command> ZmqClientHandle::take_commands() {
+  wakeup_.clear();
   const std::lock_guard lock(mutex_);
   return std::exchange(commands_, {});
 }
 
-void ZmqConnection::deliver(std::vector<ClientEvent> events) {
+void ZmqClientHandle::deliver(std::vector<ClientEvent> events) {
   if (events.empty()) return;
   {
     const std::lock_guard lock(mutex_);
@@ -144,7 +144,7 @@ void ZmqConnection::deliver(std::vector<ClientEvent> events) {
   arrived_.notify_one();
 }
 
-std::optional<ClientEvent> ZmqConnection::next(Duration patience) {
+std::optional<ClientEvent> ZmqClientHandle::next(Duration patience) {
   std::unique_lock lock(mutex_);
   if (!arrived_.wait_for(lock, patience, [this] { return !events_.empty(); })) return std::nullopt;
   ClientEvent event = std::move(events_.front());
@@ -154,8 +154,8 @@ std::optional<ClientEvent> ZmqConnection::next(Duration patience) {
 
 class ZmqNetwork final : public Network {
  public:
-  std::unique_ptr<Connection> connect(const Settings& settings, Client client) override {
-    return std::make_unique<ZmqConnection>(settings, std::move(client));
+  std::unique_ptr<ClientHandle> connect(const Settings& settings, Client client) override {
+    return std::make_unique<ZmqClientHandle>(settings, std::move(client));
   }
   Time now() override { return Clock::now(); }
   void sleep(Duration duration) override { std::this_thread::sleep_for(duration); }

@@ -14,11 +14,11 @@ namespace shardstep {
 constexpr std::chrono::milliseconds kInterruptInterval(100);
 
 /// A running Client, as the training thread sees it. Any thread may call it.
-class Connection {
+class ClientHandle {
  public:
   using Command = std::function<void(Client&, Time)>;
 
-  virtual ~Connection() = default;
+  virtual ~ClientHandle() = default;
 
   virtual void post(Command command) = 0;
   /// The next event, or nothing after `patience`.
@@ -34,7 +34,7 @@ class Network {
  public:
   virtual ~Network() = default;
 
-  virtual std::unique_ptr<Connection> connect(const Settings& settings, Client client) = 0;
+  virtual std::unique_ptr<ClientHandle> connect(const Settings& settings, Client client) = 0;
   virtual Time now() = 0;
   virtual void sleep(Duration duration) = 0;
   virtual uint64_t random() = 0;

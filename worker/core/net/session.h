@@ -10,8 +10,8 @@
 
 namespace shardstep {
 
-/// The training thread's blocking view of a Connection. Once a wait has thrown, the session is over
-/// and every later call throws the same error. Not thread-safe.
+/// The training thread's blocking view of a ClientHandle. Once a wait has thrown, the session is
+/// over and every later call throws the same error. Not thread-safe.
 class Session {
  public:
   using OnChunk = std::function<void(const IncomingChunk&)>;
@@ -36,11 +36,11 @@ class Session {
   const Admission& admission() const { return admission_; }
 
   /// For a call of the Client that has no answer. Any thread may use this one.
-  void post(Connection::Command command) { connection_->post(std::move(command)); }
+  void post(ClientHandle::Command command) { connection_->post(std::move(command)); }
   Bytes shared_block(uint32_t shard, size_t size) { return connection_->shared_block(shard, size); }
   /// For one that has. A round that closes the job ends in a Done of Operation::Close.
   template <typename Answer = msg::Done>
-  Answer call(Connection::Command command, const OnChunk& on_chunk = {}) {
+  Answer call(ClientHandle::Command command, const OnChunk& on_chunk = {}) {
     check_open();
     post(std::move(command));
     return expect_answer<Answer>(await(on_chunk));
@@ -83,7 +83,7 @@ class Session {
 
   std::string who_;
   Hooks hooks_;
-  std::unique_ptr<Connection> connection_;
+  std::unique_ptr<ClientHandle> connection_;
   std::optional<Error> ended_by_;
   Admission admission_;
   msg::Started start_;

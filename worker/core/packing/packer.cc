@@ -12,7 +12,7 @@ TensorView make_host_tensor(DType dtype, uint64_t elements) {
   return {.owner = memory, .data = memory->data(), .dtype = dtype, .elements = elements};
 }
 
-std::vector<Segment> Packer::changed_segments(const IncomingChunk& incoming) const {
+std::vector<Segment> ChunkPacker::changed_segments(const IncomingChunk& incoming) const {
   std::vector<Segment> changed;
   auto unchanged = incoming.data.unchanged.begin();  // In the order of the segments.
   for (const Segment& segment : layout(incoming.data.chunk).segments) {
@@ -25,8 +25,8 @@ std::vector<Segment> Packer::changed_segments(const IncomingChunk& incoming) con
   return changed;
 }
 
-bool Packer::matches(const IncomingChunk& incoming, const Segment& segment,
-                     const TensorView& tensor) {
+bool ChunkPacker::matches(const IncomingChunk& incoming, const Segment& segment,
+                          const TensorView& tensor) {
   const TensorView actual = copy_to_host(tensor, segment.first, segment.count);
   const TensorView expected = make_host_tensor(tensor.dtype, segment.count);
   write_elements(expected, 0, segment.count, flat_dtype(incoming.data.chunk, tensor),
@@ -35,7 +35,7 @@ bool Packer::matches(const IncomingChunk& incoming, const Segment& segment,
 }
 
 HostPacker::HostPacker(std::shared_ptr<const Placement> chunks)
-    : Packer(std::move(chunks)), non_finite_(placement().chunks().size(), -1) {}
+    : ChunkPacker(std::move(chunks)), non_finite_(placement().chunks().size(), -1) {}
 
 void HostPacker::pack(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
                       const Send& send) {

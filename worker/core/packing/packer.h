@@ -13,12 +13,13 @@ namespace shardstep {
 
 /// Moves bytes between a worker's tensors and chunks. A `tensors` argument has one view, possibly
 /// null, for each tensor of the manifest. One thread at a time may call it.
-class Packer {
+class ChunkPacker {
  public:
   using Send = std::function<void(OutgoingChunk)>;
 
-  explicit Packer(std::shared_ptr<const Placement> placement) : placement_(std::move(placement)) {}
-  virtual ~Packer() = default;
+  explicit ChunkPacker(std::shared_ptr<const Placement> placement)
+      : placement_(std::move(placement)) {}
+  virtual ~ChunkPacker() = default;
 
   const Placement& placement() const { return *placement_; }
 
@@ -68,7 +69,7 @@ class Packer {
 /// For tensors in host memory. It does everything at once, on the calling thread. A chunk that is
 /// one contiguous run of a tensor in the wire's dtype is not copied unless it is given Room: its
 /// payload is that memory.
-class HostPacker final : public Packer {
+class HostPacker final : public ChunkPacker {
  public:
   explicit HostPacker(std::shared_ptr<const Placement> chunks);
 

@@ -8,8 +8,8 @@
 
 namespace shardstep {
 
-std::unique_ptr<Packer> make_packer(const Settings& settings, int device,
-                                    const std::shared_ptr<const Placement>& placement) {
+std::unique_ptr<ChunkPacker> make_packer(const Settings& settings, int device,
+                                         const std::shared_ptr<const Placement>& placement) {
   if (device >= 0) return std::make_unique<StagedPacker>(placement, open_cuda_device(device));
   if (!settings.test_device_seed) return std::make_unique<HostPacker>(placement);
   static std::once_flag warned;

@@ -11,10 +11,10 @@
 namespace shardstep {
 
 /// A thread that runs jobs one after another. It finishes them all before it is destroyed.
-class SerialWorker {
+class SerialExecutor {
  public:
-  SerialWorker() : thread_([this] { work(); }) {}
-  ~SerialWorker() {
+  SerialExecutor() : thread_([this] { work(); }) {}
+  ~SerialExecutor() {
     post(nullptr);
     thread_.join();
   }

@@ -40,7 +40,7 @@ ElementRun run_of(const TensorView& tensor, const Segment& segment, DType flat_d
 }  // namespace
 
 StagedPacker::StagedPacker(std::shared_ptr<const Placement> chunks, std::shared_ptr<Device> device)
-    : Packer(std::move(chunks)),
+    : ChunkPacker(std::move(chunks)),
       device_(std::move(device)),
       largest_chunk_(kSmallestLane),
       packs_(placement().chunks().size()) {

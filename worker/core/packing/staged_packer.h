@@ -11,12 +11,13 @@
 
 namespace shardstep {
 
-/// The Packer for tensors on a Device. It copies through pinned memory on streams of its own, and
-/// allocates all that it needs at the start: a pinned float32 copy of the model, and a few chunks.
+/// The ChunkPacker for tensors on a Device. It copies through pinned memory on streams of its own,
+/// and allocates all that it needs at the start: a pinned float32 copy of the model, and a few
+/// chunks.
 ///
 /// pack() only queues work, so backward goes on while its gradients leave. Nothing waits for the
 /// whole device, and tensors are held until the work that reads them has run.
-class StagedPacker final : public Packer {
+class StagedPacker final : public ChunkPacker {
  public:
   StagedPacker(std::shared_ptr<const Placement> chunks, std::shared_ptr<Device> device);
   ~StagedPacker() override;
@@ -60,7 +61,7 @@ class StagedPacker final : public Packer {
   Bytes alarms_;
   std::vector<uint32_t> packs_;
   /// Waits for each chunk's copy, and sends it.
-  SerialWorker sender_;
+  SerialExecutor sender_;
 };
 
 }  // namespace shardstep

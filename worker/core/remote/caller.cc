@@ -12,25 +12,25 @@
 namespace shardstep {
 namespace {
 
-struct OpenCallers {
+struct OpenClients {
   std::mutex mutex;
   /// By servers, job and name.
-  std::map<std::vector<std::string>, std::shared_ptr<Caller>> by_place;
+  std::map<std::vector<std::string>, std::shared_ptr<RemoteModuleClient>> by_place;
 };
 
 // Never destroyed, since modules may outlive static objects. A forked child starts anew.
-OpenCallers& open_callers() {
-  static OpenCallers* current = [] {
-    pthread_atfork(nullptr, nullptr, [] { current = new OpenCallers(); });
-    static_cast<void>(std::atexit(Caller::close_all));
-    return new OpenCallers();
+OpenClients& open_callers() {
+  static OpenClients* current = [] {
+    pthread_atfork(nullptr, nullptr, [] { current = new OpenClients(); });
+    static_cast<void>(std::atexit(RemoteModuleClient::close_all));
+    return new OpenClients();
   }();
   return *current;
 }
 
-std::vector<std::shared_ptr<Caller>> list_callers() {
+std::vector<std::shared_ptr<RemoteModuleClient>> list_callers() {
   const std::lock_guard lock(open_callers().mutex);
-  std::vector<std::shared_ptr<Caller>> all;
+  std::vector<std::shared_ptr<RemoteModuleClient>> all;
   for (const auto& [place, caller] : open_callers().by_place) all.push_back(caller);
   return all;
 }
@@ -53,13 +53,14 @@ Settings remote_settings(Options options) {
   return Settings(options);
 }
 
-std::shared_ptr<Caller> Caller::find(const std::string& name, const Options& options,
-                                     const Interrupt& check_interrupt) {
+std::shared_ptr<RemoteModuleClient> RemoteModuleClient::find(const std::string& name,
+                                                             const Options& options,
+                                                             const Interrupt& check_interrupt) {
   const Settings settings = remote_settings(options);
   std::vector<std::string> place = {settings.run, name};
   for (const Address& server : settings.servers) place.push_back(server.str());
-  OpenCallers& callers = open_callers();
-  const auto existing = [&]() -> std::shared_ptr<Caller> {
+  OpenClients& callers = open_callers();
+  const auto existing = [&]() -> std::shared_ptr<RemoteModuleClient> {
     std::erase_if(callers.by_place, [](const auto& entry) {
       const std::lock_guard lock(entry.second->mutex_);
       return entry.second->ended_by_.has_value();
@@ -70,17 +71,17 @@ std::shared_ptr<Caller> Caller::find(const std::string& name, const Options& opt
   std::unique_lock lock(callers.mutex);
   if (auto caller = existing()) return caller;
   lock.unlock();
-  auto made = std::make_shared<Caller>(name, options, check_interrupt);
+  auto made = std::make_shared<RemoteModuleClient>(name, options, check_interrupt);
   lock.lock();
   if (auto caller = existing()) return caller;  // Another thread was quicker.
   return callers.by_place[place] = std::move(made);
 }
 
-void Caller::close_all() {
+void RemoteModuleClient::close_all() {
   for (const auto& caller : list_callers()) caller->close();
 }
 
-void Caller::check_none_forgotten() {
+void RemoteModuleClient::check_none_forgotten() {
   for (const auto& caller : list_callers()) {
     const std::lock_guard lock(caller->mutex_);
     if (!caller->description_ || !caller->has_gradients_ || caller->in_job_ || caller->ended_by_)
@@ -92,19 +93,20 @@ void Caller::check_none_forgotten() {
   }
 }
 
-Caller::Caller(std::string name, const Options& options, Interrupt check_interrupt)
+RemoteModuleClient::RemoteModuleClient(std::string name, const Options& options,
+                                       Interrupt check_interrupt)
     : name_(std::move(name)), check_interrupt_(std::move(check_interrupt)), process_(getpid()) {
   // Its host is at every server, so callers share the work of relaying between them.
   Settings settings = remote_settings(options);
   settings.servers = {settings.servers[random_id() % settings.servers.size()]};
   const std::string host = fmt::format("job {}: the host of {}", quote(settings.run), quote(name_));
-  courier_ = std::make_unique<Courier>(
-      std::move(settings), name_, Courier::Role::kCaller, [this, host](Courier::Mail mail) {
+  relay_ = std::make_unique<RelayClient>(
+      std::move(settings), name_, RelayClient::Role::kCaller, [this, host](RelayClient::Mail mail) {
         {
           const std::lock_guard lock(mutex_);
-          if (auto* delivery = std::get_if<Courier::Delivery>(&mail)) {
-            const auto wanted = answers_.find(delivery->letter.head.call);
-            if (wanted != answers_.end()) wanted->second = std::move(delivery->letter);
+          if (auto* delivery = std::get_if<RelayClient::Delivery>(&mail)) {
+            const auto wanted = answers_.find(delivery->call_message.head.call);
+            if (wanted != answers_.end()) wanted->second = std::move(delivery->call_message);
           } else if (const auto* paired = std::get_if<msg::Paired>(&mail)) {
             pair_ = paired->pair;
           } else if (const auto* unpaired = std::get_if<msg::Unpaired>(&mail)) {
@@ -122,17 +124,17 @@ Caller::Caller(std::string name, const Options& options, Interrupt check_interru
     lock.unlock();
     check_interrupt_();
   }
-  description_ = std::move(wait(request(Letter(Purpose::Describe))).head.job);
+  description_ = std::move(wait(request(CallMessage(Purpose::Describe))).head.job);
 }
 
-Caller::~Caller() {
+RemoteModuleClient::~RemoteModuleClient() {
   close();
-  if (is_forked()) static_cast<void>(courier_.release());  // It has the sockets but not the thread.
+  if (is_forked()) static_cast<void>(relay_.release());  // It has the sockets but not the thread.
 }
 
-bool Caller::is_forked() const { return getpid() != process_; }
+bool RemoteModuleClient::is_forked() const { return getpid() != process_; }
 
-std::unique_lock<std::mutex> Caller::enter() {
+std::unique_lock<std::mutex> RemoteModuleClient::enter() {
   if (is_forked()) {
     throw UsageError(
         fmt::format("the remote module {} was made in another process, before a fork. "
@@ -144,73 +146,74 @@ std::unique_lock<std::mutex> Caller::enter() {
   return lock;
 }
 
-void Caller::end(const Error& error) {
+void RemoteModuleClient::end(const Error& error) {
   if (ended_by_) return;
   ended_by_ = closing_ ? UsageError("the remote module " + quote(name_) + " is closed.") : error;
 }
 
-void Caller::close() {
+void RemoteModuleClient::close() {
   if (is_forked()) return;
   std::unique_lock lock(mutex_);
   if (ended_by_ || !pair_ || std::exchange(closing_, true)) return;
-  courier_->leave(*pair_);
+  relay_->leave(*pair_);
   // Or the host might see only a closed connection.
   changed_.wait_for(lock, std::chrono::seconds(2), [this] { return ended_by_.has_value(); });
   end(UsageError(""));
-  courier_->stop();
+  relay_->stop();
 }
 
 // ---- Calls ----
 
-uint64_t Caller::request(Letter letter) {
+uint64_t RemoteModuleClient::request(CallMessage call_message) {
   enter();
   const std::lock_guard sending(sending_);
   auto lock = enter();
-  Head& head = letter.head;
+  Head& head = call_message.head;
   const uint64_t call = head.call = ++calls_;
   head.rounds = rounds_;
   head.released_graphs = std::exchange(released_, {});
-  head.zeroing = std::exchange(zeroing_, letters::Zeroing::No);
+  head.zeroing = std::exchange(zeroing_, call_messages::Zeroing::No);
   answers_[call];
   if (head.purpose == Purpose::Forward && head.with_graph) graphs_.insert(call);
   if (head.purpose == Purpose::Backward && !head.with_graph) graphs_.erase(head.graph);
   has_gradients_ = has_gradients_ || head.accumulate;
   if (head.accumulate && description_ && !in_job_ && !std::exchange(has_warned_, true)) {
-    say(courier_->label() +
+    say(relay_->label() +
         " has an optimizer and is getting gradients, but it is in the model of no "
         "DistributedOptimizer, so nothing steps it.");
   }
   const uint64_t pair = pair_.value_or(0);
   lock.unlock();
-  courier_->send(pair, std::move(letter));
+  relay_->send(pair, std::move(call_message));
   return call;
 }
 
-uint64_t Caller::forward(Value arguments, bool training, bool with_graph) {
-  Letter letter(Purpose::Forward, std::move(arguments));
-  letter.head.training = training;
-  letter.head.with_graph = with_graph;
-  return request(std::move(letter));
+uint64_t RemoteModuleClient::forward(Value arguments, bool training, bool with_graph) {
+  CallMessage call_message(Purpose::Forward, std::move(arguments));
+  call_message.head.training = training;
+  call_message.head.with_graph = with_graph;
+  return request(std::move(call_message));
 }
 
-uint64_t Caller::backward(uint64_t graph, Value gradients, bool keep_graph, bool accumulate) {
-  Letter letter(Purpose::Backward, std::move(gradients));
-  letter.head.graph = graph;
-  letter.head.with_graph = keep_graph;
-  letter.head.accumulate = accumulate;
-  return request(std::move(letter));
+uint64_t RemoteModuleClient::backward(uint64_t graph, Value gradients, bool keep_graph,
+                                      bool accumulate) {
+  CallMessage call_message(Purpose::Backward, std::move(gradients));
+  call_message.head.graph = graph;
+  call_message.head.with_graph = keep_graph;
+  call_message.head.accumulate = accumulate;
+  return request(std::move(call_message));
 }
 
-uint64_t Caller::gradients() { return request(Letter(Purpose::Gradients)); }
+uint64_t RemoteModuleClient::gradients() { return request(CallMessage(Purpose::Gradients)); }
 
-bool Caller::is_answered(uint64_t call) {
+bool RemoteModuleClient::is_answered(uint64_t call) {
   if (is_forked()) return true;
   const std::lock_guard lock(mutex_);
   const auto answer = answers_.find(call);
   return ended_by_ || answer == answers_.end() || answer->second;
 }
 
-Letter Caller::wait(uint64_t call) {
+CallMessage RemoteModuleClient::wait(uint64_t call) {
   if (is_forked()) enter();
   const Time began = Clock::now();
   for (Time next_report = began + std::chrono::seconds(10);; check_interrupt_()) {
@@ -219,37 +222,37 @@ Letter Caller::wait(uint64_t call) {
     if (changed_.wait_for(lock, kInterruptInterval, is_over)) {
       auto entry = answers_.extract(call);
       if (!entry) throw UsageError("a call of " + quote(name_) + " is waited for twice.");
-      std::optional<Letter>& answer = entry.mapped();
+      std::optional<CallMessage>& answer = entry.mapped();
       if (!answer) throw_typed(ended_by_.value_or(UsageError("")));
       if (answer->head.failure) throw_typed(error_from_host(*answer->head.failure));
       return std::move(*answer);
     }
     if (const Time now = Clock::now(); now >= next_report) {
       next_report = now + std::chrono::seconds(30);
-      say(fmt::format("{} has not answered for {}. Its host is alive, and busy.", courier_->label(),
+      say(fmt::format("{} has not answered for {}. Its host is alive, and busy.", relay_->label(),
                       format_duration(now - began)));
     }
   }
 }
 
-void Caller::release(uint64_t call) {
+void RemoteModuleClient::release(uint64_t call) {
   if (is_forked()) return;
   const std::lock_guard lock(mutex_);
   answers_.erase(call);
   if (graphs_.erase(call) > 0) released_.push_back(call);
 }
 
-void Caller::zero_gradients(bool set_to_none) {
+void RemoteModuleClient::zero_gradients(bool set_to_none) {
   if (is_forked()) return;
   const std::lock_guard lock(mutex_);
-  if (zeroing_ != letters::Zeroing::ToNone)
-    zeroing_ = set_to_none ? letters::Zeroing::ToNone : letters::Zeroing::ToZero;
+  if (zeroing_ != call_messages::Zeroing::ToNone)
+    zeroing_ = set_to_none ? call_messages::Zeroing::ToNone : call_messages::Zeroing::ToZero;
   has_gradients_ = has_stepped_gradients_ = false;
 }
 
 // ---- In a job ----
 
-void Caller::set_in_job(bool in_job) {
+void RemoteModuleClient::set_in_job(bool in_job) {
   if (is_forked()) return;
   const std::lock_guard lock(mutex_);
   if (in_job && in_job_) {
@@ -262,12 +265,12 @@ void Caller::set_in_job(bool in_job) {
   rounds_ = 0;
 }
 
-void Caller::count_round() {
+void RemoteModuleClient::count_round() {
   const std::lock_guard lock(mutex_);
   ++rounds_;
 }
 
-void Caller::begin_step() {
+void RemoteModuleClient::begin_step() {
   const auto lock = enter();
   if (description_ && has_stepped_gradients_) {
     throw UsageError(fmt::format(
@@ -279,7 +282,7 @@ void Caller::begin_step() {
   graphs_.clear();
 }
 
-void Caller::end_step() {
+void RemoteModuleClient::end_step() {
   const std::lock_guard lock(mutex_);
   has_stepped_gradients_ = has_gradients_;
 }

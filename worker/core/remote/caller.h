@@ -17,28 +17,29 @@
 
 namespace shardstep {
 
-class Courier;
+class RelayClient;
 
 /// This process's side of one remote module, for both front ends. Requests return at once with the
 /// number of the call, and the host takes them in order. Thread-safe.
-class Caller {
+class RemoteModuleClient {
  public:
   /// Called now and then during a wait. It may throw.
   using Interrupt = std::function<void()>;
 
-  /// The process's Caller for this module, once the host has answered. It lasts until close(), so
-  /// that the host does not take a module that was only dropped for the caller's leaving.
-  static std::shared_ptr<Caller> find(const std::string& name, const Options& options,
-                                      const Interrupt& check_interrupt);
+  /// The process's RemoteModuleClient for this module, once the host has answered. It lasts until
+  /// close(), so that the host does not take a module that was only dropped for the caller's
+  /// leaving.
+  static std::shared_ptr<RemoteModuleClient> find(const std::string& name, const Options& options,
+                                                  const Interrupt& check_interrupt);
   /// For the end of the process.
   static void close_all();
   /// Throws UsageError if there are gradients for a module that is in no optimizer's model.
   static void check_none_forgotten();
 
-  Caller(std::string name, const Options& options, Interrupt check_interrupt);
-  Caller(const Caller&) = delete;
-  Caller& operator=(const Caller&) = delete;
-  ~Caller();
+  RemoteModuleClient(std::string name, const Options& options, Interrupt check_interrupt);
+  RemoteModuleClient(const RemoteModuleClient&) = delete;
+  RemoteModuleClient& operator=(const RemoteModuleClient&) = delete;
+  ~RemoteModuleClient();
 
   const std::string& name() const { return name_; }
   /// The module's tensors and its optimizer. Null unless it is to be trained.
@@ -48,18 +49,18 @@ class Caller {
   /// `graph` is the number of a forward().
   uint64_t backward(uint64_t graph, Value gradients, bool keep_graph, bool accumulate);
   uint64_t gradients();
-  uint64_t request(Letter letter);
+  uint64_t request(CallMessage call_message);
 
   bool is_answered(uint64_t call);
   /// Gives each answer once. Throws what the host did.
-  Letter wait(uint64_t call);
+  CallMessage wait(uint64_t call);
   /// Nothing more is wanted of this call: neither its answer nor its graph.
   void release(uint64_t call);
   void zero_gradients(bool set_to_none);
   /// Leaves the host. Calling it again does nothing.
   void close();
 
-  // For RemoteParts.
+  // For RemoteModules.
   /// Throws UsageError if a job is to train it and one does already.
   void set_in_job(bool in_job);
   void count_round();
@@ -77,7 +78,7 @@ class Caller {
   const Interrupt check_interrupt_;
   const pid_t process_;
   std::unique_ptr<JobSpec> description_;
-  /// Held while a letter is being sent, and taken before `mutex_`.
+  /// Held while a call message is being sent, and taken before `mutex_`.
   std::mutex sending_;
 
   std::mutex mutex_;
@@ -87,12 +88,12 @@ class Caller {
   bool closing_ = false;
   uint64_t calls_ = 0;
   /// The calls that have not been waited for or released.
-  std::map<uint64_t, std::optional<Letter>> answers_;
+  std::map<uint64_t, std::optional<CallMessage>> answers_;
   /// The calls whose graphs the host may have.
   std::set<uint64_t> graphs_;
-  /// To go with the next letter.
+  /// To go with the next call message.
   std::vector<uint64_t> released_;
-  letters::Zeroing zeroing_ = letters::Zeroing::No;
+  call_messages::Zeroing zeroing_ = call_messages::Zeroing::No;
   bool in_job_ = false;
   uint64_t rounds_ = 0;
   bool has_gradients_ = false;
@@ -100,7 +101,7 @@ class Caller {
   bool has_warned_ = false;
 
   /// Last, since its thread uses the rest.
-  std::unique_ptr<Courier> courier_;
+  std::unique_ptr<RelayClient> relay_;
 };
 
 /// Settings for a host or a caller, which have no rank and no mode.

@@ -13,7 +13,8 @@
 
 namespace shardstep {
 
-Courier::Courier(Settings settings, std::string name, Role role, std::function<void(Mail)> deliver)
+RelayClient::RelayClient(Settings settings, std::string name, Role role,
+                         std::function<void(Mail)> deliver)
     : settings_(std::move(settings)),
       name_(std::move(name)),
       label_(fmt::format("job {}: remote module {}", quote(settings_.run), quote(name_))),
@@ -34,20 +35,20 @@ Courier::Courier(Settings settings, std::string name, Role role, std::function<v
   });
 }
 
-Courier::~Courier() {
+RelayClient::~RelayClient() {
   stop();
   thread_.join();
 }
 
-void Courier::stop() {
+void RelayClient::stop() {
   const std::lock_guard lock(mutex_);
   stopped_ = true;
-  doorbell_.ring();
+  wakeup_.ring();
 }
 
 // ---- From other threads ----
 
-void Courier::send(uint64_t pair, Letter letter) {
+void RelayClient::send(uint64_t pair, CallMessage call_message) {
   std::unique_lock lock(mutex_);
   const auto found = pairs_.find(pair);
   if (found == pairs_.end()) return;
@@ -58,36 +59,37 @@ void Courier::send(uint64_t pair, Letter letter) {
   const std::optional<BytePool> shared = servers_[found->second.link].shared_pool;
   lock.unlock();
   const size_t piece_bytes = shared ? relay::kSharedPieceBytes : relay::kPieceBytes;
-  write_letter(std::move(letter), shared.value_or(private_pool_), piece_bytes, [&](Bytes piece) {
-    {
-      const std::lock_guard again(mutex_);
-      const auto still = pairs_.find(pair);
-      if (still == pairs_.end()) return;
-      still->second.unsent.push_back(std::move(piece));
-      drain(pair, still->second);
-    }
-    doorbell_.ring();
-  });
+  write_call_message(std::move(call_message), shared.value_or(private_pool_), piece_bytes,
+                     [&](Bytes piece) {
+                       {
+                         const std::lock_guard again(mutex_);
+                         const auto still = pairs_.find(pair);
+                         if (still == pairs_.end()) return;
+                         still->second.unsent.push_back(std::move(piece));
+                         drain(pair, still->second);
+                       }
+                       wakeup_.ring();
+                     });
 }
 
-void Courier::send_to_server(uint64_t server_id, Message message) {
+void RelayClient::send_to_server(uint64_t server_id, Message message) {
   const std::lock_guard lock(mutex_);
   const auto server = std::find_if(servers_.begin(), servers_.end(),
                                    [&](const Server& each) { return each.id == server_id; });
   expect(server != servers_.end(), "a message is for an unknown server");
   sends_.emplace_back(server - servers_.begin(), std::move(message));
-  doorbell_.ring();
+  wakeup_.ring();
 }
 
-void Courier::leave(uint64_t pair) {
+void RelayClient::leave(uint64_t pair) {
   const std::lock_guard lock(mutex_);
   const auto entry = pairs_.extract(pair);
   if (!entry) return;
   sends_.emplace_back(entry.mapped().link, Message({}, msg::Unpaired{.pair = pair}));
-  doorbell_.ring();
+  wakeup_.ring();
 }
 
-void Courier::drain(uint64_t id, Pair& pair) {
+void RelayClient::drain(uint64_t id, Pair& pair) {
   // A host that is behind gives no credit, so calls wait in their caller's memory and not in its
   // own.
   const bool gives_credit = pair.backlog < 2 * relay::kWindow;
@@ -103,12 +105,12 @@ void Courier::drain(uint64_t id, Pair& pair) {
 
 // ---- On its own thread ----
 
-void Courier::run() {
+void RelayClient::run() {
   zmq::context_t context(1, static_cast<int>(1024 + 3 * servers_.size() * settings_.connections));
   const auto budget = std::make_shared<SharedBudget>();
   budget->limit = settings_.shared_memory;
   budget->on_shortage = say;
-  std::deque<Line> lines;
+  std::deque<ServerLink> lines;
   for (size_t i = 0; i < servers_.size(); ++i) lines.emplace_back(context, settings_, i, budget);
   // Before the lines go, and so free blocks that a server may still be reading.
   const std::shared_ptr<void> stop_sharing(nullptr, [this](void*) {
@@ -118,10 +120,10 @@ void Courier::run() {
   });
   std::vector<zmq::pollitem_t> items;
   for (bool stopped = false; !stopped;) {
-    items = {{nullptr, doorbell_.fd(), ZMQ_POLLIN}};
-    for (Line& line : lines) line.add_poll_items(items);
+    items = {{nullptr, wakeup_.fd(), ZMQ_POLLIN}};
+    for (ServerLink& server_link : lines) server_link.add_poll_items(items);
     poll(items, next_tick_);
-    if (items.front().revents != 0) doorbell_.clear();
+    if (items.front().revents != 0) wakeup_.clear();
 
     std::unique_lock lock(mutex_);
     for (size_t i = 0; i < lines.size(); ++i) {
@@ -138,13 +140,13 @@ void Courier::run() {
   }
 }
 
-void Courier::on_connected(size_t link) {
+void RelayClient::on_connected(size_t link) {
   if (greeted_) return;
   servers_[link].trouble = "accepts connections but does not answer as a Shardstep server";
   sends_.emplace_back(link, Message({}, msg::Hello{}));
 }
 
-void Courier::on_disconnected(size_t link, const std::string& why, Time now) {
+void RelayClient::on_disconnected(size_t link, const std::string& why, Time now) {
   if (!greeted_) {
     servers_[link].trouble = why;
     return;
@@ -155,7 +157,7 @@ void Courier::on_disconnected(size_t link, const std::string& why, Time now) {
       now);
 }
 
-void Courier::on_message(size_t link, Message message, Time now) {
+void RelayClient::on_message(size_t link, Message message, Time now) {
   if (stopped_) return;
   servers_[link].last_heard = now;
   if (const auto* relay = message.as<msg::Relay>()) {
@@ -178,7 +180,7 @@ void Courier::on_message(size_t link, Message message, Time now) {
   }
 }
 
-void Courier::on_welcome(size_t link, uint64_t server_id, Time now) {
+void RelayClient::on_welcome(size_t link, uint64_t server_id, Time now) {
   servers_[link].trouble.reset();
   servers_[link].id = server_id;
   const auto has_trouble = [](const Server& server) { return server.trouble.has_value(); };
@@ -201,7 +203,7 @@ void Courier::on_welcome(size_t link, uint64_t server_id, Time now) {
   if (started_) mail_.emplace_back(std::move(offered));
 }
 
-void Courier::on_relay(const msg::Relay& relay, const Bytes& piece) {
+void RelayClient::on_relay(const msg::Relay& relay, const Bytes& piece) {
   const auto found = pairs_.find(relay.pair);
   if (found == pairs_.end()) return;
   Pair& pair = found->second;
@@ -210,8 +212,8 @@ void Courier::on_relay(const msg::Relay& relay, const Bytes& piece) {
     if (piece.size() > relay::kFillerBytes) {
       pair.taken += relay::cost(piece.size());
       pair.arriving += relay::cost(piece.size());
-      if (auto letter = pair.reader.read(piece)) {
-        mail_.emplace_back(Delivery{relay.pair, std::move(*letter)});
+      if (auto call_message = pair.reader.read(piece)) {
+        mail_.emplace_back(Delivery{relay.pair, std::move(*call_message)});
         if (role_ == Role::kHost) pair.backlog += pair.unanswered.emplace_back(pair.arriving);
         pair.arriving = 0;
       }
@@ -225,15 +227,15 @@ void Courier::on_relay(const msg::Relay& relay, const Bytes& piece) {
   }
 }
 
-void Courier::on_bad_message(size_t link, const Error& error, Time now) {
+void RelayClient::on_bad_message(size_t link, const Error& error, Time now) {
   abort(ProtocolError(fmt::format("server {}: {}", address(link), error.what())), now);
 }
 
-void Courier::abort(const Error& error, Time /*now*/) {
+void RelayClient::abort(const Error& error, Time /*now*/) {
   if (!std::exchange(stopped_, true)) mail_.emplace_back(error);
 }
 
-void Courier::on_tick(Time now) {
+void RelayClient::on_tick(Time now) {
   if (now < next_tick_) return;
   const Duration timeout = settings_.timeout();
   next_tick_ = now + heartbeat_interval(timeout);
@@ -260,7 +262,7 @@ void Courier::on_tick(Time now) {
   }
 }
 
-std::string Courier::waiting_for() const {
+std::string RelayClient::waiting_for() const {
   for (size_t link = 0; link < servers_.size(); ++link) {
     if (const auto& trouble = servers_[link].trouble)
       return fmt::format("there is no server at {}, which {}", address(link), *trouble);

@@ -16,15 +16,15 @@
 
 namespace shardstep {
 
-/// Connects the host or a caller of a remote module to the servers, and carries letters through
-/// them. It has a thread of its own, which also sends heartbeats. Thread-safe.
-class Courier final : private LinkUser {
+/// Connects the host or a caller of a remote module to the servers, and carries call messages
+/// through them. It has a thread of its own, which also sends heartbeats. Thread-safe.
+class RelayClient final : private LinkListener {
  public:
   enum class Role { kHost, kCaller };
 
   struct Delivery {
     uint64_t pair;
-    Letter letter;
+    CallMessage call_message;
   };
   /// For a host, from a shard of a job that it has opened.
   struct FromShard {
@@ -38,15 +38,15 @@ class Courier final : private LinkUser {
   /// Nothing follows an Error.
   using Mail = std::variant<Offered, msg::Paired, msg::Unpaired, Delivery, FromShard, Error>;
 
-  /// `deliver` is called on the Courier's thread, and must not call it. Throws UsageError.
-  Courier(Settings settings, std::string name, Role role, std::function<void(Mail)> deliver);
-  Courier(const Courier&) = delete;
-  Courier& operator=(const Courier&) = delete;
-  ~Courier();
+  /// `deliver` is called on the RelayClient's thread, and must not call it. Throws UsageError.
+  RelayClient(Settings settings, std::string name, Role role, std::function<void(Mail)> deliver);
+  RelayClient(const RelayClient&) = delete;
+  RelayClient& operator=(const RelayClient&) = delete;
+  ~RelayClient();
 
-  /// Copies the letter's tensors, and never waits for the other end. The letters of one pair must
-  /// be sent one at a time.
-  void send(uint64_t pair, Letter letter);
+  /// Copies the call message's tensors, and never waits for the other end. The call messages of one
+  /// pair must be sent one at a time.
+  void send(uint64_t pair, CallMessage call_message);
   void send_to_server(uint64_t server_id, Message message);
   /// Unpaired answers it.
   void leave(uint64_t pair);
@@ -67,13 +67,13 @@ class Courier final : private LinkUser {
   };
   struct Pair {
     size_t link = 0;
-    LetterReader reader;
+    CallMessageReader reader;
     std::deque<Bytes> unsent;
     /// The costs of pieces that the other end has yet to give credit for, and this one has.
     uint64_t in_flight = 0;
     uint64_t taken = 0;
-    /// For a host: the costs of the letter that is arriving, of each that it has yet to answer, and
-    /// of all those together.
+    /// For a host: the costs of the call message that is arriving, of each that it has yet to
+    /// answer, and of all those together.
     uint64_t arriving = 0;
     std::deque<uint64_t> unanswered;
     uint64_t backlog = 0;
@@ -97,7 +97,7 @@ class Courier final : private LinkUser {
   const std::string label_;
   const Role role_;
   const std::function<void(Mail)> deliver_;
-  const Doorbell doorbell_;
+  const WakeupFd wakeup_;
   const BytePool private_pool_;
 
   /// Guards the rest.

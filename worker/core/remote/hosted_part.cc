@@ -25,10 +25,10 @@ const JobSpec& checked_job(const Head& request, size_t own_tensors) {
 
 }  // namespace
 
-HostedPart::HostedPart(const Head& request, const Served::Training& training,
-                       const Settings& settings, Courier& courier)
+HostedModuleSync::HostedModuleSync(const Head& request, const HostedModule::Training& training,
+                                   const Settings& settings, RelayClient& relay)
     : model_(training.model),
-      courier_(courier),
+      relay_(relay),
       spec_(checked_job(request, training.tensors.size())),
       epoch_(Epoch{request.epoch}),
       first_(request.first),
@@ -47,17 +47,17 @@ HostedPart::HostedPart(const Head& request, const Served::Training& training,
     open.spec = std::make_unique<JobSpec>(spec_);
     open.seat = seat_;
     open.shard = shard;
-    courier_.send_to_server(spec_.server_ids[shard], Message(epoch_, std::move(open)));
-    courier_.send_to_server(spec_.server_ids[shard], Message(epoch_, msg::Fetch{}));
+    relay_.send_to_server(spec_.server_ids[shard], Message(epoch_, std::move(open)));
+    relay_.send_to_server(spec_.server_ids[shard], Message(epoch_, msg::Fetch{}));
   }
 }
 
-bool HostedPart::is_over() const {
+bool HostedModuleSync::is_over() const {
   return std::any_of(shards_.begin(), shards_.end(),
                      [](const ShardState& shard) { return shard.answers == kEveryAnswer; });
 }
 
-std::vector<TensorView> HostedPart::values() {
+std::vector<TensorView> HostedModuleSync::values() {
   std::vector<TensorView> own = model_.values();
   std::vector<TensorView> all(spec_.tensors.size());
   for (uint32_t i = 0; i < count_; ++i) {
@@ -69,7 +69,7 @@ std::vector<TensorView> HostedPart::values() {
 
 // ---- Weights ----
 
-bool HostedPart::on_message(uint64_t server_id, Message& message) {
+bool HostedModuleSync::on_message(uint64_t server_id, Message& message) {
   const auto id = std::find(spec_.server_ids.begin(), spec_.server_ids.end(), server_id);
   if (message.epoch() != epoch_ || id == spec_.server_ids.end()) return false;
   ShardState& shard = shards_[id - spec_.server_ids.begin()];
@@ -100,7 +100,7 @@ bool HostedPart::on_message(uint64_t server_id, Message& message) {
 }
 
 // A round's chunks go in together, so that no call sees a part of a step.
-bool HostedPart::install(uint64_t answers) {
+bool HostedModuleSync::install(uint64_t answers) {
   installed_ = answers;
   std::vector<TensorView> all;
   std::vector<uint32_t> written;
@@ -128,7 +128,8 @@ bool HostedPart::install(uint64_t answers) {
   return wrote_buffers;
 }
 
-void HostedPart::check_unedited(const std::vector<TensorView>& all, const Groups& groups) const {
+void HostedModuleSync::check_unedited(const std::vector<TensorView>& all,
+                                      const ParameterGroups& groups) const {
   for (const auto& [tensor, version] : versions_) {
     if (groups.of_tensor.at(tensor - first_) < 0 || all[tensor].version == version) continue;
     throw UsageError(fmt::format(
@@ -140,8 +141,8 @@ void HostedPart::check_unedited(const std::vector<TensorView>& all, const Groups
 
 // ---- Gradients ----
 
-msg::Commit HostedPart::push(Operation operation, uint32_t slot, uint64_t round) {
-  Groups groups = model_.groups();
+msg::Commit HostedModuleSync::push(Operation operation, uint32_t slot, uint64_t round) {
+  ParameterGroups groups = model_.groups();
   for (const Hyperparameters& group : groups.settings) validate(group);
   std::vector<TensorView> all = values();
   if (operation == Operation::Step) {
@@ -159,7 +160,7 @@ msg::Commit HostedPart::push(Operation operation, uint32_t slot, uint64_t round)
   part.groups = std::move(groups.settings);
   part.group_of.assign(groups.of_tensor.begin(), groups.of_tensor.begin() + count_);
   ++revision_;
-  const Packer::Send send = [&](OutgoingChunk chunk) {
+  const ChunkPacker::Send send = [&](OutgoingChunk chunk) {
     const msg::Push push{.round = round,
                          .attempt = 1,
                          .revision = chunk.revision,
@@ -168,8 +169,8 @@ msg::Commit HostedPart::push(Operation operation, uint32_t slot, uint64_t round)
     // A device's packer uses the same memory for the next caller.
     Bytes payload =
         packer_->is_host() ? std::move(chunk.payload) : copies_.take_copy(chunk.payload);
-    courier_.send_to_server(spec_.server_ids[placement_->chunks()[chunk.chunk].shard],
-                            Message(epoch_, push, std::move(payload)));
+    relay_.send_to_server(spec_.server_ids[placement_->chunks()[chunk.chunk].shard],
+                          Message(epoch_, push, std::move(payload)));
   };
   for (uint32_t tensor = first_; tensor < first_ + count_; ++tensor) {
     part.present.push_back(all[tensor] ? 1 : 0);

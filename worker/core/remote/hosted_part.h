@@ -13,11 +13,11 @@ namespace shardstep {
 
 /// A served module's place in one run of a job. It pushes each caller's gradients for that caller's
 /// slot, and installs the weights that the shards send.
-class HostedPart {
+class HostedModuleSync {
  public:
   /// Opens the shards. `request` is an Enlist. All else must outlive it.
-  HostedPart(const Head& request, const Served::Training& training, const Settings& settings,
-             Courier& courier);
+  HostedModuleSync(const Head& request, const HostedModule::Training& training,
+                   const Settings& settings, RelayClient& relay);
 
   Epoch epoch() const { return epoch_; }
   bool is_over() const;
@@ -40,10 +40,10 @@ class HostedPart {
   bool install(uint64_t answers);
   /// Checked, and in their places in the job's manifest.
   std::vector<TensorView> values();
-  void check_unedited(const std::vector<TensorView>& all, const Groups& groups) const;
+  void check_unedited(const std::vector<TensorView>& all, const ParameterGroups& groups) const;
 
-  Model& model_;
-  Courier& courier_;
+  ModelAdapter& model_;
+  RelayClient& relay_;
   const JobSpec spec_;
   const Epoch epoch_;
   const uint32_t first_;
@@ -52,7 +52,7 @@ class HostedPart {
   const std::shared_ptr<const Placement> placement_;
   uint32_t seat_ = 0;
   int device_;
-  std::unique_ptr<Packer> packer_;
+  std::unique_ptr<ChunkPacker> packer_;
   BytePool copies_;
 
   std::vector<ShardState> shards_;

@@ -12,10 +12,10 @@ namespace shardstep {
 namespace {
 
 /// No element is wider, so none is cut in two by the end of a piece.
-constexpr size_t kLetterUnit = 16;
+constexpr size_t kCallMessageUnit = 16;
 
 size_t padded_size(const TensorView& tensor) {
-  return round_up(tensor.elements * dtype_size(tensor.dtype), kLetterUnit);
+  return round_up(tensor.elements * dtype_size(tensor.dtype), kCallMessageUnit);
 }
 
 TensorView view_of_bytes(void* data, size_t size) {
@@ -27,7 +27,7 @@ Bytes room_for_tensor(const BytePool& pool, size_t size) {
   constexpr size_t kAlignment = 64;
   // A pool keeps what it has once given out, which is too much for a very large block.
   constexpr size_t kLargestPooled = size_t{32} << 20U;
-  if (size >= kSmallestLoan && size <= kLargestPooled) return relay::take_block(pool, size);
+  if (size >= kSmallestShmRef && size <= kLargestPooled) return relay::take_block(pool, size);
   const Bytes block = Bytes::allocate(size + kAlignment);
   return block.slice(-std::bit_cast<uintptr_t>(block.data()) % kAlignment, size);
 }
@@ -65,13 +65,13 @@ bool Value::requires_grad() const {
   return std::any_of(nodes.begin(), nodes.end(), [](auto& node) { return node.requires_grad; });
 }
 
-void write_letter(Letter letter, const BytePool& pool, size_t piece_bytes,
-                  const std::function<void(Bytes)>& send) {
-  letter.head.value = std::move(letter.value.nodes);
+void write_call_message(CallMessage call_message, const BytePool& pool, size_t piece_bytes,
+                        const std::function<void(Bytes)>& send) {
+  call_message.head.value = std::move(call_message.value.nodes);
   flatbuffers::FlatBufferBuilder builder;
-  builder.Finish(letters::Head::Pack(builder, &letter.head));
+  builder.Finish(call_messages::Head::Pack(builder, &call_message.head));
   std::array<uint64_t, 2> prefix = {builder.GetSize()};
-  std::vector<TensorView>& parts = letter.value.tensors;
+  std::vector<TensorView>& parts = call_message.value.tensors;
   parts.insert(parts.begin(), {view_of_bytes(prefix.data(), sizeof prefix),
                                view_of_bytes(builder.GetBufferPointer(), builder.GetSize())});
   size_t left = 0;
@@ -85,7 +85,7 @@ void write_letter(Letter letter, const BytePool& pool, size_t piece_bytes,
       if (piece.empty()) piece = relay::take_block(pool, std::min(left, piece_bytes));
       const size_t count =
           std::min<uint64_t>(part.elements - first, (piece.size() - filled) / width);
-      const size_t taken = round_up(count * width, kLetterUnit);
+      const size_t taken = round_up(count * width, kCallMessageUnit);
       std::memset(piece.data() + filled + count * width, 0, taken - count * width);
       read_elements(part, first, count, part.dtype, piece.data() + filled);
       first += count;
@@ -96,19 +96,20 @@ void write_letter(Letter letter, const BytePool& pool, size_t piece_bytes,
   }
 }
 
-std::optional<Letter> LetterReader::read(const Bytes& piece) {
+std::optional<CallMessage> CallMessageReader::read(const Bytes& piece) {
   std::span<const std::byte> rest(piece.data(), piece.size());
   if (gaps_.empty()) {
     uint64_t size = 0;
-    expect(rest.size() >= kLetterUnit, "a letter is cut short");
+    expect(rest.size() >= kCallMessageUnit, "a call message is cut short");
     std::memcpy(&size, rest.data(), sizeof size);
-    expect(size > 0 && size < FLATBUFFERS_MAX_BUFFER_SIZE - kLetterUnit, "a letter is too long");
-    head_ = Bytes::allocate(round_up(size, kLetterUnit));
+    expect(size > 0 && size < FLATBUFFERS_MAX_BUFFER_SIZE - kCallMessageUnit,
+           "a call message is too long");
+    head_ = Bytes::allocate(round_up(size, kCallMessageUnit));
     gaps_.emplace_back(head_.data(), head_.size());
-    rest = rest.subspan(kLetterUnit);
+    rest = rest.subspan(kCallMessageUnit);
   }
   while (!rest.empty()) {
-    expect(!gaps_.empty(), "a letter goes on after its end");
+    expect(!gaps_.empty(), "a call message goes on after its end");
     std::span<std::byte>& gap = gaps_.front();
     const size_t size = std::min(gap.size(), rest.size());
     std::memcpy(gap.data(), rest.data(), size);
@@ -118,22 +119,22 @@ std::optional<Letter> LetterReader::read(const Bytes& piece) {
     gaps_.pop_front();
     if (!head_.empty()) open_head();
   }
-  return gaps_.empty() ? std::optional(std::exchange(letter_, Letter())) : std::nullopt;
+  return gaps_.empty() ? std::optional(std::exchange(call_message_, CallMessage())) : std::nullopt;
 }
 
-void LetterReader::open_head() {
+void CallMessageReader::open_head() {
   const Bytes head = std::exchange(head_, {});
   flatbuffers::Verifier verifier(head.at<uint8_t>(), head.size());
-  expect(letters::VerifyHeadBuffer(verifier), "a letter is damaged");
-  const letters::Head& stored = *letters::GetHead(head.data());
+  expect(call_messages::VerifyHeadBuffer(verifier), "a call message is damaged");
+  const call_messages::Head& stored = *call_messages::GetHead(head.data());
   expect_aligned(stored.released_graphs());
   expect_aligned(stored.job());
   expect_aligned(stored.commit());
   if (const auto* nodes = stored.value()) {
-    for (const letters::Node* node : *nodes) expect_aligned(node->shape());
+    for (const call_messages::Node* node : *nodes) expect_aligned(node->shape());
   }
-  stored.UnPackTo(&letter_.head);
-  Value& value = letter_.value = {.nodes = std::move(letter_.head.value)};
+  stored.UnPackTo(&call_message_.head);
+  Value& value = call_message_.value = {.nodes = std::move(call_message_.head.value)};
   check_nesting(value.nodes);
   for (const ValueNode& node : value.nodes) {
     if (node.kind != ValueKind::Tensor) continue;

@@ -12,10 +12,10 @@
 
 namespace shardstep {
 
-using letters::Purpose;
-using ValueKind = letters::Kind;
-using ValueNode = letters::NodeT;
-using Head = letters::HeadT;
+using call_messages::Purpose;
+using ValueKind = call_messages::Kind;
+using ValueNode = call_messages::NodeT;
+using Head = call_messages::HeadT;
 
 /// How deep containers may be nested in a Value.
 constexpr size_t kDeepestValue = 64;
@@ -30,9 +30,9 @@ struct Value {
   bool requires_grad() const;
 };
 
-struct Letter {
-  Letter() = default;
-  explicit Letter(Purpose purpose, Value its_value = {}) : value(std::move(its_value)) {
+struct CallMessage {
+  CallMessage() = default;
+  explicit CallMessage(Purpose purpose, Value its_value = {}) : value(std::move(its_value)) {
     head.purpose = purpose;
   }
 
@@ -41,15 +41,15 @@ struct Letter {
   Value value;
 };
 
-/// Copies a letter into pieces from `pool`, and hands on each as soon as it is full.
-void write_letter(Letter letter, const BytePool& pool, size_t piece_bytes,
-                  const std::function<void(Bytes)>& send);
+/// Copies a call message into pieces from `pool`, and hands on each as soon as it is full.
+void write_call_message(CallMessage call_message, const BytePool& pool, size_t piece_bytes,
+                        const std::function<void(Bytes)>& send);
 
-/// Puts together the letters of one sender.
-class LetterReader {
+/// Puts together the call messages of one sender.
+class CallMessageReader {
  public:
-  /// Returns the letter that `piece` completes, if any. Throws ProtocolError.
-  std::optional<Letter> read(const Bytes& piece);
+  /// Returns the call message that `piece` completes, if any. Throws ProtocolError.
+  std::optional<CallMessage> read(const Bytes& piece);
 
  private:
   void open_head();
@@ -59,7 +59,7 @@ class LetterReader {
   std::deque<std::span<std::byte>> gaps_;
   /// Only until it is whole.
   Bytes head_;
-  Letter letter_;
+  CallMessage call_message_;
 };
 
 }  // namespace shardstep

@@ -30,11 +30,11 @@ void merge_commit(const msg::Commit& part, uint32_t first, uint32_t count, msg::
 
 }  // namespace
 
-RemoteParts::RemoteParts(Model& model, const Settings& settings, bool with_buffers,
-                         size_t local_tensors)
+RemoteModules::RemoteModules(ModelAdapter& model, const Settings& settings, bool with_buffers,
+                             size_t local_tensors)
     : rank_(settings.rank) {
   auto first = static_cast<uint32_t>(local_tensors);
-  for (RemotePart& part : model.remote_parts()) {
+  for (RemoteSubmodule& part : model.remote_parts()) {
     if (settings.mode != Mode::Sync) {
       throw UsageError(
           fmt::format("the model has the remote module {}. Those are for fixed synchronous jobs, "
@@ -59,7 +59,7 @@ RemoteParts::RemoteParts(Model& model, const Settings& settings, bool with_buffe
   trains_locally_ = std::any_of(groups.begin(), groups.end(), [](int32_t i) { return i >= 0; });
 }
 
-std::vector<TensorSpec> RemoteParts::add_tensors(std::vector<TensorSpec> local) const {
+std::vector<TensorSpec> RemoteModules::add_tensors(std::vector<TensorSpec> local) const {
   for (const auto& [part, first, count] : trained_) {
     for (uint32_t i = 0; i < count; ++i) {
       const TensorSpec& own = part.caller->description()->tensors[i];
@@ -67,7 +67,7 @@ std::vector<TensorSpec> RemoteParts::add_tensors(std::vector<TensorSpec> local) 
       tensor.host = part.caller->name();
       tensor.name.insert(0, part.prefix);
       for (std::string& alias : tensor.aliases) alias.insert(0, part.prefix);
-      for (const RemotePart& repeat : repeats_) {
+      for (const RemoteSubmodule& repeat : repeats_) {
         if (repeat.caller != part.caller) continue;
         tensor.aliases.push_back(repeat.prefix + own.name);
         for (const std::string& alias : own.aliases)
@@ -78,12 +78,12 @@ std::vector<TensorSpec> RemoteParts::add_tensors(std::vector<TensorSpec> local) 
   return local;
 }
 
-OptimizerKind RemoteParts::shared_optimizer(OptimizerKind own) const {
+OptimizerKind RemoteModules::shared_optimizer(OptimizerKind own) const {
   if (trained_.empty()) return own;
   const OptimizerKind shared =
       trains_locally_ ? own : trained_.front().part.caller->description()->optimizer;
   for (const Trained& each : trained_) {
-    const Caller& caller = *each.part.caller;
+    const RemoteModuleClient& caller = *each.part.caller;
     if (caller.description()->optimizer == shared) continue;
     throw UsageError(fmt::format(
         "the remote module {} is served with {}, and the rest of the model has {}. A job has one "
@@ -94,7 +94,7 @@ OptimizerKind RemoteParts::shared_optimizer(OptimizerKind own) const {
   return shared;
 }
 
-void RemoteParts::refuse(const char* call) const {
+void RemoteModules::refuse(const char* call) const {
   if (trained_.empty()) return;
   throw UsageError(
       fmt::format("{} is not supported in a job that trains a remote module, as this "
@@ -102,44 +102,44 @@ void RemoteParts::refuse(const char* call) const {
                   call, quote(trained_.front().part.caller->name())));
 }
 
-void RemoteParts::enlist(JobSpec spec, const Admission& admission, Origin origin) {
+void RemoteModules::enlist(JobSpec spec, const Admission& admission, Origin origin) {
   spec.server_ids = admission.server_ids;
   std::vector<uint64_t> calls;
   for (const auto& [part, first, count] : trained_) {
     part.caller->set_in_job(true);
     ++claimed_;
-    Letter letter(Purpose::Enlist);
-    letter.head.job = std::make_unique<JobSpec>(spec);
-    letter.head.epoch = static_cast<uint64_t>(admission.epoch);
-    letter.head.imported = origin == Origin::Imported;
-    letter.head.slot = rank_;
-    letter.head.first = first;
-    letter.head.count = count;
-    calls.push_back(part.caller->request(std::move(letter)));
+    CallMessage call_message(Purpose::Enlist);
+    call_message.head.job = std::make_unique<JobSpec>(spec);
+    call_message.head.epoch = static_cast<uint64_t>(admission.epoch);
+    call_message.head.imported = origin == Origin::Imported;
+    call_message.head.slot = rank_;
+    call_message.head.first = first;
+    call_message.head.count = count;
+    calls.push_back(part.caller->request(std::move(call_message)));
   }
   for (size_t i = 0; i < calls.size(); ++i) trained_[i].part.caller->wait(calls[i]);
 }
 
-void RemoteParts::push(msg::Commit& commit, int64_t steps) {
+void RemoteModules::push(msg::Commit& commit, int64_t steps) {
   if (commit.operation == Operation::Step) {
-    Caller::check_none_forgotten();
+    RemoteModuleClient::check_none_forgotten();
     for (const auto& caller : callers_) caller->begin_step();
   }
   std::vector<uint64_t> calls;
   for (const Trained& each : trained_) {
-    Letter letter(Purpose::Push);
-    letter.head.operation = commit.operation;
-    letter.head.steps = static_cast<uint64_t>(steps);
-    calls.push_back(each.part.caller->request(std::move(letter)));
+    CallMessage call_message(Purpose::Push);
+    call_message.head.operation = commit.operation;
+    call_message.head.steps = static_cast<uint64_t>(steps);
+    calls.push_back(each.part.caller->request(std::move(call_message)));
   }
   for (size_t i = 0; i < calls.size(); ++i) {
-    const Letter answer = trained_[i].part.caller->wait(calls[i]);
+    const CallMessage answer = trained_[i].part.caller->wait(calls[i]);
     expect(answer.head.commit != nullptr, "a host did not commit");
     merge_commit(*answer.head.commit, trained_[i].first, trained_[i].count, commit);
   }
 }
 
-void RemoteParts::on_round(const msg::Done& done) {
+void RemoteModules::on_round(const msg::Done& done) {
   if (done.operation == Operation::Close) return;
   for (const Trained& each : trained_) {
     each.part.caller->count_round();
@@ -147,17 +147,17 @@ void RemoteParts::on_round(const msg::Done& done) {
   }
 }
 
-void RemoteParts::zero_gradients(bool set_to_none) {
+void RemoteModules::zero_gradients(bool set_to_none) {
   for (const auto& caller : callers_) caller->zero_gradients(set_to_none);
 }
 
-void RemoteParts::dismiss(int64_t steps) {
+void RemoteModules::dismiss(int64_t steps) {
   for (const Trained& each : trained_) {
-    Caller& caller = *each.part.caller;
+    RemoteModuleClient& caller = *each.part.caller;
     try {
-      Letter letter(Purpose::Dismiss);
-      letter.head.steps = static_cast<uint64_t>(steps);
-      caller.wait(caller.request(std::move(letter)));
+      CallMessage call_message(Purpose::Dismiss);
+      call_message.head.steps = static_cast<uint64_t>(steps);
+      caller.wait(caller.request(std::move(call_message)));
     } catch (const Error&) {
       // The weights are saved. Whoever calls the module again hears what became of its host.
     }
@@ -165,7 +165,7 @@ void RemoteParts::dismiss(int64_t steps) {
   leave();
 }
 
-void RemoteParts::leave() {
+void RemoteModules::leave() {
   for (; claimed_ > 0; --claimed_) trained_[claimed_ - 1].part.caller->set_in_job(false);
 }
 

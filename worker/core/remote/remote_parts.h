@@ -11,13 +11,14 @@ namespace shardstep {
 /// The remote modules in a worker's model, as a part of its job. Their tensors come last in the
 /// manifest. Their hosts push gradients and take weights themselves, and this worker commits for
 /// them, so one decision covers all.
-class RemoteParts {
+class RemoteModules {
  public:
   /// Throws UsageError if this kind of job cannot have them.
-  RemoteParts(Model& model, const Settings& settings, bool with_buffers, size_t local_tensors);
-  RemoteParts(const RemoteParts&) = delete;
-  RemoteParts& operator=(const RemoteParts&) = delete;
-  ~RemoteParts() { leave(); }
+  RemoteModules(ModelAdapter& model, const Settings& settings, bool with_buffers,
+                size_t local_tensors);
+  RemoteModules(const RemoteModules&) = delete;
+  RemoteModules& operator=(const RemoteModules&) = delete;
+  ~RemoteModules() { leave(); }
 
   std::vector<TensorSpec> add_tensors(std::vector<TensorSpec> local) const;
   /// Throws UsageError unless the hosts' optimizers are of the worker's class, if it needs one.
@@ -37,16 +38,16 @@ class RemoteParts {
 
  private:
   struct Trained {
-    RemotePart part;
+    RemoteSubmodule part;
     /// Its tensors in the manifest.
     uint32_t first = 0;
     uint32_t count = 0;
   };
 
-  std::vector<std::shared_ptr<Caller>> callers_;
+  std::vector<std::shared_ptr<RemoteModuleClient>> callers_;
   std::vector<Trained> trained_;
   /// The further places of modules that the model has more than once.
-  std::vector<RemotePart> repeats_;
+  std::vector<RemoteSubmodule> repeats_;
   /// So many of those are marked as being in a job.
   size_t claimed_ = 0;
   uint32_t rank_;

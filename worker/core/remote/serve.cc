@@ -14,17 +14,17 @@
 namespace shardstep {
 namespace {
 
-/// Answers the letters of a module's callers, one at a time, on the thread that runs it.
+/// Answers the call messages of a module's callers, one at a time, on the thread that runs it.
 class ModuleHost {
  public:
-  ModuleHost(const std::string& name, Served& served, const Options& options, int64_t callers,
+  ModuleHost(const std::string& name, HostedModule& hosted, const Options& options, int64_t callers,
              int64_t max_graphs)
-      : served_(served),
-        training_(served.training()),
+      : hosted_(hosted),
+        training_(hosted.training()),
         settings_(remote_settings(options)),
         callers_(callers),
         max_graphs_(max_graphs),
-        courier_(settings_, name, Courier::Role::kHost, [this](Courier::Mail mail) {
+        relay_(settings_, name, RelayClient::Role::kHost, [this](RelayClient::Mail mail) {
           {
             const std::lock_guard lock(mutex_);
             mail_.push_back(std::move(mail));
@@ -35,8 +35,8 @@ class ModuleHost {
   void run() {
     while (came_ < callers_ || !guests_.empty()) {
       if (auto mail = next_mail()) std::visit([this](auto& each) { this->on(each); }, *mail);
-      for (auto& [pair, guest] : guests_) answer_letters(pair, guest);
-      served_.check_interrupt();
+      for (auto& [pair, guest] : guests_) answer_call_messages(pair, guest);
+      hosted_.check_interrupt();
       watch_for_callers();
     }
     if (trouble_) throw PeerLostError(*trouble_);
@@ -47,36 +47,36 @@ class ModuleHost {
   struct Guest {
     std::string process;
     /// These wait for weights.
-    std::deque<Letter> letters;
-    std::map<uint64_t, Served::Graph> graphs;
+    std::deque<CallMessage> call_messages;
+    std::map<uint64_t, HostedModule::Graph> graphs;
     /// Set while it is in the job of `part_`.
     std::optional<uint32_t> slot;
     /// It has been in a job that did not close.
     bool unfinished = false;
   };
 
-  std::optional<Courier::Mail> next_mail() {
+  std::optional<RelayClient::Mail> next_mail() {
     std::unique_lock lock(mutex_);
     if (!arrived_.wait_for(lock, kInterruptInterval, [this] { return !mail_.empty(); })) return {};
-    std::optional<Courier::Mail> mail = std::move(mail_.front());
+    std::optional<RelayClient::Mail> mail = std::move(mail_.front());
     mail_.pop_front();
     return mail;
   }
 
   void watch_for_callers() {
     constexpr std::chrono::seconds kLongIdle(30);
-    if (!guests_.empty() && last_letter_ && Clock::now() - *last_letter_ >= kLongIdle) {
-      last_letter_.reset();
+    if (!guests_.empty() && last_call_message_ && Clock::now() - *last_call_message_ >= kLongIdle) {
+      last_call_message_.reset();
       say(fmt::format(
           "{} has had no call for {}. It is served until {} exits or calls close() on it.",
-          courier_.label(), format_duration(kLongIdle), guests_.begin()->second.process));
+          relay_.label(), format_duration(kLongIdle), guests_.begin()->second.process));
     }
     if (!alone_since_ || came_ >= callers_) return;
     const Duration waited = Clock::now() - *alone_since_;
     if (waited < std::min(next_report_, settings_.timeout())) return;
     const std::string text =
-        fmt::format("{} has had {} of {} callers, and has waited {} for the next.",
-                    courier_.label(), came_, callers_, format_duration(waited));
+        fmt::format("{} has had {} of {} callers, and has waited {} for the next.", relay_.label(),
+                    came_, callers_, format_duration(waited));
     if (waited >= settings_.timeout()) {
       throw UnavailableError(
           text + " Check that they are running, with the same SHARDSTEP_SERVERS and job name.");
@@ -85,7 +85,7 @@ class ModuleHost {
     next_report_ += std::chrono::seconds(30);
   }
 
-  void on(Courier::Offered& offered) {
+  void on(RelayClient::Offered& offered) {
     server_ids_ = std::move(offered.server_ids);
     if (guests_.empty()) alone_since_ = Clock::now();
   }
@@ -99,44 +99,45 @@ class ModuleHost {
   void on(const msg::Unpaired& unpaired) {
     const auto entry = guests_.extract(unpaired.pair);
     if (!entry) return;
-    served_.forget_caller(unpaired.pair);
+    hosted_.forget_caller(unpaired.pair);
     if (guests_.empty()) alone_since_ = Clock::now();
     if (unpaired.trouble.empty() && !entry.mapped().unfinished) return;
     const std::string text = fmt::format(
-        "{}: its caller {} {}", courier_.label(), entry.mapped().process,
+        "{}: its caller {} {}", relay_.label(), entry.mapped().process,
         unpaired.trouble.empty() ? "left a job that had not closed." : printable(unpaired.trouble));
     if (!guests_.empty() || came_ < callers_) say(text);
     if (!trouble_) trouble_ = text;
   }
 
-  void on(Courier::Delivery& delivery) {
-    last_letter_ = Clock::now();
+  void on(RelayClient::Delivery& delivery) {
+    last_call_message_ = Clock::now();
     const auto guest = guests_.find(delivery.pair);
-    if (guest != guests_.end()) guest->second.letters.push_back(std::move(delivery.letter));
+    if (guest != guests_.end())
+      guest->second.call_messages.push_back(std::move(delivery.call_message));
   }
 
-  void on(Courier::FromShard& mail) {
-    if (part_ && part_->on_message(mail.server_id, mail.message)) served_.share_buffers();
+  void on(RelayClient::FromShard& mail) {
+    if (part_ && part_->on_message(mail.server_id, mail.message)) hosted_.share_buffers();
   }
 
   [[noreturn]] static void on(const Error& error) { throw_typed(error); }
 
-  void answer_letters(uint64_t pair, Guest& guest) {
-    for (; !guest.letters.empty(); guest.letters.pop_front()) {
-      Letter& letter = guest.letters.front();
-      Letter reply;
+  void answer_call_messages(uint64_t pair, Guest& guest) {
+    for (; !guest.call_messages.empty(); guest.call_messages.pop_front()) {
+      CallMessage& call_message = guest.call_messages.front();
+      CallMessage reply;
       try {
-        if (letter.head.purpose == Purpose::Enlist) enlist(guest, letter.head);
-        if (guest.slot && !part_->has(letter.head.rounds)) return;
-        prepare(pair, guest, letter.head);
-        answer(guest, letter, reply);
+        if (call_message.head.purpose == Purpose::Enlist) enlist(guest, call_message.head);
+        if (guest.slot && !part_->has(call_message.head.rounds)) return;
+        prepare(pair, guest, call_message.head);
+        answer(guest, call_message, reply);
       } catch (const Error& error) {
         reply.head.failure = std::make_unique<msg::Failure>(
             msg::Failure{.code = error.exit_code(),
-                         .text = fmt::format("{}: {}", courier_.label(), error.what())});
+                         .text = fmt::format("{}: {}", relay_.label(), error.what())});
       }
-      reply.head.call = letter.head.call;
-      courier_.send(pair, std::move(reply));
+      reply.head.call = call_message.head.call;
+      relay_.send(pair, std::move(reply));
     }
   }
 
@@ -154,7 +155,7 @@ class ModuleHost {
       }
       for (auto& [pair, other] : guests_) other.slot.reset();
       if (std::exchange(job_, request.job->name) != request.job->name) scheduled_steps_ = 0;
-      part_ = std::make_unique<HostedPart>(request, *training_, settings_, courier_);
+      part_ = std::make_unique<HostedModuleSync>(request, *training_, settings_, relay_);
     }
     guest.slot = request.slot;
     guest.unfinished = true;
@@ -163,30 +164,30 @@ class ModuleHost {
   void prepare(uint64_t pair, Guest& guest, const Head& head) {
     for (const uint64_t graph : head.released_graphs) guest.graphs.erase(graph);
     if (present_ != pair) {
-      served_.switch_caller(guests_.contains(present_) ? std::optional(present_) : std::nullopt,
+      hosted_.switch_caller(guests_.contains(present_) ? std::optional(present_) : std::nullopt,
                             pair);
       present_ = pair;
     }
     for (; guest.slot && scheduled_steps_ < head.steps; ++scheduled_steps_)
-      served_.advance_schedule();
-    if (head.zeroing != letters::Zeroing::No)
-      served_.zero_gradients(head.zeroing == letters::Zeroing::ToNone);
+      hosted_.advance_schedule();
+    if (head.zeroing != call_messages::Zeroing::No)
+      hosted_.zero_gradients(head.zeroing == call_messages::Zeroing::ToNone);
   }
 
-  void answer(Guest& guest, Letter& letter, Letter& reply) {
-    const Head& head = letter.head;
+  void answer(Guest& guest, CallMessage& call_message, CallMessage& reply) {
+    const Head& head = call_message.head;
     switch (head.purpose) {
       case Purpose::Describe:
         reply.head.job = describe();
         return;
       case Purpose::Forward:
-        reply.value = forward(guest, head, std::move(letter.value));
+        reply.value = forward(guest, head, std::move(call_message.value));
         return;
       case Purpose::Backward:
-        reply.value = backward(guest, head, std::move(letter.value));
+        reply.value = backward(guest, head, std::move(call_message.value));
         return;
       case Purpose::Gradients:
-        reply.value = served_.gradients();
+        reply.value = hosted_.gradients();
         return;
       case Purpose::Enlist:
         return;
@@ -205,7 +206,7 @@ class ModuleHost {
     if (!training_) return nullptr;
     auto job = std::make_unique<JobSpec>(
         JobSpec{.tensors = training_->tensors, .optimizer = training_->optimizer});
-    const Groups groups = training_->model.groups();
+    const ParameterGroups groups = training_->model.groups();
     for (size_t i = 0; i < job->tensors.size(); ++i) {
       TensorKind& kind = job->tensors[i].kind;
       if (kind == TensorKind::Parameter && groups.of_tensor[i] < 0) kind = TensorKind::Frozen;
@@ -220,7 +221,7 @@ class ModuleHost {
           "let go of outputs that will have no backward pass.",
           max_graphs_));
     }
-    auto [result, graph] = served_.forward(std::move(arguments), head.training, head.with_graph);
+    auto [result, graph] = hosted_.forward(std::move(arguments), head.training, head.with_graph);
     if (result.requires_grad()) guest.graphs[head.call] = std::move(graph);
     return std::move(result);
   }
@@ -232,19 +233,19 @@ class ModuleHost {
           "the graph of this call is gone. A step frees it, and so does a backward pass without "
           "retain_graph.");
     }
-    const Served::Graph graph = kept->second;
+    const HostedModule::Graph graph = kept->second;
     if (!head.with_graph) guest.graphs.erase(kept);
-    return served_.backward(graph, std::move(gradients), head.with_graph, head.accumulate);
+    return hosted_.backward(graph, std::move(gradients), head.with_graph, head.accumulate);
   }
 
   msg::Commit push(const Guest& guest, const Head& head) {
     if (!guest.slot) throw PeerLostError("its job is over.");
-    Caller::check_none_forgotten();
+    RemoteModuleClient::check_none_forgotten();
     return part_->push(head.operation, *guest.slot, head.rounds);
   }
 
-  Served& served_;
-  const std::optional<Served::Training> training_;
+  HostedModule& hosted_;
+  const std::optional<HostedModule::Training> training_;
   const Settings settings_;
   const int64_t callers_;
   const int64_t max_graphs_;
@@ -255,7 +256,7 @@ class ModuleHost {
   uint64_t present_ = 0;
   int64_t came_ = 0;
   std::optional<Time> alone_since_;
-  std::optional<Time> last_letter_;
+  std::optional<Time> last_call_message_;
   Duration next_report_ = std::chrono::seconds(10);
   std::optional<std::string> trouble_;
   /// The latest job, and how many of its steps the schedule has followed.
@@ -264,27 +265,27 @@ class ModuleHost {
 
   std::mutex mutex_;
   std::condition_variable arrived_;
-  std::deque<Courier::Mail> mail_;
-  Courier courier_;
-  std::unique_ptr<HostedPart> part_;
+  std::deque<RelayClient::Mail> mail_;
+  RelayClient relay_;
+  std::unique_ptr<HostedModuleSync> part_;
 };
 
 }  // namespace
 
-void serve(const std::string& name, Served& served, const Options& options, int64_t callers,
+void serve(const std::string& name, HostedModule& hosted, const Options& options, int64_t callers,
            int64_t max_graphs) {
   if (callers < 1 || max_graphs < 1) {
     throw UsageError(fmt::format("callers is {} and max_graphs is {}. Each must be 1 or more.",
                                  callers, max_graphs));
   }
-  if (const auto training = served.training()) {
+  if (const auto training = hosted.training()) {
     for (const TensorSpec& tensor : training->tensors) {
       if (!has_rows(tensor)) continue;
       throw UsageError(fmt::format("{} is {}, and a remote module trains only dense parameters.",
                                    quote(tensor.name), kind_phrase(tensor.kind)));
     }
   }
-  ModuleHost(name, served, options, callers, max_graphs).run();
+  ModuleHost(name, hosted, options, callers, max_graphs).run();
 }
 
 UsageError cannot_travel(const std::string& what) {

@@ -16,19 +16,19 @@ namespace shardstep {
 /// serve().
 ///
 /// Each caller has gradients and buffers of its own, as each rank does under DDP.
-class Served {
+class HostedModule {
  public:
   /// Keeps what a backward pass needs.
   using Graph = std::shared_ptr<void>;
 
   struct Training {
-    Model& model;
+    ModelAdapter& model;
     /// With the buffers last.
     std::vector<TensorSpec> tensors;
     OptimizerKind optimizer;
   };
 
-  virtual ~Served() = default;
+  virtual ~HostedModule() = default;
 
   /// Nothing without an optimizer.
   virtual std::optional<Training> training() = 0;
@@ -53,7 +53,7 @@ class Served {
 
 /// Returns once `callers` or more have come, and all have left. Each may have `max_graphs` graphs
 /// kept. Throws PeerLostError if one was lost, or left a job that had not closed.
-void serve(const std::string& name, Served& served, const Options& options, int64_t callers,
+void serve(const std::string& name, HostedModule& hosted, const Options& options, int64_t callers,
            int64_t max_graphs);
 
 // What both front ends refuse, in the same words.

@@ -16,32 +16,32 @@
 namespace shardstep {
 namespace {
 
-class PythonReplica {
+class PythonWorkerCore {
  public:
-  PythonReplica(const Options& options, std::string_view optimizer, nb::object model)
+  PythonWorkerCore(const Options& options, std::string_view optimizer, nb::object model)
       : model_(std::move(model)) {
     const WithoutGil released;
-    replica_ =
-        std::make_unique<Replica>(options, model_.manifest(), optimizer_named(optimizer), model_);
+    core_ = std::make_unique<WorkerCore>(options, model_.manifest(), optimizer_named(optimizer),
+                                         model_);
   }
 
-  Replica& core() const { return *replica_; }
+  WorkerCore& core() const { return *core_; }
 
   void before_gradient(uint32_t tensor, nb::handle parameter, nb::handle /*increment*/) const {
     const TensorView gradient = model_.view(parameter.attr("grad"), tensor);
     const WithoutGil released;
-    replica_->before_gradient(tensor, gradient);
+    core_->before_gradient(tensor, gradient);
   }
 
   void on_gradient(uint32_t tensor, nb::handle parameter) const {
     TensorView gradient = model_.view(parameter.attr("grad"), tensor);
     const WithoutGil released;
-    replica_->on_gradient(tensor, std::move(gradient));
+    core_->on_gradient(tensor, std::move(gradient));
   }
 
   std::vector<uint64_t> read_state(const nb::callable& create) const {
     const WithoutGil released;
-    return replica_->read_state([&](uint32_t tensor, size_t array) {
+    return core_->read_state([&](uint32_t tensor, size_t array) {
       const nb::gil_scoped_acquire gil;
       return model_.view(create(tensor, array), tensor);
     });
@@ -52,7 +52,7 @@ class PythonReplica {
     state.steps = std::move(steps);
     for (size_t i = 0; i < arrays.size(); ++i) state.arrays.at(i) = model_.views(arrays[i]);
     const WithoutGil released;
-    replica_->write_state(state);
+    core_->write_state(state);
   }
 
   void register_state(const std::string& name, nb::callable save, nb::callable load) {
@@ -60,7 +60,7 @@ class PythonReplica {
     const nb::handle saver = callables_.emplace_back(std::move(save));
     const nb::handle loader = callables_.emplace_back(std::move(load));
     const WithoutGil released;
-    replica_->register_state(
+    core_->register_state(
         name,
         [saver] {
           const nb::gil_scoped_acquire gil;
@@ -82,7 +82,7 @@ class PythonReplica {
       };
     }
     const WithoutGil released;
-    const auto slot = replica_->next_slot(total_steps, hook);
+    const auto slot = core_->next_slot(total_steps, hook);
     return slot ? std::optional(std::pair(slot->step, slot->slot)) : std::nullopt;
   }
 
@@ -90,7 +90,7 @@ class PythonReplica {
     const TensorView wanted = model_.plain_view(ids);
     const TensorView rows = model_.plain_view(out);
     const WithoutGil released;
-    replica_->read_rows(table, ids_in(wanted), static_cast<float*>(rows.data));
+    core_->read_rows(table, ids_in(wanted), static_cast<float*>(rows.data));
   }
 
   void fetch_rows(const nb::dict& ids, bool ahead) const {
@@ -100,13 +100,13 @@ class PythonReplica {
       wanted[nb::cast<uint32_t>(table)].assign(ids_in(view).begin(), ids_in(view).end());
     }
     const WithoutGil released;
-    ahead ? replica_->prefetch_rows(std::move(wanted)) : replica_->fetch_rows(std::move(wanted));
+    ahead ? core_->prefetch_rows(std::move(wanted)) : core_->fetch_rows(std::move(wanted));
   }
 
   void on_row_gradient(uint32_t table, nb::handle ids, nb::handle values) const {
     RowGradient gradient{model_.plain_view(ids), model_.plain_view(values)};
     const WithoutGil released;
-    replica_->on_row_gradient(table, std::move(gradient));
+    core_->on_row_gradient(table, std::move(gradient));
   }
 
  private:
@@ -116,21 +116,21 @@ class PythonReplica {
 
   PythonModel model_;
   std::vector<nb::callable> callables_;
-  std::unique_ptr<Replica> replica_;
+  std::unique_ptr<WorkerCore> core_;
 };
 
-/// A Replica's method as one of PythonReplica.
+/// A WorkerCore's method as one of PythonWorkerCore.
 template <typename Result, typename... Arguments>
-auto forward(Result (Replica::*method)(Arguments...)) {
-  return [method](const PythonReplica& self, Arguments... arguments) {
+auto forward(Result (WorkerCore::*method)(Arguments...)) {
+  return [method](const PythonWorkerCore& self, Arguments... arguments) {
     const WithoutGil released;
     return (self.core().*method)(arguments...);
   };
 }
 
 template <typename Result>
-auto getter(Result (Replica::*method)() const) {
-  return [method](const PythonReplica& self) { return (self.core().*method)(); };
+auto getter(Result (WorkerCore::*method)() const) {
+  return [method](const PythonWorkerCore& self) { return (self.core().*method)(); };
 }
 
 void translate_error(const std::exception_ptr& thrown, void* /*unused*/) {
@@ -198,63 +198,63 @@ void define(nb::module_& module) {
   field("connections", &Options::connections);
   field("wire", &Options::wire);
 
-  nb::class_<PythonReplica>(module, "Replica")
+  nb::class_<PythonWorkerCore>(module, "WorkerCore")
       .def(nb::init<const Options&, std::string_view, nb::object>())
-      .def_prop_ro("name", getter(&Replica::name))
-      .def_prop_ro("rank", getter(&Replica::rank))
-      .def_prop_ro("world_size", getter(&Replica::world_size))
-      .def_prop_ro("step", getter(&Replica::step))
-      .def_prop_ro("resumed", getter(&Replica::resumed))
-      .def_prop_ro("is_new", getter(&Replica::is_new))
-      .def_prop_ro("is_elastic", getter(&Replica::is_elastic))
-      .def_prop_ro("slot_count", getter(&Replica::slot_count))
-      .def_prop_ro("skipped", getter(&Replica::skipped))
-      .def_prop_ro("grad_norm", getter(&Replica::grad_norm))
-      .def("digest", forward(&Replica::digest))
-      .def("join", forward(&Replica::join))
-      .def("push_weights", forward(&Replica::push_weights))
-      .def("checkpoint", forward(&Replica::checkpoint))
-      .def("register_state", &PythonReplica::register_state)
-      .def("staleness", forward(&Replica::staleness))
+      .def_prop_ro("name", getter(&WorkerCore::name))
+      .def_prop_ro("rank", getter(&WorkerCore::rank))
+      .def_prop_ro("world_size", getter(&WorkerCore::world_size))
+      .def_prop_ro("step", getter(&WorkerCore::step))
+      .def_prop_ro("resumed", getter(&WorkerCore::resumed))
+      .def_prop_ro("is_new", getter(&WorkerCore::is_new))
+      .def_prop_ro("is_elastic", getter(&WorkerCore::is_elastic))
+      .def_prop_ro("slot_count", getter(&WorkerCore::slot_count))
+      .def_prop_ro("skipped", getter(&WorkerCore::skipped))
+      .def_prop_ro("grad_norm", getter(&WorkerCore::grad_norm))
+      .def("digest", forward(&WorkerCore::digest))
+      .def("join", forward(&WorkerCore::join))
+      .def("push_weights", forward(&WorkerCore::push_weights))
+      .def("checkpoint", forward(&WorkerCore::checkpoint))
+      .def("register_state", &PythonWorkerCore::register_state)
+      .def("staleness", forward(&WorkerCore::staleness))
       .def("require_whole",
-           [](const PythonReplica& self, const char* call) { self.core().require_whole(call); })
-      .def("slot_seed", [](const PythonReplica& self, int64_t step,
+           [](const PythonWorkerCore& self, const char* call) { self.core().require_whole(call); })
+      .def("slot_seed", [](const PythonWorkerCore& self, int64_t step,
                            int slot) { return self.core().slot_seed(step, slot); })
-      .def("begin_slots", forward(&Replica::begin_slots))
-      .def("begin_loader", forward(&Replica::begin_loader))
-      .def("next_slot", &PythonReplica::next_slot, nb::arg(), nb::arg().none())
-      .def("begin_slot", forward(&Replica::begin_slot))
-      .def("leave_slots", forward(&Replica::leave_slots))
+      .def("begin_slots", forward(&WorkerCore::begin_slots))
+      .def("begin_loader", forward(&WorkerCore::begin_loader))
+      .def("next_slot", &PythonWorkerCore::next_slot, nb::arg(), nb::arg().none())
+      .def("begin_slot", forward(&WorkerCore::begin_slot))
+      .def("leave_slots", forward(&WorkerCore::leave_slots))
       .def("batch_indices",
-           [](const PythonReplica& self, int64_t examples, int64_t batch_size, bool shuffle,
+           [](const PythonWorkerCore& self, int64_t examples, int64_t batch_size, bool shuffle,
               int64_t step, int slot) {
              const WithoutGil released;
              return self.core().batch_indices(examples, batch_size, shuffle, {step, slot});
            })
-      .def("read_rows", &PythonReplica::read_rows)
-      .def("fetch_rows", &PythonReplica::fetch_rows)
-      .def("on_row_gradient", &PythonReplica::on_row_gradient)
-      .def("on_sparse_gradient", forward(&Replica::on_sparse_gradient))
-      .def("forget_row_gradients", forward(&Replica::forget_row_gradients))
-      .def("before_gradient", &PythonReplica::before_gradient, nb::arg(), nb::arg(),
+      .def("read_rows", &PythonWorkerCore::read_rows)
+      .def("fetch_rows", &PythonWorkerCore::fetch_rows)
+      .def("on_row_gradient", &PythonWorkerCore::on_row_gradient)
+      .def("on_sparse_gradient", forward(&WorkerCore::on_sparse_gradient))
+      .def("forget_row_gradients", forward(&WorkerCore::forget_row_gradients))
+      .def("before_gradient", &PythonWorkerCore::before_gradient, nb::arg(), nb::arg(),
            nb::arg().none())
-      .def("on_gradient", &PythonReplica::on_gradient)
-      .def("hold_gradients", forward(&Replica::hold_gradients))
-      .def("forget_gradients", forward(&Replica::forget_gradients))
-      .def("has_run_backward", forward(&Replica::has_run_backward))
-      .def("on_group_added", forward(&Replica::on_group_added))
-      .def("clip", forward(&Replica::clip))
-      .def("unscale", forward(&Replica::unscale))
-      .def("take_step", forward(&Replica::take_step), nb::arg("samples").none())
-      .def("allow_overlap", forward(&Replica::allow_overlap))
-      .def("need", forward(&Replica::need))
-      .def("finish_step", forward(&Replica::finish_step))
-      .def("average_gradients", forward(&Replica::average_gradients), nb::arg("samples").none())
-      .def("read_state", &PythonReplica::read_state)
-      .def("write_state", &PythonReplica::write_state)
-      .def("close", forward(&Replica::close))
-      .def("drop", forward(&Replica::drop))
-      .def("abandon", forward(&Replica::abandon));
+      .def("on_gradient", &PythonWorkerCore::on_gradient)
+      .def("hold_gradients", forward(&WorkerCore::hold_gradients))
+      .def("forget_gradients", forward(&WorkerCore::forget_gradients))
+      .def("has_run_backward", forward(&WorkerCore::has_run_backward))
+      .def("on_group_added", forward(&WorkerCore::on_group_added))
+      .def("clip", forward(&WorkerCore::clip))
+      .def("unscale", forward(&WorkerCore::unscale))
+      .def("take_step", forward(&WorkerCore::take_step), nb::arg("samples").none())
+      .def("allow_overlap", forward(&WorkerCore::allow_overlap))
+      .def("need", forward(&WorkerCore::need))
+      .def("finish_step", forward(&WorkerCore::finish_step))
+      .def("average_gradients", forward(&WorkerCore::average_gradients), nb::arg("samples").none())
+      .def("read_state", &PythonWorkerCore::read_state)
+      .def("write_state", &PythonWorkerCore::write_state)
+      .def("close", forward(&WorkerCore::close))
+      .def("drop", forward(&WorkerCore::drop))
+      .def("abandon", forward(&WorkerCore::abandon));
   define_remote(module);
 }
 

@@ -144,9 +144,9 @@ std::vector<TensorView> PythonModel::gradients() {
   return views(model_.attr("gradients")());
 }
 
-Groups PythonModel::groups() {
+ParameterGroups PythonModel::groups() {
   const nb::gil_scoped_acquire gil;
-  Groups groups{.of_tensor = std::vector<int32_t>(manifest_.size(), -1)};
+  ParameterGroups groups{.of_tensor = std::vector<int32_t>(manifest_.size(), -1)};
   for (const nb::handle group : model_.attr("groups")()) {
     for (const auto tensor : nb::cast<std::vector<size_t>>(group.attr("members"))) {
       if (groups.of_tensor.at(tensor) >= 0) throw listed_twice(manifest_[tensor].name);
@@ -174,9 +174,9 @@ void PythonModel::set_group(size_t group, const Hyperparameters& settings) {
   model_.attr("set_group")(group, values);
 }
 
-std::vector<RemotePart> PythonModel::remote_parts() {
+std::vector<RemoteSubmodule> PythonModel::remote_parts() {
   const nb::gil_scoped_acquire gil;
-  std::vector<RemotePart> parts;
+  std::vector<RemoteSubmodule> parts;
   for (const nb::handle part : model_.attr("remote_parts"))
     parts.push_back({nb::cast<std::string>(part[0]), nb::cast<PythonCaller&>(part[1]).core});
   return parts;

@@ -11,10 +11,10 @@ namespace shardstep {
 
 namespace nb = nanobind;
 
-/// Shows the core a shardstep._model.Model. It reads tensors through their Python attributes, so
-/// it needs no LibTorch and works with any version of torch. The Model calls take the GIL
-/// themselves; the others need it held.
-class PythonModel final : public Model {
+/// Shows the core a shardstep._model.ModelAdapter. It reads tensors through their Python
+/// attributes, so it needs no LibTorch and works with any version of torch. The ModelAdapter calls
+/// take the GIL themselves; the others need it held.
+class PythonModel final : public ModelAdapter {
  public:
   explicit PythonModel(nb::object model);
 
@@ -28,9 +28,9 @@ class PythonModel final : public Model {
 
   std::vector<TensorView> values() override;
   std::vector<TensorView> gradients() override;
-  Groups groups() override;
+  ParameterGroups groups() override;
   void set_group(size_t group, const Hyperparameters& settings) override;
-  std::vector<RemotePart> remote_parts() override;
+  std::vector<RemoteSubmodule> remote_parts() override;
   std::optional<std::string> replaced_parameter() override;
   std::string pack_resized_buffers() override;
   void unpack_resized_buffers(const std::string& packed, bool rewind) override;

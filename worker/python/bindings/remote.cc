@@ -86,13 +86,13 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-/// Shows the core a shardstep._serve.Served.
-class PythonServed final : public Served {
+/// Shows the core a shardstep._serve.HostedModule.
+class PythonHostedModule final : public HostedModule {
  public:
-  explicit PythonServed(nb::object served) : served_(std::move(served)) {
-    if (const nb::object model = served_.attr("model"); !model.is_none()) {
+  explicit PythonHostedModule(nb::object hosted) : hosted_(std::move(hosted)) {
+    if (const nb::object model = hosted_.attr("model"); !model.is_none()) {
       model_.emplace(model);
-      optimizer_ = optimizer_named(nb::cast<std::string>(served_.attr("optimizer_name")));
+      optimizer_ = optimizer_named(nb::cast<std::string>(hosted_.attr("optimizer_name")));
     }
   }
 
@@ -110,7 +110,7 @@ class PythonServed final : public Served {
   void check_interrupt() override {
     const nb::gil_scoped_acquire gil;
     check_signals();
-    served_.attr("check_interrupt")();
+    hosted_.attr("check_interrupt")();
   }
 
   std::pair<Value, Graph> forward(Value arguments, bool training, bool with_graph) override {
@@ -133,10 +133,10 @@ class PythonServed final : public Served {
   nb::object ask(const char* method, const Arguments&... arguments) {
     free_released_tensors();
     try {
-      return served_.attr(method)(arguments...);
+      return hosted_.attr(method)(arguments...);
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;
-      throw RemoteError(nb::cast<std::string>(served_.attr("describe")(error.value())));
+      throw RemoteError(nb::cast<std::string>(hosted_.attr("describe")(error.value())));
     }
   }
 
@@ -146,13 +146,13 @@ class PythonServed final : public Served {
     ask(method, arguments...);
   }
 
-  nb::object served_;
+  nb::object hosted_;
   std::optional<PythonModel> model_;
   OptimizerKind optimizer_ = OptimizerKind::SGD;
 };
 
 template <typename Result, typename... Arguments>
-auto of_caller(Result (Caller::*method)(Arguments...)) {
+auto of_caller(Result (RemoteModuleClient::*method)(Arguments...)) {
   return [method](const PythonCaller& self, Arguments... arguments) {
     const WithoutGil released;
     return (self.core.get()->*method)(arguments...);
@@ -172,22 +172,22 @@ void define_remote(nb::module_& module) {
   module.def("optimizer_has_state",
              [](const std::string& name) { return std::string(optimizer_has_state(name).what()); });
 
-  module.def("serve", [](const std::string& name, nb::object served, const Options& options,
+  module.def("serve", [](const std::string& name, nb::object hosted, const Options& options,
                          int64_t callers, int64_t max_graphs) {
-    PythonServed adapter(std::move(served));
+    PythonHostedModule adapter(std::move(hosted));
     const WithoutGil released;
     serve(name, adapter, options, callers, max_graphs);
   });
   module.def("close_callers", [] {
     const WithoutGil released;
-    Caller::close_all();
+    RemoteModuleClient::close_all();
   });
   module.def("find_caller", [](const std::string& name, const Options& options) {
     const WithoutGil released;
-    return PythonCaller{Caller::find(name, options, check_signals)};
+    return PythonCaller{RemoteModuleClient::find(name, options, check_signals)};
   });
 
-  nb::class_<PythonCaller>(module, "Caller")
+  nb::class_<PythonCaller>(module, "RemoteModuleClient")
       .def("forward",
            [](const PythonCaller& self, nb::handle nodes, bool training, bool with_graph) {
              Value arguments = from_python(nodes);
@@ -203,13 +203,13 @@ void define_remote(nb::module_& module) {
            })
       .def("wait",
            [](const PythonCaller& self, uint64_t call) {
-             return to_python(of_caller(&Caller::wait)(self, call).value);
+             return to_python(of_caller(&RemoteModuleClient::wait)(self, call).value);
            })
-      .def("gradients", of_caller(&Caller::gradients))
-      .def("is_answered", of_caller(&Caller::is_answered))
+      .def("gradients", of_caller(&RemoteModuleClient::gradients))
+      .def("is_answered", of_caller(&RemoteModuleClient::is_answered))
       .def("release", [](const PythonCaller& self, uint64_t call) { self.core->release(call); })
-      .def("zero_gradients", of_caller(&Caller::zero_gradients))
-      .def("close", of_caller(&Caller::close));
+      .def("zero_gradients", of_caller(&RemoteModuleClient::zero_gradients))
+      .def("close", of_caller(&RemoteModuleClient::close));
 }
 
 }  // namespace shardstep

@@ -7,7 +7,7 @@
 namespace shardstep {
 
 struct PythonCaller {
-  std::shared_ptr<Caller> core;
+  std::shared_ptr<RemoteModuleClient> core;
 };
 
 /// Adds what remote modules need to shardstep._core.

@@ -33,11 +33,11 @@ class GradScaler(torch.amp.GradScaler):
         if record["stage"] is not OptState.READY:
             raise UsageError("unscale_() or step() was already called since the last update().")
         distributed = _distributed(optimizer)
-        if distributed._replica.is_elastic and distributed.job._scaler is not self:
+        if distributed._worker_core.is_elastic and distributed.job._scaler is not self:
             raise UsageError(
                 "in an elastic job, give the scaler to slots() or loader() as scaler=."
             )
-        distributed._replica.unscale(self.get_scale())
+        distributed._worker_core.unscale(self.get_scale())
         record["stage"] = OptState.UNSCALED
 
     def step(self, optimizer: optim.Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -31,8 +31,8 @@ def world_size() -> int:
 class Job:
     """One worker's view of the job that it trains in. It is ``DistributedOptimizer.job``."""
 
-    def __init__(self, replica: _core.Replica, state: StateBridge) -> None:
-        self._replica = replica
+    def __init__(self, core: _core.WorkerCore, state: StateBridge) -> None:
+        self._worker_core = core
         self._state = state
         self._registered: dict[str, Stateful] = {}
         self._scheduler: Any = None
@@ -41,41 +41,41 @@ class Job:
 
     @property
     def name(self) -> str:
-        return self._replica.name
+        return self._worker_core.name
 
     @property
     def rank(self) -> int:
-        return self._replica.rank
+        return self._worker_core.rank
 
     @property
     def world_size(self) -> int:
-        return self._replica.world_size
+        return self._worker_core.world_size
 
     @property
     def step(self) -> int:
         """Steps done so far, restored and skipped ones included."""
-        return self._replica.step
+        return self._worker_core.step
 
     @property
     def resumed(self) -> bool:
         """Whether this run began from a checkpoint of an earlier one."""
-        return self._replica.resumed
+        return self._worker_core.resumed
 
     @property
     def skipped(self) -> bool:
         """Whether the last step changed no parameter, because a gradient was not finite."""
-        self._replica.finish_step()
-        return self._replica.skipped
+        self._worker_core.finish_step()
+        return self._worker_core.skipped
 
     @property
     def grad_norm(self) -> float | None:
         """The norm of the last step's averaged gradient before clipping, if that step clipped."""
-        self._replica.finish_step()
-        return self._replica.grad_norm
+        self._worker_core.finish_step()
+        return self._worker_core.grad_norm
 
     def digest(self) -> str:
         """A hash of this worker's parameters and buffers, to compare across workers."""
-        return self._replica.digest()
+        return self._worker_core.digest()
 
     def join(self) -> None:
         """Says that this worker is out of data.
@@ -83,11 +83,11 @@ class Job:
         It adds nothing to the others' steps, which still divide by the world size, and returns
         with the latest weights once every worker has joined.
         """
-        self._replica.join()
+        self._worker_core.join()
 
     def push_weights(self) -> None:
         """Makes rank 0's parameters and buffers everybody's. Every rank calls it, between steps."""
-        self._replica.push_weights()
+        self._worker_core.push_weights()
 
     def checkpoint(self) -> None:
         """Returns once this step is durable on every server, or raises DataError.
@@ -96,7 +96,7 @@ class Job:
         """
         if self._state.is_edited():
             warnings.warn(UNSENT_EDIT, stacklevel=2)
-        self._replica.checkpoint()
+        self._worker_core.checkpoint()
 
     def register_state(self, name: str, obj: Stateful) -> None:
         """Keeps this rank's ``obj.state_dict()`` in each checkpoint, and restores it now.
@@ -123,7 +123,7 @@ class Job:
             raise UsageError(f'a state named "{name}" is already registered.')
         self._registered[name] = obj
         try:
-            self._replica.register_state(
+            self._worker_core.register_state(
                 name,
                 lambda: _plain_data.encode(job._registered[name].state_dict(), name),
                 lambda state: job._registered[name].load_state_dict(
@@ -137,16 +137,16 @@ class Job:
     @property
     def staleness(self) -> dict[int, int]:
         """In an asynchronous job: how many of this worker's pushes have had each staleness."""
-        return self._replica.staleness()
+        return self._worker_core.staleness()
 
     @property
     def slot_count(self) -> int:
         """The gradients in a step."""
-        return self._replica.slot_count
+        return self._worker_core.slot_count
 
     def slot_seed(self, step: int, slot: int) -> int:
         """What an elastic job seeds the random generators with before that slot."""
-        return self._replica.slot_seed(step, slot)
+        return self._worker_core.slot_seed(step, slot)
 
     def slots(
         self,
@@ -170,7 +170,7 @@ class Job:
             each_step: For logging and evaluation. It gets the step, with that step's weights in
                 the model, on the worker that takes slot 0, and again if that slot is repeated.
         """
-        end = self._replica.begin_slots(int(total_steps))
+        end = self._worker_core.begin_slots(int(total_steps))
         yield from self._slots(end, scheduler=scheduler, scaler=scaler, each_step=each_step)
 
     def _slots(
@@ -184,13 +184,13 @@ class Job:
         self._follow(scheduler, scaler)
         advance = None if scheduler is None and scaler is None else self._advance
         try:
-            while (lease := self._replica.next_slot(end, advance)) is not None:
+            while (lease := self._worker_core.next_slot(end, advance)) is not None:
                 if each_step is not None and lease[1] == 0:
                     each_step(lease[0])
-                self._replica.begin_slot()
+                self._worker_core.begin_slot()
                 yield lease
         finally:
-            self._replica.leave_slots()
+            self._worker_core.leave_slots()
 
     def loader(
         self,
@@ -207,9 +207,9 @@ class Job:
         Each epoch is a new shuffle, and leaves out the examples that would not fill a last step.
         Running it again with the same ``steps``, as a loop over epochs does, takes that many more.
         """
-        end = self._replica.begin_loader(int(steps), len(dataset), batch_size, shuffle)
+        end = self._worker_core.begin_loader(int(steps), len(dataset), batch_size, shuffle)
         for step, slot in self._slots(end, **keywords):
-            indices = self._replica.batch_indices(len(dataset), batch_size, shuffle, step, slot)
+            indices = self._worker_core.batch_indices(len(dataset), batch_size, shuffle, step, slot)
             several = getattr(dataset, "__getitems__", None)
             yield collate_fn(several(indices) if several else [dataset[i] for i in indices])
 

@@ -88,9 +88,9 @@ def _sparse_weights(model: nn.Module) -> set[int]:
     return weights
 
 
-def _report_sparse_gradient(replica: _core.Replica, index: int, parameter: Tensor) -> None:
+def _report_sparse_gradient(core: _core.WorkerCore, index: int, parameter: Tensor) -> None:
     if parameter.grad is not None:
-        replica.on_sparse_gradient(index, parameter.grad._version)
+        core.on_sparse_gradient(index, parameter.grad._version)
 
 
 def _unshare(tensor: Tensor) -> None:
@@ -115,7 +115,7 @@ def _children_of(model: nn.Module) -> list[tuple[Any, str, object]]:
     ]
 
 
-class Model:
+class ModelAdapter:
     """Numbers a model's tensors, and answers the core's questions about them.
 
     Parameters come first, then buffers, then tables, each in module order.
@@ -138,7 +138,7 @@ class Model:
         self._sparse = _sparse_weights(model) & set(map(id, self.optimized()))
         self.tables = [module for module in model.modules() if isinstance(module, Table)]
         for table in self.tables:
-            if table._binding.replica is not None:
+            if table._binding.core is not None:
                 raise UsageError(_core.table_in_use(table.name))
         self.remote_parts = [
             (plain_name(f"{name}.").removeprefix("."), module._caller)
@@ -164,7 +164,7 @@ class Model:
             for name, buffer in self.buffers.now().items()
             if self._add(name, buffer, is_buffer=True, transient=self.buffers.is_transient(name))
         ]
-        self._replica: _core.Replica | None = None
+        self._worker_core: _core.WorkerCore | None = None
         self._hooks: dict[int, list[RemovableHandle]] = {}
         self.overlap = Overlap()
 
@@ -214,21 +214,21 @@ class Model:
             for each in gc.get_objects()
         )
 
-    def hook(self, replica: _core.Replica) -> None:
+    def hook(self, core: _core.WorkerCore) -> None:
         """Reports the gradients of the optimizer's parameters, also of later ones."""
-        self._replica = replica
+        self._worker_core = core
         for index, table in enumerate(self.tables, len(self.entries)):
-            table._binding.replica, table._binding.index = replica, index
+            table._binding.core, table._binding.index = core, index
         self.groups()
 
-    def _hook_parameter(self, replica: _core.Replica, index: int) -> None:
+    def _hook_parameter(self, core: _core.WorkerCore, index: int) -> None:
         parameter = self.parameters[index]
         if self.entries[index].is_sparse:
-            report = functools.partial(_report_sparse_gradient, replica, index)
+            report = functools.partial(_report_sparse_gradient, core, index)
             self._hooks[index] = [parameter.register_post_accumulate_grad_hook(report)]
             return
-        before = functools.partial(replica.before_gradient, index, parameter)
-        after = functools.partial(replica.on_gradient, index)
+        before = functools.partial(core.before_gradient, index, parameter)
+        after = functools.partial(core.on_gradient, index)
         self._hooks[index] = [
             parameter.register_hook(unserializable_hook(before)),
             parameter.register_post_accumulate_grad_hook(after),
@@ -236,9 +236,9 @@ class Model:
 
     def unhook(self) -> None:
         self.overlap.stop_guarding()
-        self._replica = None
+        self._worker_core = None
         for table in self.tables:
-            table._binding.replica = None
+            table._binding.core = None
         while self._hooks:
             for hook in self._hooks.popitem()[1]:
                 hook.remove()
@@ -263,10 +263,10 @@ class Model:
             Group([self.index_of(p) for p in self._members(group)], self._settings(group))
             for group in self._optimizer.param_groups
         ]
-        if self._replica is not None:
+        if self._worker_core is not None:
             for index in {i for group in groups for i in group.members} - self._hooks.keys():
                 if self.parameters[index].requires_grad:
-                    self._hook_parameter(self._replica, index)
+                    self._hook_parameter(self._worker_core, index)
         numbered = enumerate(self.tables, len(self.entries))
         return groups + [Group([index], table._settings()) for index, table in numbered]
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn, optim
 from . import _core
 from ._errors import Error, UsageError
 from ._job import Job
-from ._model import Model, optimizer_name
+from ._model import ModelAdapter, optimizer_name
 from ._options import make_options
 from ._overlap import check_for_overlap
 from ._state import UNSENT_EDIT, StateBridge, StateDict
@@ -23,22 +23,22 @@ from ._tables import Table
 
 
 def _leave(
-    replica: _core.Replica, stock: optim.Optimizer, model: Model, state: StateBridge
+    core: _core.WorkerCore, stock: optim.Optimizer, model: ModelAdapter, state: StateBridge
 ) -> None:
     if model.overlap.is_guarding():  # The script may go on to use the model.
         with contextlib.suppress(Error):
-            replica.finish_step()
-    replica.drop()
+            core.finish_step()
+    core.drop()
     model.unhook()
     state.unhook()
     vars(stock).pop("add_param_group", None)
 
 
 def _add_param_group(
-    stock: optim.Optimizer, replica: _core.Replica, param_group: dict[str, Any]
+    stock: optim.Optimizer, core: _core.WorkerCore, param_group: dict[str, Any]
 ) -> None:
     type(stock).add_param_group(stock, param_group)
-    replica.on_group_added()
+    core.on_group_added()
 
 
 class DistributedOptimizer(optim.Optimizer):
@@ -131,7 +131,7 @@ class DistributedOptimizer(optim.Optimizer):
             if any(parameter.requires_grad for parameter in model.parameters()):
                 raise UsageError("the model has parameters to train, so it needs an optimizer.")
             optimizer = optim.SGD([{"params": []}])
-        adapter = Model(model, optimizer, with_buffers=broadcast_buffers)
+        adapter = ModelAdapter(model, optimizer, with_buffers=broadcast_buffers)
         kind = optimizer_name(optimizer)
         if overlap:
             check_for_overlap(model)
@@ -167,17 +167,19 @@ class DistributedOptimizer(optim.Optimizer):
             connections=connections,
             wire=wire,
         )
-        self._replica = _core.Replica(options, kind, adapter)
-        self._state = StateBridge(optimizer, adapter, self._replica)
-        self.job = Job(self._replica, self._state)
+        self._worker_core = _core.WorkerCore(options, kind, adapter)
+        self._state = StateBridge(optimizer, adapter, self._worker_core)
+        self.job = Job(self._worker_core, self._state)
         """This worker's view of the job."""
-        adapter.hook(self._replica)
-        add = functools.partial(_add_param_group, optimizer, self._replica)
+        adapter.hook(self._worker_core)
+        add = functools.partial(_add_param_group, optimizer, self._worker_core)
         vars(self)["add_param_group"] = vars(optimizer)["add_param_group"] = add
-        self._leave = weakref.finalize(self, _leave, self._replica, optimizer, adapter, self._state)
+        self._leave = weakref.finalize(
+            self, _leave, self._worker_core, optimizer, adapter, self._state
+        )
         self._adapter = adapter
         if overlap:
-            self._replica.allow_overlap()
+            self._worker_core.allow_overlap()
 
     # A property, because load_state_dict() rebinds the wrapped optimizer's list.
     @property
@@ -222,10 +224,12 @@ class DistributedOptimizer(optim.Optimizer):
             return loss
         self._state.send_edits()
         with self._blaming_ddp():
-            stays_open = self._replica.take_step(None if samples is None else int(samples))
+            stays_open = self._worker_core.take_step(None if samples is None else int(samples))
         if stays_open:
             model = self._adapter
-            model.overlap.guard(self._replica, ((model.index_of(p), p) for p in model.optimized()))
+            model.overlap.guard(
+                self._worker_core, ((model.index_of(p), p) for p in model.optimized())
+            )
         self._stock._opt_called = True  # Or a scheduler built on it warns that it never stepped.
         return loss
 
@@ -244,21 +248,21 @@ class DistributedOptimizer(optim.Optimizer):
             ) from None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._replica.forget_gradients(set_to_none)
+        self._worker_core.forget_gradients(set_to_none)
         self._stock.zero_grad(set_to_none)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Inside it backward sends nothing. That saves traffic, and changes no result."""
-        was_holding = self._replica.hold_gradients(True)
+        was_holding = self._worker_core.hold_gradients(True)
         try:
             yield
         finally:
-            self._replica.hold_gradients(was_holding)
+            self._worker_core.hold_gradients(was_holding)
 
     def clip_grad_norm_(self, max_norm: float) -> None:
         """Makes the next step clip the averaged gradient. Its norm is then ``job.grad_norm``."""
-        self._replica.clip(float(max_norm))
+        self._worker_core.clip(float(max_norm))
 
     def average_gradients(self, *, samples: int | None = None) -> None:
         """Writes the averaged gradients into ``.grad``, as DDP's backward does.
@@ -267,19 +271,19 @@ class DistributedOptimizer(optim.Optimizer):
         for one more round trip. ``samples`` is as for ``step()``; give it to one of the two.
         """
         with self._blaming_ddp():
-            self._replica.average_gradients(None if samples is None else int(samples))
+            self._worker_core.average_gradients(None if samples is None else int(samples))
 
     def fetch_rows(self, ids: Mapping[Any, Tensor]) -> None:
         """Brings these ids' rows of these tables in one round trip, for use until the next step."""
-        self._replica.fetch_rows(self._numbered(ids), False)
+        self._worker_core.fetch_rows(self._numbered(ids), False)
 
     def prefetch_rows(self, ids: Mapping[Any, Tensor]) -> None:
         """Has the next step bring these rows, as it leaves them. Give it the next batch's ids."""
-        self._replica.fetch_rows(self._numbered(ids), True)
+        self._worker_core.fetch_rows(self._numbered(ids), True)
 
     def _numbered(self, ids: Mapping[Any, Tensor]) -> dict[int, Tensor]:
         for table in ids:
-            if not isinstance(table, Table) or table._replica() is not self._replica:
+            if not isinstance(table, Table) or table._worker_core() is not self._worker_core:
                 raise UsageError(f"{table!r} is not a table of this optimizer's model.")
         return {table._binding.index: table._on_host(ids[table]) for table in ids}
 
@@ -303,7 +307,7 @@ class DistributedOptimizer(optim.Optimizer):
         if self._leave.alive:
             if self._state.is_edited():
                 warnings.warn(UNSENT_EDIT, stacklevel=2)
-            self._replica.close()
+            self._worker_core.close()
             self._leave()
 
     def __enter__(self) -> "DistributedOptimizer":
@@ -318,7 +322,7 @@ class DistributedOptimizer(optim.Optimizer):
         if error is None:
             self.close()
         else:
-            self._replica.abandon(f"raised {error!r}")
+            self._worker_core.abandon(f"raised {error!r}")
             self._leave()
 
     def __getstate__(self) -> NoReturn:

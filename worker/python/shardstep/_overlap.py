@@ -96,9 +96,9 @@ class Overlap:
     def __init__(self) -> None:
         self._guarded: list[Tensor] = []
 
-    def guard(self, replica: _core.Replica, parameters: Iterable[tuple[int, Tensor]]) -> None:
+    def guard(self, core: _core.WorkerCore, parameters: Iterable[tuple[int, Tensor]]) -> None:
         for index, parameter in parameters:
-            _waits[id(parameter)] = functools.partial(replica.need, index)
+            _waits[id(parameter)] = functools.partial(core.need, index)
             parameter.__class__ = AwaitedParameter
             self._guarded.append(parameter)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn, optim
 
 from . import _core
 from ._errors import UsageError
-from ._model import Model, optimizer_name
+from ._model import ModelAdapter, optimizer_name
 from ._options import make_options
 from ._values import Gradients, Node, bridge, build, flatten, make_anchor
 
@@ -41,7 +41,7 @@ def _has_stepped(optimizer: optim.Optimizer) -> bool:
     return any(state and float(state.get("step", 1)) > 0 for state in optimizer.state.values())
 
 
-class Served:
+class HostedModule:
     """A module or a function, as the core sees it: see worker/core/remote/served.h."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Served:
         self.model = None
         if optimizer is not None:
             self.optimizer_name = optimizer_name(optimizer)
-            self.model = Model(self._module, optimizer, with_buffers=True, may_resize=False)
+            self.model = ModelAdapter(self._module, optimizer, with_buffers=True, may_resize=False)
         self._parameters = list(self._module.parameters())
         self._buffer_tables = [module._buffers for module in self._module.modules()]
         self._own_modes = [(module, module.training) for module in self._module.modules()]
@@ -191,11 +191,11 @@ def serve(
         raise UsageError("the scheduler is not of the optimizer that serve() was given.")
     # A new thread ignores set_num_threads() until it is asked, which changes its first bits.
     torch.get_num_threads()
-    served = Served(module, optimizer, scheduler)
+    hosted = HostedModule(module, optimizer, scheduler)
     if optimizer is not None and _has_stepped(optimizer):
         raise UsageError(_core.optimizer_has_state(name))
-    if served.model is not None:
-        served.model.groups()  # Refuses a parameter that is not the module's.
+    if hosted.model is not None:
+        hosted.model.groups()  # Refuses a parameter that is not the module's.
     options = make_options(
         servers,
         job=job,
@@ -206,6 +206,6 @@ def serve(
     )
     _serving.add(threading.current_thread())
     try:
-        _core.serve(name, served, options, callers, max_graphs)
+        _core.serve(name, hosted, options, callers, max_graphs)
     finally:
         _serving.discard(threading.current_thread())

@@ -9,7 +9,7 @@ from torch import Tensor, optim
 
 from . import _core
 from ._errors import UsageError
-from ._model import Model, optimizer_name
+from ._model import ModelAdapter, optimizer_name
 
 StateDict = dict[str, Any]
 States = MutableMapping[Tensor, StateDict]
@@ -90,10 +90,12 @@ class StateBridge:
     fetched when a script first looks at it in a step, and sent back if the script edits it.
     """
 
-    def __init__(self, optimizer: optim.Optimizer, model: Model, replica: _core.Replica) -> None:
+    def __init__(
+        self, optimizer: optim.Optimizer, model: ModelAdapter, core: _core.WorkerCore
+    ) -> None:
         self._optimizer = optimizer
         self._model = model
-        self._replica = replica
+        self._worker_core = core
         self._counts_steps = not isinstance(optimizer, optim.SGD)
         self._names = [name for name in _core.state_array_names(optimizer_name(optimizer)) if name]
         self._loading: States = {}
@@ -103,7 +105,7 @@ class StateBridge:
         self._as_fetched: dict[Tensor, dict[str, Tensor]] | None = None
         """To tell an edit by. None while only state_dict() is looking."""
 
-        if replica.is_new:
+        if core.is_new:
             self._upload(optimizer.state)
         self.forget()
         self._hooks = [
@@ -137,7 +139,7 @@ class StateBridge:
     def send_edits(self) -> None:
         """Before a step. If there are any, it takes every rank, as load_state_dict() does."""
         if self.is_edited():
-            self._replica.require_whole("editing optimizer.state")
+            self._worker_core.require_whole("editing optimizer.state")
             states = self._optimizer.state
             self._check(states)
             self._upload(states)
@@ -153,7 +155,7 @@ class StateBridge:
         gradients = [p.grad for p in self._model.optimized() if p.requires_grad]
         return (
             bool(gradients)
-            and not self._replica.has_run_backward()
+            and not self._worker_core.has_run_backward()
             and all(
                 each is not None and not each.is_sparse and not each.any() for each in gradients
             )
@@ -179,15 +181,15 @@ class StateBridge:
         )
 
     def _states(self) -> States:
-        is_stale = self._fetched_at != self._replica.step and not self.is_edited()
+        is_stale = self._fetched_at != self._worker_core.step and not self.is_edited()
         if self._fetched is None or is_stale:
-            self._fetched, self._fetched_at = self._download(), self._replica.step
+            self._fetched, self._fetched_at = self._download(), self._worker_core.step
             self._as_fetched = {p: _copy_of(state) for p, state in self._fetched.items()}
         return self._fetched
 
     def _begin_saving(self, _: optim.Optimizer) -> None:
         if self._as_fetched is None:
-            self._fetched, self._fetched_at = self._download(), self._replica.step
+            self._fetched, self._fetched_at = self._download(), self._worker_core.step
 
     def _finish_saving(self, *_: object) -> None:
         if self._as_fetched is None:
@@ -203,7 +205,7 @@ class StateBridge:
             arrays[index][self._names[array]] = values
             return values
 
-        steps = self._replica.read_state(create)
+        steps = self._worker_core.read_state(create)
         optimized = set(map(id, self._model.optimized()))
         states: States = defaultdict(dict)
         for index, state in sorted(arrays.items()):
@@ -215,7 +217,7 @@ class StateBridge:
         return states
 
     def _set_state_aside(self, _: optim.Optimizer, saved: StateDict) -> StateDict:
-        self._replica.require_whole("load_state_dict()")
+        self._worker_core.require_whole("load_state_dict()")
         # torch would cast it to each parameter's dtype, and lose the float32 of a bfloat16 model.
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
@@ -254,7 +256,7 @@ class StateBridge:
             for name, array in zip(self._names, arrays, strict=True):
                 if state.get(name) is not None:
                     array[index] = state[name].to("cpu", torch.float32)
-        self._replica.write_state(steps, arrays)
+        self._worker_core.write_state(steps, arrays)
 
     def _refuse_step(self, stepping: optim.Optimizer, *_: object) -> None:
         if stepping is not self._optimizer:  # The DistributedOptimizer runs the same hooks.

@@ -14,7 +14,7 @@ class Binding:
     """A table's place in a job. A copy of the model shares it, and a pickle has none."""
 
     def __init__(self) -> None:
-        self.replica: _core.Replica | None = None
+        self.core: _core.WorkerCore | None = None
         self.index = 0
 
     def __deepcopy__(self, memo: object) -> "Binding":
@@ -24,10 +24,10 @@ class Binding:
         return Binding, ()
 
 
-def _report_gradient(replica: _core.Replica, index: int, ids: Tensor, rows: Tensor) -> None:
+def _report_gradient(core: _core.WorkerCore, index: int, ids: Tensor, rows: Tensor) -> None:
     gradient, rows.grad = rows.grad, None
     if gradient is not None:
-        replica.on_row_gradient(index, ids, gradient.contiguous())
+        core.on_row_gradient(index, ids, gradient.contiguous())
 
 
 class Table(nn.Module):
@@ -88,8 +88,8 @@ class Table(nn.Module):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._binding.replica is not None:
-            self._binding.replica.forget_row_gradients(self._binding.index)
+        if self._binding.core is not None:
+            self._binding.core.forget_row_gradients(self._binding.index)
 
     def _settings(self) -> dict[str, float]:
         names = ("lr", "eps", "lr_decay", "initial_accumulator_value")
@@ -100,10 +100,10 @@ class Table(nn.Module):
         self.lr, self.eps, self.lr_decay = settings["lr"], settings["eps"], settings["lr_decay"]
         self.betas = (settings["beta1"], settings["beta2"])
 
-    def _replica(self) -> _core.Replica:
-        if self._binding.replica is None:
+    def _worker_core(self) -> _core.WorkerCore:
+        if self._binding.core is None:
             raise UsageError(_core.unbound_table(self.name))
-        return self._binding.replica
+        return self._binding.core
 
     def _on_host(self, ids: Tensor) -> Tensor:
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
@@ -116,10 +116,10 @@ class Table(nn.Module):
         """Each id's place among some rows, and those rows, on the device of the ids."""
         distinct, places = self._on_host(ids).unique(return_inverse=True)
         rows = torch.empty(len(distinct), self.dim, dtype=torch.float32, device="cpu")
-        replica, index = self._replica(), self._binding.index
-        replica.read_rows(index, distinct, rows)
+        core, index = self._worker_core(), self._binding.index
+        core.read_rows(index, distinct, rows)
         if self.requires_grad and torch.is_grad_enabled():
-            report = functools.partial(_report_gradient, replica, index, distinct)
+            report = functools.partial(_report_gradient, core, index, distinct)
             rows.requires_grad_().register_post_accumulate_grad_hook(report)
         return places.to(ids.device), rows.to(ids.device)
 

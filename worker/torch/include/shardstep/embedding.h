@@ -9,7 +9,7 @@
 
 namespace shardstep {
 
-class Replica;
+class WorkerCore;
 
 /// The settings of the optimizer are those of torch.optim.
 struct TableOptions {
@@ -51,7 +51,7 @@ class Table : public torch::nn::Module {
   std::string name_;
   int64_t dim_;
   /// Null unless it is in an open job.
-  std::shared_ptr<Replica*> replica_ = std::make_shared<Replica*>();
+  std::shared_ptr<WorkerCore*> core_ = std::make_shared<WorkerCore*>();
   uint32_t index_ = 0;
 };
 

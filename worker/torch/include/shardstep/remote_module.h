@@ -17,7 +17,7 @@
 
 namespace shardstep {
 
-class Caller;
+class RemoteModuleClient;
 
 /// Dense tensors, None, numbers and strings, in tuples, lists and dicts.
 using RemoteArguments = std::vector<c10::IValue>;
@@ -57,7 +57,7 @@ class RemoteModuleImpl : public torch::nn::Module {
 
  private:
   friend class TorchModel;
-  std::shared_ptr<Caller> caller_;
+  std::shared_ptr<RemoteModuleClient> caller_;
 };
 TORCH_MODULE(RemoteModule);
 
