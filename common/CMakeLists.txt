@@ -9,8 +9,8 @@ add_library(shardstep_common STATIC
   base/error.cc base/text.cc
   job/hyperparameters.cc job/manifest.cc job/placement.cc job/row_block.cc job/staleness.cc
   memory/bytes.cc memory/segment.cc
-  net/access.cc net/address.cc net/channel.cc net/hatch.cc net/host_lookup.cc net/link.cc
-  net/transport.cc
+  net/access.cc net/address.cc net/channel.cc net/host_lookup.cc net/reconnecting_socket.cc
+  net/shm_link.cc net/transport.cc
   os/cgroup.cc os/output_queue.cc os/posix.cc os/signals.cc
   wire/bf16_payload.cc wire/message.cc wire/wire_checks.cc
   ${generated}/common/wire/wire_generated.h)

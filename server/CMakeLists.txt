@@ -2,22 +2,23 @@ add_subdirectory(embedding)
 add_subdirectory(monitoring)
 
 add_library(shardstep_server STATIC
-  coordinator/announcer.cc coordinator/async_rounds.cc coordinator/chronicle.cc
-  coordinator/coordinator.cc coordinator/elastic_rounds.cc coordinator/fixed_rounds.cc
-  coordinator/keeper.cc coordinator/open_rounds.cc coordinator/restorer.cc coordinator/saver.cc
+  coordinator/async_rounds.cc coordinator/checkpoint_scheduler.cc coordinator/coordinator.cc
+  coordinator/decision_broadcaster.cc coordinator/elastic_rounds.cc coordinator/fixed_rounds.cc
+  coordinator/open_job_rounds.cc coordinator/restore_coordinator.cc coordinator/run_stats.cc
+  coordinator/save_coordinator.cc
   node/job_admin.cc node/job_list.cc node/node.cc node/node_status.cc
   optim/chunk_task.cc optim/exact_sum.cc optim/kernels.cc optim/update_rule.cc
   protocol/decision.cc
-  relay/exchange.cc
-  shard/archivist.cc shard/assembler.cc shard/async_store.cc shard/row_engine.cc shard/row_store.cc
-  shard/shard.cc shard/staging.cc shard/store.cc shard/sync_store.cc shard/tensor_match.cc
-  shard/version_feed.cc)
+  relay/module_relay.cc
+  shard/async_store.cc shard/checkpoint_loader.cc shard/fetch_queue.cc shard/push_staging.cc
+  shard/row_engine.cc shard/row_store.cc shard/shard.cc shard/shard_checkpointer.cc
+  shard/sync_store.cc shard/tensor_match.cc shard/weight_store.cc)
 target_link_libraries(shardstep_server PUBLIC shardstep_checkpoints shardstep_tables hwy::hwy)
 
 add_executable(shardstep-server
-  runtime/config_file.cc runtime/connection_budget.cc runtime/daemon.cc runtime/errand_pool.cc
-  runtime/flags.cc runtime/gate.cc runtime/log.cc runtime/main.cc runtime/switchboard.cc
-  runtime/task_pool.cc)
+  runtime/authenticator.cc runtime/compute_pool.cc runtime/config_file.cc
+  runtime/connection_budget.cc runtime/event_loop.cc runtime/flags.cc runtime/io_pool.cc
+  runtime/log.cc runtime/main.cc runtime/peer_connections.cc)
 target_link_libraries(shardstep-server PRIVATE
   shardstep_server shardstep_watch shardstep_http shardstep_program spdlog::spdlog
   nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

@@ -4,7 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "common/net/hatch.h"
+#include "common/net/shm_link.h"
 
 namespace shardstep {
 

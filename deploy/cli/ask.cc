@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
-#include "common/net/link.h"
+#include "common/net/reconnecting_socket.h"
 
 namespace shardstep {
 namespace {

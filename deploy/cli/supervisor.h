@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/base/clock.h"
-#include "deploy/cli/child.h"
+#include "deploy/cli/child_process.h"
 
 namespace shardstep {
 

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "common/job/staleness.h"
-#include "server/coordinator/open_rounds.h"
+#include "server/coordinator/open_job_rounds.h"
 
 namespace shardstep {
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "server/coordinator/fixed_rounds.h"
-#include "server/coordinator/open_rounds.h"
-#include "server/coordinator/restorer.h"
+#include "server/coordinator/open_job_rounds.h"
+#include "server/coordinator/restore_coordinator.h"
 #include "server/protocol/job_role.h"
 
 namespace shardstep {

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "server/coordinator/announcer.h"
-#include "server/coordinator/open_rounds.h"
+#include "server/coordinator/decision_broadcaster.h"
+#include "server/coordinator/open_job_rounds.h"
 
 namespace shardstep {
 

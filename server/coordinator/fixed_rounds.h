@@ -5,8 +5,8 @@
 #include <set>
 #include <vector>
 
-#include "server/coordinator/announcer.h"
-#include "server/coordinator/keeper.h"
+#include "server/coordinator/checkpoint_scheduler.h"
+#include "server/coordinator/decision_broadcaster.h"
 #include "server/coordinator/rounds.h"
 
 namespace shardstep {

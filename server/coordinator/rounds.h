@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "server/coordinator/crew.h"
+#include "server/coordinator/coordinator_context.h"
 
 namespace shardstep {
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "server/embedding/frozen_rows.h"
+#include "server/embedding/row_map_snapshot.h"
 
 namespace shardstep {
 

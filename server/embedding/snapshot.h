@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "server/embedding/frozen_rows.h"
+#include "server/embedding/row_map_snapshot.h"
 #include "server/embedding/table_set.h"
 
 namespace shardstep {

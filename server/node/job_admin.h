@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "server/protocol/outbox.h"
+#include "server/protocol/run_context.h"
 
 // What `shardstep jobs` asks of a server. Each answers `from` once the disk has.
 

@@ -8,7 +8,7 @@
 
 #include "common/base/clock.h"
 #include "server/coordinator/coordinator.h"
-#include "server/relay/exchange.h"
+#include "server/relay/module_relay.h"
 #include "server/shard/shard.h"
 
 namespace shardstep {

@@ -7,7 +7,7 @@
 #include "common/net/address.h"
 #include "common/wire/message.h"
 #include "server/optim/chunk_task.h"
-#include "server/protocol/errand.h"
+#include "server/protocol/io_task.h"
 
 namespace shardstep {
 

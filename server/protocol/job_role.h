@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "server/protocol/outbox.h"
+#include "server/protocol/run_context.h"
 
 namespace shardstep {
 

@@ -12,7 +12,7 @@
 #include "common/os/signals.h"
 #include "server/monitoring/http_server.h"
 #include "server/runtime/connection_budget.h"
-#include "server/runtime/daemon.h"
+#include "server/runtime/event_loop.h"
 #include "server/runtime/flags.h"
 #include "storage/data_dir.h"
 

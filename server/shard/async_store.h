@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "server/shard/row_staging.h"
-#include "server/shard/store.h"
+#include "server/shard/weight_store.h"
 
 namespace shardstep {
 

@@ -8,7 +8,7 @@
 #include "common/job/row_block.h"
 #include "server/embedding/table_set.h"
 #include "server/optim/chunk_task.h"
-#include "server/shard/share.h"
+#include "server/shard/shard_layout.h"
 
 namespace shardstep {
 

@@ -4,7 +4,7 @@
 
 #include "common/job/row_block.h"
 #include "common/wire/message.h"
-#include "server/shard/share.h"
+#include "server/shard/shard_layout.h"
 
 namespace shardstep {
 

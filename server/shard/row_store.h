@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "server/shard/row_engine.h"
-#include "server/shard/shard_parts.h"
+#include "server/shard/shard_context.h"
 
 namespace shardstep {
 

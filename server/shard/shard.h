@@ -7,8 +7,8 @@
 
 #include "server/protocol/job_role.h"
 #include "server/protocol/status.h"
-#include "server/shard/archivist.h"
 #include "server/shard/async_store.h"
+#include "server/shard/shard_checkpointer.h"
 #include "server/shard/sync_store.h"
 
 namespace shardstep {

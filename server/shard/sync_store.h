@@ -6,10 +6,10 @@
 #include <optional>
 #include <vector>
 
+#include "server/shard/fetch_queue.h"
+#include "server/shard/push_staging.h"
 #include "server/shard/row_staging.h"
-#include "server/shard/staging.h"
-#include "server/shard/store.h"
-#include "server/shard/version_feed.h"
+#include "server/shard/weight_store.h"
 
 namespace shardstep {
 

@@ -5,7 +5,7 @@
 #include "common/base/text.h"
 #include "storage/spread.h"
 #include "storage/tool/arrays.h"
-#include "storage/tool/destination.h"
+#include "storage/tool/destination_folders.h"
 #include "storage/tool/report.h"
 #include "storage/verify.h"
 

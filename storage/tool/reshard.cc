@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
-#include "storage/tool/destination.h"
+#include "storage/tool/destination_folders.h"
 #include "storage/tool/report.h"
 #include "storage/tool/selection.h"
 #include "storage/verify.h"

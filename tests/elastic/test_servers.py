@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from shardstep._state import StateBridge
+from shardstep._optimizer_state import StateBridge
 from tests.elastic import script
 from tests.elastic.cluster import result
 from tests.processes import BIN, reserved_port, wait_until

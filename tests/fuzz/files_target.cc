@@ -10,7 +10,7 @@
 #include <rocksdb/sst_file_writer.h>
 
 #include "common/os/posix.h"
-#include "server/shard/assembler.h"
+#include "server/shard/checkpoint_loader.h"
 #include "storage/data_dir.h"
 #include "storage/env_files.h"
 #include "storage/part_format.h"

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "worker/core/model/table_settings.h"
-#include "worker/core/replica.h"
+#include "worker/core/worker_core.h"
 
 namespace shardstep {
 

@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 
 #include "worker/core/model/table_settings.h"
-#include "worker/core/replica.h"
+#include "worker/core/worker_core.h"
 
 namespace shardstep::sim {
 namespace {

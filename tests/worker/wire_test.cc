@@ -3,7 +3,7 @@
 
 #include "common/wire/bf16_payload.h"
 #include "tests/support.h"
-#include "worker/core/net/gradient_narrower.h"
+#include "worker/core/net/gradient_encoder.h"
 #include "worker/core/net/push_queue.h"
 
 namespace shardstep {

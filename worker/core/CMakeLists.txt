@@ -1,27 +1,27 @@
 set(generated ${PROJECT_BINARY_DIR}/generated/worker/core/remote)
 add_custom_command(
-  OUTPUT ${generated}/letters_generated.h
+  OUTPUT ${generated}/call_messages_generated.h
   COMMAND flatbuffers::flatc --cpp --scoped-enums --gen-object-api --keep-prefix
-          -I ${PROJECT_SOURCE_DIR} -o ${generated} ${CMAKE_CURRENT_SOURCE_DIR}/remote/letters.fbs
-  DEPENDS remote/letters.fbs ${PROJECT_SOURCE_DIR}/common/wire/wire.fbs)
+          -I ${PROJECT_SOURCE_DIR} -o ${generated} ${CMAKE_CURRENT_SOURCE_DIR}/remote/call_messages.fbs
+  DEPENDS remote/call_messages.fbs ${PROJECT_SOURCE_DIR}/common/wire/wire.fbs)
 
 add_library(shardstep_core STATIC
-  replica.cc
+  worker_core.cc
   device/test_device.cc
   embedding/row_client.cc embedding/row_packing.cc
-  job/gradient_pusher.cc job/neighbours.cc job/optimizer_state.cc job/script_state.cc
-  job/weight_guard.cc job/worker.cc
-  model/job_checks.cc model/model.cc model/table_settings.cc
-  modes/async_stepping.cc modes/data_order.cc modes/elastic_stepping.cc modes/fixed_stepping.cc
-  modes/late_changes.cc modes/open_step.cc
-  net/client.cc net/client_calls.cc net/gradient_narrower.cc net/greeting.cc net/line.cc
-  net/membership.cc net/network.cc net/push_queue.cc net/session.cc
-  packing/packer.cc packing/packer_choice.cc packing/staged_packer.cc
-  remote/caller.cc remote/courier.cc remote/hosted_part.cc remote/letter.cc remote/remote_parts.cc
-  remote/serve.cc
+  job/gradient_pusher.cc job/optimizer_state.cc job/process_registry.cc job/script_state.cc
+  job/weight_guard.cc job/worker_state.cc
+  model/job_checks.cc model/model_adapter.cc model/table_settings.cc
+  modes/async_step_mode.cc modes/data_order.cc modes/elastic_step_mode.cc modes/fixed_step_mode.cc
+  modes/late_change_detector.cc modes/pending_step.cc
+  net/client.cc net/client_calls.cc net/gradient_encoder.cc net/handshake.cc net/network.cc
+  net/push_queue.cc net/reconnecting_session.cc net/server_link.cc net/session.cc
+  packing/chunk_packer.cc packing/packer_choice.cc packing/staged_packer.cc
+  remote/call_message.cc remote/hosted_module_sync.cc remote/relay_client.cc
+  remote/remote_module_client.cc remote/remote_modules.cc remote/serve.cc
   settings/settings.cc
   tensor/bulk_copy.cc tensor/tensor_view.cc
-  ${generated}/letters_generated.h)
+  ${generated}/call_messages_generated.h)
 target_include_directories(shardstep_core PUBLIC include)
 target_link_libraries(shardstep_core PUBLIC shardstep_common PRIVATE shardstep::device PkgConfig::xxhash)
 allow_unity_warnings(shardstep_core)

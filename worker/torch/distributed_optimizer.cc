@@ -6,7 +6,7 @@
 #include <torch/csrc/autograd/variable.h>
 #include <torch/nn/modules/embedding.h>
 
-#include "worker/core/replica.h"
+#include "worker/core/worker_core.h"
 #include "worker/torch/torch_model.h"
 
 namespace shardstep {

@@ -9,7 +9,7 @@
 
 #include "common/base/text.h"
 #include "worker/core/model/table_settings.h"
-#include "worker/core/replica.h"
+#include "worker/core/worker_core.h"
 #include "worker/torch/torch_model.h"
 
 namespace shardstep {

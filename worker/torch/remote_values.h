@@ -6,7 +6,7 @@
 
 #include <ATen/core/ivalue.h>
 
-#include "worker/core/remote/letter.h"
+#include "worker/core/remote/call_message.h"
 
 // What travels to and from a remote module, and how autograd follows it.
 

@@ -3,7 +3,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include "storage/safetensors.h"
-#include "worker/core/model/model.h"
+#include "worker/core/model/model_adapter.h"
 #include "worker/torch/dtypes.h"
 
 namespace shardstep {

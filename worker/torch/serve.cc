@@ -2,7 +2,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "shardstep/remote_module.h"
-#include "worker/core/remote/served.h"
+#include "worker/core/remote/hosted_module.h"
 #include "worker/torch/remote_values.h"
 #include "worker/torch/torch_model.h"
 

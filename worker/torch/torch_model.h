@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "shardstep/distributed_optimizer.h"
-#include "worker/core/replica.h"
+#include "worker/core/worker_core.h"
 #include "worker/torch/stock_optimizer.h"
 
 namespace shardstep {

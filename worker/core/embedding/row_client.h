@@ -3,9 +3,9 @@
 #include <map>
 #include <vector>
 
+#include "worker/core/embedding/fetched_rows.h"
 #include "worker/core/embedding/row_packing.h"
-#include "worker/core/embedding/row_shelf.h"
-#include "worker/core/net/membership.h"
+#include "worker/core/net/reconnecting_session.h"
 
 namespace shardstep {
 

@@ -3,8 +3,8 @@
 #include <map>
 #include <vector>
 
-#include "worker/core/model/model.h"
-#include "worker/core/packing/packer.h"
+#include "worker/core/model/model_adapter.h"
+#include "worker/core/packing/chunk_packer.h"
 
 // From a worker's tensors to the messages that carry rows.
 

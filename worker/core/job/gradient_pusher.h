@@ -6,8 +6,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "worker/core/packing/packer.h"
-#include "worker/core/packing/stamp.h"
+#include "worker/core/packing/chunk_packer.h"
+#include "worker/core/packing/tensor_fingerprint.h"
 
 namespace shardstep {
 

@@ -1,6 +1,6 @@
 #include "worker/core/job/optimizer_state.h"
 
-#include "worker/core/job/worker.h"
+#include "worker/core/job/worker_state.h"
 #include "worker/core/model/job_checks.h"
 
 namespace shardstep {

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "common/wire/message.h"
-#include "worker/core/model/model.h"
+#include "worker/core/model/model_adapter.h"
 
 namespace shardstep {
 

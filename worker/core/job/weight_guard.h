@@ -4,10 +4,10 @@
 #include <span>
 #include <vector>
 
-#include "worker/core/job/neighbours.h"
-#include "worker/core/model/model.h"
+#include "worker/core/job/process_registry.h"
+#include "worker/core/model/model_adapter.h"
 #include "worker/core/net/session.h"
-#include "worker/core/packing/stamp.h"
+#include "worker/core/packing/tensor_fingerprint.h"
 
 namespace shardstep {
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "worker/core/model/model.h"
+#include "worker/core/model/model_adapter.h"
 #include "worker/core/settings/settings.h"
 
 // A worker's description of its job, and the checks that a front end's tensors still fit it. The

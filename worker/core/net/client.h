@@ -9,11 +9,11 @@
 #include "common/job/hyperparameters.h"
 #include "common/job/placement.h"
 #include "common/wire/message.h"
-#include "worker/core/net/gradient_narrower.h"
-#include "worker/core/net/greeting.h"
-#include "worker/core/net/link_user.h"
+#include "worker/core/net/activity_timer.h"
+#include "worker/core/net/gradient_encoder.h"
+#include "worker/core/net/handshake.h"
+#include "worker/core/net/link_listener.h"
 #include "worker/core/net/push_queue.h"
-#include "worker/core/net/stopwatch.h"
 
 namespace shardstep {
 

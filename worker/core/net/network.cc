@@ -12,7 +12,7 @@
 
 #include "common/os/output_queue.h"
 #include "common/os/posix.h"
-#include "worker/core/net/line.h"
+#include "worker/core/net/server_link.h"
 
 namespace shardstep {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "worker/core/packing/packer.h"
+#include "worker/core/packing/chunk_packer.h"
 #include "worker/core/settings/settings.h"
 
 namespace shardstep {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "worker/core/device/device.h"
-#include "worker/core/packing/packer.h"
-#include "worker/core/packing/serial_worker.h"
+#include "worker/core/packing/chunk_packer.h"
+#include "worker/core/packing/serial_executor.h"
 
 namespace shardstep {
 

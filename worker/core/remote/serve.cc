@@ -8,8 +8,8 @@
 
 #include "common/base/text.h"
 #include "worker/core/net/network.h"
-#include "worker/core/remote/caller.h"
-#include "worker/core/remote/hosted_part.h"
+#include "worker/core/remote/hosted_module_sync.h"
+#include "worker/core/remote/remote_module_client.h"
 
 namespace shardstep {
 namespace {

@@ -9,7 +9,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "worker/core/replica.h"
+#include "worker/core/worker_core.h"
 #include "worker/python/bindings/python_model.h"
 #include "worker/python/bindings/remote.h"
 

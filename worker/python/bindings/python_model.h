@@ -5,13 +5,13 @@
 
 #include <nanobind/nanobind.h>
 
-#include "worker/core/model/model.h"
+#include "worker/core/model/model_adapter.h"
 
 namespace shardstep {
 
 namespace nb = nanobind;
 
-/// Shows the core a shardstep._model.ModelAdapter. It reads tensors through their Python
+/// Shows the core a shardstep._model_adapter.ModelAdapter. It reads tensors through their Python
 /// attributes, so it needs no LibTorch and works with any version of torch. The ModelAdapter calls
 /// take the GIL themselves; the others need it held.
 class PythonModel final : public ModelAdapter {

@@ -5,8 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "worker/core/remote/caller.h"
-#include "worker/core/remote/served.h"
+#include "worker/core/remote/hosted_module.h"
+#include "worker/core/remote/remote_module_client.h"
 
 namespace shardstep {
 namespace {

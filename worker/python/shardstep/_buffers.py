@@ -5,7 +5,7 @@ from collections.abc import Container
 import torch
 from torch import Tensor, nn
 
-from . import _plain_data
+from . import _state_codec
 from ._errors import MismatchError
 
 
@@ -91,16 +91,16 @@ class Buffers:
             if name not in self._first or _form(buffer) != self._first[name][0]
         }
 
-    # The core calls these two: see worker/core/model/model.h.
+    # The core calls these two: see worker/core/model/model_adapter.h.
 
     def pack_resized(self) -> bytes:
         resized = self.resized()
-        return _plain_data.encode(resized, "buffers") if resized else b""
+        return _state_codec.encode(resized, "buffers") if resized else b""
 
     def unpack_resized(self, packed: bytes, rewind: bool) -> None:
         own = self.resized()
         with torch.inference_mode(False):
-            given = _plain_data.decode(packed, "buffers") if packed else {}
+            given = _state_codec.decode(packed, "buffers") if packed else {}
             for name in own.keys() - given.keys() if rewind else ():
                 module, key = self._place(name)
                 module._buffers[key] = self._stand_in(name).clone() if name in self._first else None

@@ -2,10 +2,10 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from ._model import ModelAdapter
+from ._model_adapter import ModelAdapter
+from ._remote_values import Node
 from ._serve import HostedModule
 from ._tables import Table
-from ._values import Node
 
 version: str
 deepest_value: int

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 from torch import nn, optim
 from torch.utils.data import default_collate
 
-from . import _core, _plain_data
+from . import _core, _state_codec
 from ._errors import UsageError
-from ._state import UNSENT_EDIT, StateBridge
+from ._optimizer_state import UNSENT_EDIT, StateBridge
 
 
 class Stateful(Protocol):
@@ -125,9 +125,9 @@ class Job:
         try:
             self._worker_core.register_state(
                 name,
-                lambda: _plain_data.encode(job._registered[name].state_dict(), name),
+                lambda: _state_codec.encode(job._registered[name].state_dict(), name),
                 lambda state: job._registered[name].load_state_dict(
-                    _plain_data.decode(state, name)
+                    _state_codec.decode(state, name)
                 ),
             )
         except BaseException:

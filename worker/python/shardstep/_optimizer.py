@@ -15,10 +15,10 @@ from torch import Tensor, nn, optim
 from . import _core
 from ._errors import Error, UsageError
 from ._job import Job
-from ._model import ModelAdapter, optimizer_name
+from ._model_adapter import ModelAdapter, optimizer_name
+from ._optimizer_state import UNSENT_EDIT, StateBridge, StateDict
 from ._options import make_options
 from ._overlap import check_for_overlap
-from ._state import UNSENT_EDIT, StateBridge, StateDict
 from ._tables import Table
 
 

@@ -13,7 +13,7 @@ from torch._compile import _disable_dynamo
 from . import _core
 from ._errors import Error, UsageError
 from ._options import make_options
-from ._values import Gradients, bridge, build, flatten, make_anchor
+from ._remote_values import Gradients, bridge, build, flatten, make_anchor
 
 
 @functools.cache

@@ -12,9 +12,9 @@ from torch import Tensor, nn, optim
 
 from . import _core
 from ._errors import UsageError
-from ._model import ModelAdapter, optimizer_name
+from ._model_adapter import ModelAdapter, optimizer_name
 from ._options import make_options
-from ._values import Gradients, Node, bridge, build, flatten, make_anchor
+from ._remote_values import Gradients, Node, bridge, build, flatten, make_anchor
 
 _Buffers = list[dict[str, Tensor | None]]
 
@@ -42,7 +42,7 @@ def _has_stepped(optimizer: optim.Optimizer) -> bool:
 
 
 class HostedModule:
-    """A module or a function, as the core sees it: see worker/core/remote/served.h."""
+    """A module or a function, as the core sees it: see worker/core/remote/hosted_module.h."""
 
     def __init__(
         self,

@@ -1,0 +1,159 @@
+#include "server/coordinator/checkpoint_scheduler.h"
+
+#include <algorithm>
+#include <bit>
+
+#include <fmt/format.h>
+
+#include "server/protocol/decision.h"
+
+namespace shardstep {
+namespace {
+
+/// Between attempts at a run's last checkpoint.
+constexpr std::chrono::seconds kRetryInterval(2);
+
+}  // namespace
+
+CheckpointScheduler::CheckpointScheduler(CoordinatorContext& context, const RestoredJob& restored)
+    : context_(context),
+      saver_(context, restored),
+      index_(restored.index),
+      last_attempt_(context.out.now()) {
+  index_.steps.resize(context.spec.tensors.size());
+  index_.arrays.resize(context.spec.tensors.size());
+  if (restored.origin != Origin::Resumed) return;
+  current_ = {.progress = restored.progress, .whole = true, .described = true};
+  saved_ = current_;
+  created_ = true;
+  context_.stats.on_checkpoint({.step = steps()}, context_.out.now());
+}
+
+void CheckpointScheduler::describe(Progress progress) {
+  progress.steps = steps();
+  current_.progress = std::move(progress);
+  current_.described = true;
+  save_if_due();
+}
+
+bool CheckpointScheduler::advance(const msg::Decision& decision, Progress progress,
+                                  bool described) {
+  const bool keep = current_.savable();
+  if (keep) restore_point_ = current_;
+
+  const bool is_step = decision.operation == Operation::Step;
+  const bool sets_state = decision.operation == Operation::SetState;
+  const bool ends_state = sets_state && decision.array + size_t{1} == kStateArrays;
+  if (context_.spec.mode == Mode::Async) {
+    if (sets_state) index_ = *decision.index;
+    count_updates(context_.spec, decision, index_);
+  }
+  if (!created_ && (ends_state || is_step)) created_ = due_ = true;
+  if (is_step) context_.stats.on_step(steps(), !decision.skip.empty(), context_.out.now());
+  progress.steps = steps() + (is_step ? 1 : 0);
+  current_ = {current_.number + 1, std::move(progress), sets_state ? ends_state : created_,
+              described};
+  const uint64_t every = context_.spec.checkpoint_every;
+  if (is_step && every != 0 && steps() % every == 0) due_ = true;
+  return keep;
+}
+
+void CheckpointScheduler::request() {
+  if (finishing_) return;
+  due_ = true;
+  if (!current_.savable() && restore_point_ && !saver_.busy() &&
+      (!saved_ || saved_->number < restore_point_->number)) {
+    save(*restore_point_);
+  }
+  save_if_due();
+}
+
+void CheckpointScheduler::request_for(uint32_t worker) {
+  waiting_.push_back(worker);
+  due_ = true;
+}
+
+void CheckpointScheduler::finish(uint64_t version) {
+  finishing_ = true;
+  const uint64_t decided = steps();
+  if (current_.number > version || !current_.savable())
+    current_ = restore_point_.value_or(Version());
+  const uint64_t safe = std::max({steps(), saved_.value_or(Version()).progress.steps,
+                                  saving_.value_or(Version()).progress.steps});
+  if (decided > safe + 2) {
+    context_.out.warn(
+        fmt::format("the steps from {} to {} cannot be saved, since the workers' registered state "
+                    "is too large to come with every step. Save more often, or keep it smaller.",
+                    safe, decided));
+  }
+  due_ = true;
+  error_.clear();
+  save_if_due();
+}
+
+void CheckpointScheduler::on_tick() {
+  const double interval = context_.spec.checkpoint_seconds;
+  const bool changed = !saved_ || saved_->number != current_.number;
+  if (!finishing_ && changed && interval > 0 && !saver_.busy() &&
+      seconds(context_.out.now() - last_attempt_) >= interval) {
+    request();
+  }
+  save_if_due();
+}
+
+void CheckpointScheduler::save_if_due() {
+  if (!due_ || !current_.savable() || saver_.busy()) return;
+  if (finishing_ && !error_.empty() && context_.out.now() - last_attempt_ < kRetryInterval) return;
+  due_ = false;
+  if (saved_ && (saved_ == current_ || saved_->number > current_.number)) {
+    return release(waiting_, {});
+  }
+  being_served_ = std::exchange(waiting_, {});
+  save(current_);
+}
+
+void CheckpointScheduler::save(const Version& version) {
+  saving_ = version;
+  saver_.start(version.number, version.progress, index_);
+}
+
+void CheckpointScheduler::on_saved(uint32_t shard, const msg::Saved& answer) {
+  const auto outcome = saver_.on_saved(shard, answer);
+  if (!outcome || !saving_) return;
+  last_attempt_ = context_.out.now();
+  error_ = *outcome;
+  if (error_.empty()) {
+    saved_ = saving_;
+    if (std::exchange(failures_, 0) > 0) {
+      context_.alert(
+          fmt::format("checkpoints work again: step {} is durable.", saving_->progress.steps));
+    }
+  } else if (finishing_ && saving_->number > current_.number) {
+    error_.clear();  // Its round was never finished.
+  } else {
+    due_ = due_ || finishing_;
+    context_.stats.on_checkpoint_failure();
+    // At the 1st, 2nd, 4th and 8th time and so on.
+    if (std::has_single_bit(++failures_)) {
+      context_.alert(fmt::format("{} {} Failures in a row: {}.", error_,
+                                 finishing_ ? "The servers keep the step in memory and try again."
+                                            : "Training goes on, and older checkpoints are intact.",
+                                 failures_));
+    }
+  }
+  saving_.reset();
+  release(being_served_, error_);
+  save_if_due();
+}
+
+void CheckpointScheduler::release(std::vector<uint32_t>& workers, const std::string& error) const {
+  for (const uint32_t worker : std::exchange(workers, {})) {
+    context_.tell(context_.workers, worker, msg::Checkpointed{.error = error});
+  }
+}
+
+std::string CheckpointScheduler::waiting_for() const {
+  return finishing_ && !error_.empty() ? error_ : saver_.waiting_for();
+}
+
+}  // namespace shardstep

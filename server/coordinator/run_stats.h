@@ -1,0 +1,43 @@
+#pragma once
+
+#include <deque>
+#include <map>
+
+#include "server/protocol/peer_table.h"
+#include "server/protocol/status.h"
+
+namespace shardstep {
+
+/// Keeps what an operator may ask about one run of a job. Nothing in the run depends on it, and
+/// its memory is bounded.
+class RunStats {
+ public:
+  explicit RunStats(Time start) : start_(start), last_step_(start) {}
+
+  void on_worker(uint32_t seat, uint32_t rank, Time now);
+  void on_worker_gone(uint32_t seat, bool is_lost);
+  void on_activity(uint32_t seat, const msg::Activity& activity, Time now);
+  /// Step number `step` has been decided.
+  void on_step(uint64_t step, bool skipped, Time now);
+  void on_checkpoint(const CheckpointStatus& checkpoint, Time now);
+  void on_checkpoint_failure() { ++totals_.checkpoint_failures; }
+
+  /// All but the state, the step, what it waits for, the checkpoint's error and the staleness.
+  CoordinatorStatus status(const PeerTable& workers, bool with_timeline, Time now) const;
+
+ private:
+  int64_t microseconds(Time time) const;
+  void add(const Span& span);
+
+  Time start_;
+  Time last_step_;
+  uint64_t steps_ = 0;
+  /// The count of steps at moments of the last few seconds, and at the last one before those.
+  std::deque<std::pair<Time, uint64_t>> marks_;
+  CoordinatorStatus totals_;
+  /// By seat, with the time of the last heartbeat.
+  std::map<uint32_t, std::pair<WorkerStatus, Time>> workers_;
+  std::deque<Span> timeline_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,99 @@
+#include "worker/core/job/process_registry.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include <fmt/format.h>
+
+#include "common/base/text.h"
+#include "shardstep/error.h"
+
+namespace shardstep {
+namespace {
+
+struct List {
+  std::mutex mutex;
+  std::set<const ProcessRegistry*> entries;
+  /// By place().
+  std::map<std::string, std::vector<TensorFingerprint>> last_models;
+};
+
+// Never destroyed, since optimizers may outlive static objects. A forked child starts a new one.
+List& list() {
+  static List* current = [] {
+    pthread_atfork(nullptr, nullptr, [] { current = new List(); });
+    return new List();
+  }();
+  return *current;
+}
+
+}  // namespace
+
+template <typename Test>
+bool ProcessRegistry::any_other(Test test) const {
+  const std::lock_guard lock(list().mutex);
+  return std::any_of(list().entries.begin(), list().entries.end(),
+                     [&](const ProcessRegistry* other) { return other != this && test(*other); });
+}
+
+std::string ProcessRegistry::place() const {
+  std::string text;
+  for (const Address& server : settings_.servers) text += server.str() + ",";
+  return fmt::format("{} {} {}", text, settings_.rank, settings_.job);
+}
+
+ProcessRegistry::ProcessRegistry(const Settings& settings, const std::atomic<int64_t>& steps)
+    : settings_(settings), steps_(steps) {
+  if (any_other([own = place()](const ProcessRegistry& other) { return other.place() == own; })) {
+    throw UsageError(fmt::format(
+        "this process already has an optimizer in job {}. close() that one first, or give each its "
+        "own name=.",
+        quote(settings.job)));
+  }
+  const std::lock_guard lock(list().mutex);
+  list().entries.insert(this);
+}
+
+void ProcessRegistry::leave() {
+  const std::lock_guard lock(list().mutex);
+  list().entries.erase(this);
+}
+
+void ProcessRegistry::set_trained(std::set<const void*> parameters) {
+  const std::lock_guard lock(list().mutex);
+  trained_ = std::move(parameters);
+}
+
+bool ProcessRegistry::another_trains(const void* parameter) const {
+  return any_other(
+      [&](const ProcessRegistry& other) { return other.trained_.contains(parameter); });
+}
+
+std::vector<std::pair<std::string, int64_t>> ProcessRegistry::siblings() const {
+  std::vector<std::pair<std::string, int64_t>> found;
+  const std::lock_guard lock(list().mutex);
+  for (const ProcessRegistry* other : list().entries) {
+    const Settings& its = other->settings_;
+    if (other != this && its.run == settings_.run && its.rank == settings_.rank)
+      found.emplace_back(its.job, other->steps_);
+  }
+  return found;
+}
+
+std::optional<std::vector<TensorFingerprint>> ProcessRegistry::last_model() const {
+  const std::lock_guard lock(list().mutex);
+  const auto found = list().last_models.find(place());
+  return found == list().last_models.end() ? std::nullopt : std::optional(found->second);
+}
+
+void ProcessRegistry::set_last_model(
+    std::optional<std::vector<TensorFingerprint>> fingerprints) const {
+  const std::lock_guard lock(list().mutex);
+  list().last_models.erase(place());
+  if (fingerprints) list().last_models.emplace(place(), std::move(*fingerprints));
+}
+
+}  // namespace shardstep

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "worker/core/packing/tensor_fingerprint.h"
+#include "worker/core/settings/settings.h"
+
+namespace shardstep {
+
+/// One WorkerCore's entry in the list of those that are open in this process, and its view of the
+/// others. A script with two optimizers has two. Thread-safe.
+class ProcessRegistry {
+ public:
+  /// Throws UsageError if this process already has this rank of this job. The arguments must
+  /// outlive it.
+  ProcessRegistry(const Settings& settings, const std::atomic<int64_t>& steps);
+  ProcessRegistry(const ProcessRegistry&) = delete;
+  ProcessRegistry& operator=(const ProcessRegistry&) = delete;
+  ~ProcessRegistry() { leave(); }
+
+  void leave();
+
+  /// The addresses of the parameters that this WorkerCore trains.
+  void set_trained(std::set<const void*> parameters);
+  bool another_trains(const void* parameter) const;
+  /// The other optimizers of the same run, as Options::name makes: each one's job and step.
+  std::vector<std::pair<std::string, int64_t>> siblings() const;
+
+  /// What the model looked like when this process was last done with this rank of this job.
+  /// Nothing if it has not had the job, or if that run failed.
+  std::optional<std::vector<TensorFingerprint>> last_model() const;
+  void set_last_model(std::optional<std::vector<TensorFingerprint>> fingerprints) const;
+
+ private:
+  std::string place() const;
+  template <typename Test>
+  bool any_other(Test test) const;
+
+  const Settings& settings_;
+  const std::atomic<int64_t>& steps_;
+  std::set<const void*> trained_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,171 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "shardstep/job.h"
+#include "worker/core/call_mutex.h"
+#include "worker/core/job/discard_tracker.h"
+#include "worker/core/job/optimizer_state.h"
+#include "worker/core/modes/data_order.h"
+#include "worker/core/modes/pending_step.h"
+#include "worker/core/modes/step_mode.h"
+
+namespace shardstep {
+
+class ElasticStepMode;
+
+/// Keeps one worker's model the same as the job's. Everything that the C++ and Python front ends
+/// have in common is behind it, and docs/from-ddp.md describes the behaviour.
+///
+/// Thread-safe, since autograd may call on_gradient() from threads of its own.
+class WorkerCore final : public Job {
+ public:
+  /// Returns once the job has started and `model` holds its values. If the job is_new(), the caller
+  /// goes on with write_state(). `tensors` marks frozen parameters as Frozen. `model` must outlive
+  /// the WorkerCore.
+  WorkerCore(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
+             ModelAdapter& model, Network& network = zmq_network());
+  ~WorkerCore() override;
+
+  /// Whether the job still needs its first optimizer state from this worker.
+  bool is_new() const { return is_new_; }
+  bool is_elastic() const { return worker_.spec.mode == Mode::Elastic; }
+
+  const std::string& name() const override { return worker_.spec.name; }
+  int rank() const override { return static_cast<int>(worker_.settings.rank); }
+  int world_size() const override { return static_cast<int>(worker_.settings.world_size); }
+  int64_t step() const override { return worker_.steps; }
+  bool resumed() const override { return resumed_; }
+  bool skipped() const override { return worker_.skipped; }
+  std::optional<double> grad_norm() const override;
+  std::string digest() override;
+  void join() override;
+  void push_weights() override;
+  void checkpoint() override;
+  void register_state(const std::string& name, ScriptState::Save save,
+                      ScriptState::Load load) override;
+  std::map<int64_t, int64_t> staleness() override;
+
+  int slot_count() const override { return static_cast<int>(worker_.spec.world_size); }
+  uint64_t slot_seed(int64_t step, int slot) const override;
+  int64_t begin_slots(int64_t steps) override;
+  int64_t begin_loader(int64_t steps, int64_t examples, int64_t batch_size, bool shuffle) override;
+  std::optional<Slot> next_slot(int64_t total_steps,
+                                const std::function<void(bool)>& advance) override;
+  void begin_slot() override;
+  void leave_slots() noexcept override;
+  std::vector<int64_t> batch_indices(int64_t examples, int64_t batch_size, bool shuffle,
+                                     Slot slot) override;
+
+  // From autograd's hooks, before and after it adds to a gradient. They wait for the network only
+  // to finish an open step.
+  void before_gradient(uint32_t tensor, const TensorView& gradient);
+  void on_gradient(uint32_t tensor, TensorView gradient);
+  void on_row_gradient(uint32_t table, RowGradient gradient);
+  void on_sparse_gradient(uint32_t tensor, int64_t version);
+  void forget_row_gradients(uint32_t table);
+  /// While set, gradients stay here until the step. Returns the previous setting.
+  bool hold_gradients(bool hold) { return holding_.exchange(hold); }
+  /// The gradients are about to be zeroed.
+  void forget_gradients(bool set_to_none = true);
+  /// Whether a backward has run since the gradients were last zeroed or applied.
+  bool has_run_backward();
+  /// The optimizer has just been given one more parameter group.
+  void on_group_added();
+
+  // As those of RowClient.
+  void read_rows(uint32_t table, std::span<const int64_t> ids, float* out);
+  void fetch_rows(WantedRows wanted);
+  void prefetch_rows(WantedRows wanted);
+
+  // These two ask for something to be done to the averaged gradient of the next step.
+  void clip(double max_norm);
+  void unscale(double loss_scale);
+
+  /// `samples` is the number of items that the loss is a sum over, if it is one.
+  /// Returns true if it has left the step open.
+  bool take_step(std::optional<int64_t> samples);
+  /// Lets take_step() return before the weights are in. Throws UsageError if the job cannot.
+  void allow_overlap();
+  /// As those of PendingStep, if there is one. Every call that could tell finishes it too.
+  void need(uint32_t tensor);
+  void finish_step();
+  void average_gradients(std::optional<int64_t> samples);
+
+  /// As fetch_state(). One rank alone may call it.
+  std::vector<uint64_t> read_state(const CreateState& create);
+  /// Makes rank 0's `state` the servers'. Every rank calls it.
+  void write_state(const OptimizerState& state);
+  /// Throws UsageError, naming `call`, in an open job.
+  void require_fixed(const char* call) const;
+  /// The same, and also in a job that trains a remote module.
+  void require_whole(const char* call) const;
+
+  /// Waits for the final checkpoint, and leaves. Calling it again does nothing.
+  void close();
+  /// Leaves without joining: see Session::abandon().
+  void abandon(const std::string& did) noexcept;
+  /// The same, for a script that has simply let go of its optimizer.
+  void drop() noexcept;
+
+ private:
+  /// What the script has asked for since the gradients were last zeroed or applied.
+  struct Requests {
+    std::optional<double> max_norm;
+    std::optional<double> loss_scale;
+    bool averaged = false;
+    bool has_run_backward = false;
+    bool backward_came_after = false;
+    /// A tensor whose average was not finite, whatever the script has made of it since, or -1.
+    int32_t overflowed = -1;
+  };
+
+  /// Takes the lock, or throws in a forked child.
+  std::unique_lock<CallMutex> lock_in_parent();
+  /// The same, and throws if the job is over.
+  std::unique_lock<CallMutex> enter();
+  /// For a hook: the lock, unless there is no job left to tell.
+  std::unique_lock<CallMutex> enter_quietly();
+  bool is_forked() const;
+  void finish_pending_step();
+  /// Whether the job starts from this worker's weights and state.
+  bool is_source() const { return rank() == 0 || is_open(worker_.spec); }
+  ElasticStepMode& elastic();
+
+  DataOrder& data_order(int64_t examples, int64_t batch_size, bool shuffle);
+
+  /// Gives a new job this worker's weights, or takes up one that exists.
+  void start();
+  void take_up(const msg::Started& started);
+  void warn_of_siblings();
+  void note_backward(uint32_t tensor);
+  /// Fills in the commit and the rows of `gradient`.
+  void commit_gradients(Operation operation, std::span<const TensorView> gradients,
+                        std::optional<int64_t> samples, StepGradient& gradient);
+  void share_resized_buffers(msg::Commit& commit);
+
+  const pid_t process_;
+  CallMutex mutex_;
+  /// Outlives `worker_`, whose packer may send to it.
+  std::unique_ptr<StepMode> step_mode_;
+  WorkerState worker_;
+  const bool shares_buffers_;
+  bool is_new_ = false;
+  bool resumed_ = false;
+  Requests requests_;
+  DiscardTracker discards_;
+  std::optional<DataOrder> data_order_;
+  std::unique_ptr<PendingStep> pending_step_;
+
+  std::atomic<bool> holding_ = false;
+  std::atomic<bool> closed_ = false;
+};
+
+}  // namespace shardstep
