@@ -112,7 +112,6 @@ class Message {
 
   Epoch epoch() const { return Epoch{envelope_.epoch}; }
   wire::Body type() const { return envelope_.body.type; }
-  const char* type_name() const { return EnumNameBody(type()); }
   const Bytes& payload() const { return payload_; }
 
   // For Channel.

@@ -10,7 +10,7 @@
 
 namespace shardstep {
 
-/// Rows on their way to disk. A row without bytes is an erasure.
+/// Rows on their way to disk.
 class RowBatch {
  public:
   size_t size() const { return changes_.size(); }

@@ -54,11 +54,6 @@ Slot RowMap::add(int64_t id) {
   return slot;
 }
 
-float* RowMap::replace(int64_t id) {
-  const Slot slot = index_.find(id);
-  return change(slot != kNoSlot ? slot : append(id, {.credit = grace_}));
-}
-
 Slot RowMap::append(int64_t id, Marks marks) {
   const auto slot = static_cast<Slot>(ids_.size());
   if (slot == rows_.capacity()) rows_.grow();
@@ -72,12 +67,6 @@ Slot RowMap::append(int64_t id, Marks marks) {
   index_.set(id, slot);
   count_index();
   return slot;
-}
-
-void RowMap::erase(int64_t id) {
-  if (const Slot slot = index_.find(id); slot != kNoSlot) remove(slot);
-  if (space_) disk_.erase(*space_, id);
-  --size_;
 }
 
 void RowMap::remove(Slot slot) {

@@ -12,8 +12,8 @@ namespace shardstep {
 /// Rows of one width by id, each in memory, on disk or both. Those in memory fill the slots from 0
 /// without gaps, so that what one map gives up is whole pages that another can take.
 ///
-/// A slot is valid until the next erase(), sweep() or clear(). After either of the first two, the
-/// disk must be flushed before the next find() or freeze().
+/// A slot is valid until the next sweep() or clear(). After a sweep, the disk must be flushed
+/// before the next find() or freeze().
 class RowMap {
  public:
   static constexpr uint8_t kMostCredit = 31;
@@ -27,10 +27,6 @@ class RowMap {
   void find(std::span<const int64_t> ids, Use use, Slot* slots);
   /// For an id that find() did not find. The row is not initialised.
   Slot add(int64_t id);
-  /// For an id that has a row, which is not read: the caller sets all of it.
-  float* replace(int64_t id);
-  /// For an id that has a row.
-  void erase(int64_t id);
   void clear();
 
   const float* row(Slot slot) const { return rows_[slot]; }

@@ -112,7 +112,7 @@ void SpillDatabase::write(const RowBatch& rows) {
   rocksdb::WriteBatch batch(rows.bytes());
   rows.for_each([&](uint64_t space, int64_t id, std::string_view row) {
     const SpillKey key(space, id);
-    require(row.empty() ? batch.Delete(key.slice()) : batch.Put(key.slice(), row), "write", *db_);
+    require(batch.Put(key.slice(), row), "write", *db_);
   });
   rocksdb::WriteOptions options;
   options.disableWAL = true;

@@ -45,7 +45,7 @@ class Overlay : public SpillStore::Cursor {
   Side under_;
 };
 
-/// By id. An empty row is an erasure.
+/// By id.
 using UnwrittenRows = std::map<int64_t, std::string>;
 
 class UnwrittenCursor : public SpillStore::Cursor {
@@ -55,7 +55,7 @@ class UnwrittenCursor : public SpillStore::Cursor {
   bool next() override {
     if (next_ == end_) return false;
     id = next_->first;
-    row = next_->second.empty() ? nullptr : next_->second.data();
+    row = next_->second.data();
     ++next_;
     return true;
   }
@@ -155,10 +155,6 @@ void SpillStore::put(const Space& space, int64_t id, const float* row) {
   if (state_->filling.bytes() >= kBatchBytes) flush();
 }
 
-void SpillStore::erase(const Space& space, int64_t id) {
-  state_->filling.add(space.number, id, {});
-}
-
 void SpillStore::flush() {
   check();
   if (state_->filling.size() > 0) state_->or_fail(&State::start_write);
@@ -169,8 +165,6 @@ void SpillStore::settle() {
   state_->or_fail(&State::finish_write);
 }
 
-void SpillStore::fail(const std::string& text) { state_->failure = text; }
-
 void SpillStore::check() const {
   if (state_->failure) throw IoError(*state_->failure);
 }
@@ -180,7 +174,7 @@ void SpillStore::get(const Space& space, std::span<const int64_t> ids, const OnR
   std::vector<size_t> places;
   for (size_t i = 0; i < ids.size(); ++i) {
     if (const auto row = state_->writing.find(space.number, ids[i])) {
-      if (!row->empty()) on_row(i, row->data());
+      on_row(i, row->data());
     } else {
       rest.push_back(ids[i]);
       places.push_back(i);

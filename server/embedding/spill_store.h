@@ -30,14 +30,11 @@ class SpillStore {
 
   /// Copies the row into a batch. Reads do not see it before flush().
   void put(const Space& space, int64_t id, const float* row);
-  void erase(const Space& space, int64_t id);
   /// Starts to write the batch in the background. A later call throws if that fails.
   void flush();
   /// Flushes, and waits for the write.
   void settle();
-  /// Takes no more rows, as after a failed flush().
-  void fail(const std::string& text);
-  /// Throws if it takes no more rows.
+  /// Throws if a write has failed, after which it takes no more rows.
   void check() const;
 
   /// Gets a place in `ids` and the unaligned bytes of that row.
@@ -55,7 +52,7 @@ class SpillStore {
     virtual bool next() = 0;
 
     int64_t id = 0;
-    /// Unaligned, and valid until next(). Null for a row that has been erased.
+    /// Unaligned, and valid until next(). An undo log has null for a row that was not there.
     const void* row = nullptr;
   };
 

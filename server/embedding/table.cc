@@ -48,20 +48,14 @@ void Table::initialise(int64_t id, size_t floats, float* out) const {
   }
 }
 
-void Table::read(std::span<const int64_t> ids, size_t floats, bool kept, float* out) {
+void Table::read(std::span<const int64_t> ids, size_t floats, float* out) {
   rows_.find(ids, RowMap::Use::kRead, slots_.data());
-  if (kept) undo_.find(ids, RowMap::Use::kRead, undo_slots_.data());
   for (size_t i = 0; i < ids.size(); ++i, out += floats) {
     prefetch(i + kPrefetchRows, ids.size(), floats);
-    const float* row = slots_[i] == kNoSlot ? nullptr : rows_.row(slots_[i]);
-    if (kept && undo_slots_[i] != kNoSlot) {
-      row = undo_.row(undo_slots_[i]);
-      if (!existed(row, width_)) row = nullptr;
-    }
-    if (row == nullptr) {
+    if (slots_[i] == kNoSlot) {
       initialise(ids[i], floats, out);
     } else {
-      std::copy_n(row, floats, out);
+      std::copy_n(rows_.row(slots_[i]), floats, out);
     }
   }
 }
@@ -99,14 +93,6 @@ void Table::step(const RowRule& rule, std::span<const int64_t> ids, const float*
     row_kernels::step(rule, gradients + i * dim_, row, dim_);
     if (out != nullptr) std::copy_n(row, dim_, out + i * dim_);
   });
-}
-
-void Table::restore(int64_t id, const void* logged) {
-  if (existed(logged, width_)) {
-    std::memcpy(rows_.replace(id), logged, width_ * sizeof(float));
-  } else {
-    rows_.erase(id);
-  }
 }
 
 TableSnapshot Table::freeze(bool kept) {

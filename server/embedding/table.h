@@ -23,13 +23,11 @@ class Table {
   RowMap& rows() { return rows_; }
   RowMap& undo() { return undo_; }
 
-  /// Writes the first `floats` of each row: dim() or width(). With `kept`, as the log has them.
-  void read(std::span<const int64_t> ids, size_t floats, bool kept, float* out);
+  /// Writes the first `floats` of each row: dim() or width().
+  void read(std::span<const int64_t> ids, size_t floats, float* out);
   void write(std::span<const int64_t> ids, const float* values, bool log);
   void step(const RowRule& rule, std::span<const int64_t> ids, const float* gradients, bool log,
             float* out);
-  /// Takes back the change to a row, given its entry in the log.
-  void restore(int64_t id, const void* logged);
 
   TableSnapshot freeze(bool kept);
 

@@ -37,8 +37,6 @@ struct TableSet::State {
   std::vector<RowMap*> maps;
   size_t hand = 0;
   bool keeping = false;
-  /// A roll_back() has failed, and left the rows of neither version.
-  bool torn = false;
 
   Table& table(uint32_t tensor) {
     storage->disk.check();
@@ -73,14 +71,10 @@ struct TableSet::State {
     }
   }
 
-  void read(Table& table, std::span<const int64_t> ids, size_t floats, bool kept, float* out) {
+  void read(Table& table, std::span<const int64_t> ids, size_t floats, float* out) {
     in_pieces(table, ids, [&](std::span<const int64_t> piece, size_t at) {
-      table.read(piece, floats, kept, out + at * floats);
+      table.read(piece, floats, out + at * floats);
     });
-  }
-
-  void forget() {
-    for (auto& [tensor, table] : tables) table.undo().clear();
   }
 };
 
@@ -110,17 +104,12 @@ TableSet::~TableSet() = default;
 
 void TableSet::read_weights(uint32_t tensor, std::span<const int64_t> ids, float* out) {
   Table& table = state_->table(tensor);
-  state_->read(table, ids, table.dim(), false, out);
-}
-
-void TableSet::read_kept_weights(uint32_t tensor, std::span<const int64_t> ids, float* out) {
-  Table& table = state_->table(tensor);
-  state_->read(table, ids, table.dim(), true, out);
+  state_->read(table, ids, table.dim(), out);
 }
 
 void TableSet::read_rows(uint32_t tensor, std::span<const int64_t> ids, float* out) {
   Table& table = state_->table(tensor);
-  state_->read(table, ids, table.width(), false, out);
+  state_->read(table, ids, table.width(), out);
 }
 
 void TableSet::write_rows(const RowSpan& rows) {
@@ -146,43 +135,11 @@ void TableSet::step(uint32_t tensor, const Hyperparameters& settings, uint64_t c
 }
 
 void TableSet::keep_version() {
-  state_->forget();
+  for (auto& [tensor, table] : state_->tables) table.undo().clear();
   state_->keeping = true;
 }
 
-void TableSet::drop_version() {
-  state_->forget();
-  state_->keeping = false;
-}
-
-void TableSet::roll_back() {
-  SpillStore& disk = state_->storage->disk;
-  disk.check();
-  for (auto& [tensor, table] : state_->tables) {
-    if (table.undo().size() == 0) continue;
-    const std::shared_ptr<RowMapSnapshot> log = table.undo().freeze();
-    table.undo().clear();
-    try {
-      size_t done = 0;
-      for (const auto cursor = log->cursor(); cursor->next();) {
-        table.restore(cursor->id, cursor->row);
-        if (++done % table.piece_rows() != 0) continue;
-        state_->trim();
-        disk.flush();
-      }
-    } catch (const DataError& error) {
-      state_->torn = true;
-      disk.fail(error.what());
-      throw;
-    }
-    disk.flush();
-  }
-  state_->trim();
-  disk.flush();
-}
-
 std::unique_ptr<RowSnapshot> TableSet::snapshot(bool kept) {
-  if (state_->torn) state_->storage->disk.check();
   std::vector<TableSnapshot> frozen;
   for (auto& [tensor, table] : state_->tables) frozen.push_back(table.freeze(kept));
   return make_snapshot(state_->storage, std::move(frozen));

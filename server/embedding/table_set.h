@@ -55,8 +55,6 @@ class TableSet {
 
   /// Writes row_dim() weights for each id to `out`. It makes no row.
   void read_weights(uint32_t tensor, std::span<const int64_t> ids, float* out);
-  /// The same as they were at keep_version(), or as they are if no version is kept.
-  void read_kept_weights(uint32_t tensor, std::span<const int64_t> ids, float* out);
   /// As read_weights(), for whole stored rows, of row_width() floats.
   void read_rows(uint32_t tensor, std::span<const int64_t> ids, float* out);
   /// Sets stored rows, whose ids are distinct.
@@ -71,11 +69,6 @@ class TableSet {
   /// From now on remembers what each row was before it first changes, and forgets what it
   /// remembered before.
   void keep_version();
-  /// Stops remembering.
-  void drop_version();
-  /// Returns the rows to the kept version, if there is one, and still keeps it. Rows made since
-  /// then vanish.
-  void roll_back();
   /// The rows as they are, or with `kept` as they were at keep_version(). It copies the ids in
   /// memory, and a row only when it is about to change.
   std::unique_ptr<RowSnapshot> snapshot(bool kept);

@@ -93,8 +93,8 @@ TEST_F(TableDisk, AnUndoLogLargerThanMemoryLastsThroughCompactions) {
   set.keep_version();
   write(set, kManyRows, 0.5F);
   const auto kept = set.snapshot(true);
-  set.roll_back();
-  expect_written(*set.snapshot(false), kManyRows / 2);
+  write(set, kManyRows, 0.25F);
+  expect_written(*set.snapshot(true), kManyRows / 2);
   expect_written(*kept, kManyRows / 2);
 }
 

@@ -75,19 +75,13 @@ class TableModel : public WithScratch, public ::testing::WithParamInterface<uint
     const size_t dim = row_dim(spec.tensors[tensor]);
     const size_t width = row_width(spec.tensors[tensor]);
     std::vector<float> out(ids.size() * dim);
-    switch (below(3)) {
-      case 0:
-        set->read_weights(tensor, ids, out.data());
-        ASSERT_EQ(out, gather(rows, tensor, ids, dim));
-        break;
-      case 1:
-        set->read_kept_weights(tensor, ids, out.data());
-        ASSERT_EQ(out, gather(kept ? *kept : rows, tensor, ids, dim));
-        break;
-      default:
-        out.resize(ids.size() * width);
-        set->read_rows(tensor, ids, out.data());
-        ASSERT_EQ(out, gather(rows, tensor, ids, width));
+    if (below(2) == 0) {
+      set->read_weights(tensor, ids, out.data());
+      ASSERT_EQ(out, gather(rows, tensor, ids, dim));
+    } else {
+      out.resize(ids.size() * width);
+      set->read_rows(tensor, ids, out.data());
+      ASSERT_EQ(out, gather(rows, tensor, ids, width));
     }
   }
 
@@ -129,12 +123,8 @@ class TableModel : public WithScratch, public ::testing::WithParamInterface<uint
     } else if (choice < 96) {
       set->keep_version();
       kept = rows;
-    } else if (choice < 97) {
-      set->drop_version();
-      kept.reset();
     } else {
-      set->roll_back();
-      if (kept) rows = *kept;
+      ASSERT_TRUE(rows_of(*set->snapshot(true)) == kept.value_or(rows));
     }
     ASSERT_EQ(set->counters().rows, rows.size());
   }
