@@ -6,9 +6,9 @@ add_library(shardstep_server STATIC
   coordinator/decision_broadcaster.cc coordinator/elastic_rounds.cc coordinator/fixed_rounds.cc
   coordinator/open_job_rounds.cc coordinator/restore_coordinator.cc coordinator/run_stats.cc
   coordinator/save_coordinator.cc
-  node/job_admin.cc node/job_list.cc node/node.cc node/node_status.cc
+  node/job_admin.cc node/node.cc node/node_status.cc
   optim/chunk_task.cc optim/exact_sum.cc optim/kernels.cc optim/update_rule.cc
-  protocol/decision.cc
+  protocol/decision.cc protocol/message_checks.cc
   relay/module_relay.cc
   shard/async_store.cc shard/checkpoint_loader.cc shard/fetch_queue.cc shard/push_staging.cc
   shard/row_engine.cc shard/row_store.cc shard/shard.cc shard/shard_checkpointer.cc

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "common/wire/message.h"
 #include "storage/job_folder.h"
 
 // What a set of data folders holds. Nothing here takes a lock, so beside a live server a listing
@@ -95,5 +96,11 @@ std::vector<StoredJob> find_jobs(std::span<const std::filesystem::path> data_dir
 
 /// What a listing calls a job if no header can be read: the name of its folder, in brackets.
 std::string placeholder_name(const JobFolder& folder);
+
+/// The jobs that have files in some data folders, which need not be all of a cluster's.
+std::vector<msg::JobInfo> describe_jobs(const std::vector<std::filesystem::path>& data_dirs);
+
+/// The refusal to delete a job that is `in_use`.
+UnavailableError still_running(const std::string& name);
 
 }  // namespace shardstep

@@ -147,13 +147,7 @@ void decode(const json& stored, T& value) {
 
 /// Readers work out sizes from the shape.
 void check_shape(const TensorSpec& tensor) {
-  bool possible = true;
-  uint64_t elements = 1;
-  for (const int64_t size : tensor.shape) {
-    possible = possible && size >= 0 &&
-               !__builtin_mul_overflow(elements, std::max<int64_t>(size, 1), &elements) &&
-               elements <= limits::kElements;
-  }
+  bool possible = is_possible_shape(tensor.shape);
   if (has_rows(tensor)) {
     const size_t dimensions = tensor.kind == TensorKind::Sparse ? 2 : 1;
     possible = possible && tensor.shape.size() == dimensions && tensor.shape.back() > 0;

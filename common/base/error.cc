@@ -1,5 +1,7 @@
 #include "shardstep/error.h"
 
+#include "common/base/expect.h"
+
 namespace shardstep {
 
 void throw_typed(const Error& error) {
@@ -24,6 +26,10 @@ void throw_typed(const Error& error) {
       break;
   }
   throw Error(ExitCode::kInternal, error.what());
+}
+
+void expect(bool condition, const char* what) {
+  if (!condition) throw ProtocolError(std::string("protocol error: ") + what + ".");
 }
 
 }  // namespace shardstep

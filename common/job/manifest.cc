@@ -58,13 +58,8 @@ void validate_tensor(const TensorSpec& tensor) {
   if (tensor.shape.size() > limits::kDimensions) {
     reject(fmt::format("has more than {} dimensions", limits::kDimensions));
   }
-  uint64_t elements = 1;
-  for (const int64_t size : tensor.shape) {
-    if (size < 0 || __builtin_mul_overflow(elements, std::max<int64_t>(size, 1), &elements) ||
-        elements > limits::kElements) {
-      reject(fmt::format("has the impossible shape {}", format_shape(tensor.shape)));
-    }
-  }
+  if (!is_possible_shape(tensor.shape))
+    reject(fmt::format("has the impossible shape {}", format_shape(tensor.shape)));
   if (has_rows(tensor)) {
     if (tensor.shape.size() != (tensor.kind == TensorKind::Sparse ? 2 : 1) ||
         tensor.shape.back() < 1 || tensor.shape.back() > limits::kRowElements) {
@@ -115,6 +110,14 @@ std::optional<DType> dtype_named(std::string_view name) {
     if (dtype_name(dtype) == name) return dtype;
   }
   return std::nullopt;
+}
+
+bool is_possible_shape(std::span<const int64_t> shape) {
+  uint64_t elements = 1;
+  return std::all_of(shape.begin(), shape.end(), [&](int64_t size) {
+    return size >= 0 && !__builtin_mul_overflow(elements, std::max<int64_t>(size, 1), &elements) &&
+           elements <= limits::kElements;
+  });
 }
 
 uint64_t element_count(std::span<const int64_t> shape) {

@@ -54,6 +54,8 @@ std::string_view kind_phrase(TensorKind kind);
 /// Completes "the job is ...".
 std::string_view mode_name(Mode mode);
 
+/// Whether no size is negative, and their product, zeros aside, is within the limit.
+bool is_possible_shape(std::span<const int64_t> shape);
 uint64_t element_count(std::span<const int64_t> shape);
 inline uint64_t element_count(const TensorSpec& tensor) { return element_count(tensor.shape); }
 

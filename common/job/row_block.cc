@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/wire/message.h"
+#include "common/base/expect.h"
 
 namespace shardstep {
 

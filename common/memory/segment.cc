@@ -11,8 +11,9 @@
 
 #include <fmt/format.h>
 
+#include "common/base/expect.h"
 #include "common/base/text.h"
-#include "common/wire/message.h"
+#include "shardstep/error.h"
 
 namespace shardstep {
 namespace {

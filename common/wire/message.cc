@@ -40,8 +40,4 @@ Error error_from_peer(int code, const std::string& text) {
   return {static_cast<ExitCode>(code), printable(text.substr(0, kLongest))};
 }
 
-void expect(bool condition, const char* what) {
-  if (!condition) throw ProtocolError(fmt::format("protocol error: {}.", what));
-}
-
 }  // namespace shardstep

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "common/base/expect.h"
 #include "common/job/manifest.h"
 #include "common/memory/bytes.h"
 #include "common/wire/wire_generated.h"
@@ -142,9 +143,6 @@ inline msg::Failure to_failure(const Error& error) {
 
 /// The error that a peer reported, made safe to print.
 Error error_from_peer(int code, const std::string& text);
-
-/// Throws ProtocolError with `what` unless `condition` holds.
-void expect(bool condition, const char* what);
 
 /// How often each end of a connection says that it is alive.
 inline Duration heartbeat_interval(Duration timeout) {

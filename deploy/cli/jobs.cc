@@ -13,7 +13,6 @@
 
 #include "common/base/text.h"
 #include "deploy/cli/ask.h"
-#include "server/node/job_list.h"
 #include "storage/catalog.h"
 #include "storage/data_dir.h"
 

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "server/protocol/decision.h"
+#include "server/protocol/message_checks.h"
 
 namespace shardstep {
 namespace {

@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 
 #include "server/protocol/checkpoint_ref.h"
-#include "server/protocol/decision.h"
+#include "server/protocol/message_checks.h"
 
 namespace shardstep {
 

@@ -1,6 +1,6 @@
 #include "server/node/job_admin.h"
 
-#include "server/node/job_list.h"
+#include "storage/catalog.h"
 #include "storage/job_folder.h"
 
 namespace shardstep {

@@ -9,7 +9,7 @@
 
 #include "common/base/text.h"
 #include "server/node/job_admin.h"
-#include "server/node/job_list.h"
+#include "storage/catalog.h"
 
 namespace shardstep {
 namespace {

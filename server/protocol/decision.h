@@ -11,13 +11,6 @@
 
 namespace shardstep {
 
-/// These throw ProtocolError, or UsageError for a hyperparameter, unless their input fits the job.
-void check_commit(const JobSpec& spec, const Placement& placement, const msg::Commit& commit);
-void check_report(const JobSpec& spec, const msg::Report* report);
-void check_groups(const JobSpec& spec, std::span<const int32_t> group_of,
-                  std::span<const Hyperparameters> groups);
-void check_state(const JobSpec& spec, size_t array, const StateIndex* index);
-
 /// Decides a round from one checked commit per slot. The contributions list the revisions of all
 /// chunks. Throws MismatchError if the slots disagree.
 msg::Decision decide(const JobSpec& spec, const Placement& placement,

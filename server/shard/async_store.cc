@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "server/protocol/decision.h"
+#include "server/protocol/message_checks.h"
 
 namespace shardstep {
 

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
-#include "server/protocol/decision.h"
+#include "server/protocol/message_checks.h"
 
 namespace shardstep {
 

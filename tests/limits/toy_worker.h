@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "worker/core/model/table_settings.h"
+#include "worker/core/model/job_checks.h"
 #include "worker/core/worker_core.h"
 
 namespace shardstep {

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "worker/core/model/table_settings.h"
+#include "worker/core/model/job_checks.h"
 #include "worker/core/worker_core.h"
 
 namespace shardstep::sim {

@@ -6,17 +6,17 @@ add_custom_command(
   DEPENDS remote/call_messages.fbs ${PROJECT_SOURCE_DIR}/common/wire/wire.fbs)
 
 add_library(shardstep_core STATIC
-  worker_core.cc
+  worker_core.cc worker_core_slots.cc worker_core_steps.cc
   device/test_device.cc
   embedding/row_client.cc embedding/row_packing.cc
   job/gradient_pusher.cc job/optimizer_state.cc job/process_registry.cc job/script_state.cc
   job/weight_guard.cc job/worker_state.cc
-  model/job_checks.cc model/model_adapter.cc model/table_settings.cc
+  model/job_checks.cc model/model_adapter.cc
   modes/async_step_mode.cc modes/data_order.cc modes/elastic_step_mode.cc modes/fixed_step_mode.cc
   modes/late_change_detector.cc modes/pending_step.cc
   net/client.cc net/client_calls.cc net/gradient_encoder.cc net/handshake.cc net/network.cc
   net/push_queue.cc net/reconnecting_session.cc net/server_link.cc net/session.cc
-  packing/chunk_packer.cc packing/packer_choice.cc packing/staged_packer.cc
+  packing/chunk_packer.cc packing/staged_packer.cc
   remote/call_message.cc remote/hosted_module_sync.cc remote/relay_client.cc
   remote/remote_module_client.cc remote/remote_modules.cc remote/serve.cc
   settings/settings.cc

@@ -8,7 +8,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "common/base/text.h"
-#include "worker/core/model/table_settings.h"
+#include "worker/core/model/job_checks.h"
 #include "worker/core/worker_core.h"
 #include "worker/torch/torch_model.h"
 

@@ -10,7 +10,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "common/base/text.h"
-#include "worker/core/model/table_settings.h"
+#include "worker/core/model/job_checks.h"
 #include "worker/torch/dtypes.h"
 
 namespace shardstep {

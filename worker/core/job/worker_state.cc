@@ -8,7 +8,6 @@
 #include "common/base/text.h"
 #include "common/os/posix.h"
 #include "worker/core/model/job_checks.h"
-#include "worker/core/packing/packer_choice.h"
 
 namespace shardstep {
 WorkerState::WorkerState(const Options& options, std::vector<TensorSpec> tensors,

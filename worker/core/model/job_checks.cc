@@ -1,6 +1,7 @@
 #include "worker/core/model/job_checks.h"
 
 #include <algorithm>
+#include <map>
 #include <tuple>
 
 #include <fmt/format.h>
@@ -128,6 +129,32 @@ void check_gradient(const TensorSpec& tensor, const TensorView& gradient, int de
 void check_state(const TensorSpec& tensor, const TensorView& array) {
   check_size(tensor, array, widens_to_float32(array.dtype), "its optimizer state");
   check_device(tensor, array, -1);
+}
+
+TensorSpec describe_table(const std::string& name, int64_t dim, const std::string& optimizer,
+                          uint64_t seed, double init_std) {
+  const std::map<std::string, OptimizerKind> kinds = {
+      {"sgd", OptimizerKind::SGD},
+      {"adagrad", OptimizerKind::Adagrad},
+      {"rowwise_adagrad", OptimizerKind::RowwiseAdagrad},
+      {"sparse_adam", OptimizerKind::SparseAdam}};
+  const auto kind = kinds.find(optimizer);
+  if (kind == kinds.end()) {
+    throw UsageError(
+        fmt::format("table {} has the optimizer {}, and it must be one of: sgd, adagrad, "
+                    "rowwise_adagrad, sparse_adam.",
+                    quote(name), quote(optimizer)));
+  }
+  if (dim < 1 || dim > limits::kRowElements) {
+    throw UsageError(fmt::format("table {} has dim {}, and it must be from 1 to {}.", quote(name),
+                                 dim, limits::kRowElements));
+  }
+  return {.name = name,
+          .shape = {dim},
+          .kind = TensorKind::Table,
+          .row_optimizer = kind->second,
+          .seed = seed,
+          .init_std = static_cast<float>(init_std)};
 }
 
 }  // namespace shardstep

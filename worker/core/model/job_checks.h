@@ -20,4 +20,8 @@ void check_value(const TensorSpec& tensor, const TensorView& value, int device);
 void check_gradient(const TensorSpec& tensor, const TensorView& gradient, int device);
 void check_state(const TensorSpec& tensor, const TensorView& array);
 
+/// A table's entry in the manifest. Throws UsageError for an unknown optimizer or a bad dimension.
+TensorSpec describe_table(const std::string& name, int64_t dim, const std::string& optimizer,
+                          uint64_t seed, double init_std);
+
 }  // namespace shardstep

@@ -7,6 +7,7 @@
 
 #include "common/job/placement.h"
 #include "worker/core/net/client.h"
+#include "worker/core/settings/settings.h"
 #include "worker/core/tensor/tensor_view.h"
 
 namespace shardstep {
@@ -89,5 +90,11 @@ class HostPacker final : public ChunkPacker {
 
 /// A flat tensor in new host memory.
 TensorView make_host_tensor(DType dtype, uint64_t elements);
+
+/// As TensorView::device, for a model with these values.
+int device_of(const std::vector<TensorView>& values);
+
+std::unique_ptr<ChunkPacker> make_packer(const Settings& settings, int device,
+                                         const std::shared_ptr<const Placement>& placement);
 
 }  // namespace shardstep

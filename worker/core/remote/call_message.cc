@@ -50,12 +50,7 @@ void check_nesting(const std::vector<ValueNode>& nodes) {
 
 uint64_t checked_elements(const ValueNode& tensor) {
   expect(tensor.dtype <= DType::MAX, "a tensor is of an unknown type");
-  uint64_t extent = 1;
-  for (const int64_t size : tensor.shape) {
-    expect(size >= 0 && !__builtin_mul_overflow(extent, std::max<int64_t>(size, 1), &extent) &&
-               extent <= limits::kElements,
-           "a tensor has an impossible shape");
-  }
+  expect(is_possible_shape(tensor.shape), "a tensor has an impossible shape");
   return element_count(tensor.shape);
 }
 

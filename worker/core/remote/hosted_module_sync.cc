@@ -6,7 +6,6 @@
 
 #include "common/base/text.h"
 #include "worker/core/model/job_checks.h"
-#include "worker/core/packing/packer_choice.h"
 
 namespace shardstep {
 namespace {

@@ -6,7 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "worker/core/model/table_settings.h"
+#include "worker/core/model/job_checks.h"
 #include "worker/python/bindings/remote.h"
 
 namespace shardstep {

@@ -1,0 +1,60 @@
+#include "server/protocol/message_checks.h"
+
+#include <cmath>
+
+#include "common/base/text.h"
+
+namespace shardstep {
+
+void check_groups(const JobSpec& spec, std::span<const int32_t> group_of,
+                  std::span<const Hyperparameters> groups) {
+  expect(group_of.size() == spec.tensors.size(), "the parameter groups do not fit the job");
+  for (const int64_t group : group_of) {
+    expect(group < static_cast<int64_t>(groups.size()), "a parameter group does not exist");
+  }
+  for (const Hyperparameters& group : groups) validate(group);
+  for (size_t tensor = 0; tensor < group_of.size(); ++tensor) {
+    if (group_of[tensor] >= 0) validate_for(spec.tensors[tensor], groups[group_of[tensor]]);
+  }
+}
+
+void check_report(const JobSpec& spec, const msg::Report* report) {
+  expect(report != nullptr, "a worker's report is missing");
+  check_groups(spec, report->group_of, report->groups);
+  size_t bytes = 0;
+  for (const NamedState& state : report->states) {
+    expect(state.name.size() <= limits::kNameBytes && is_utf8(state.name), "a state is misnamed");
+    bytes += state.name.size() + state.value.size();
+  }
+  expect(bytes <= limits::kStateBytes / spec.world_size, "a worker's states are too large");
+}
+
+void check_state(const JobSpec& spec, size_t array, const StateIndex* index) {
+  expect(array < kStateArrays && index != nullptr && index->steps.size() == spec.tensors.size() &&
+             index->arrays.size() == spec.tensors.size(),
+         "the optimizer state does not fit the job");
+}
+
+void check_commit(const JobSpec& spec, const Placement& placement, const msg::Commit& commit) {
+  expect(commit.operation <= Operation::MAX, "a commit has an unknown operation");
+  if (!is_active(commit)) return;
+  expect(commit.revisions.size() == placement.chunks().size() &&
+             commit.present.size() == spec.tensors.size() &&
+             (commit.fates.empty() || commit.fates.size() == spec.tensors.size()) &&
+             commit.resized_buffers.size() <= limits::kStateBytes / spec.world_size &&
+             commit.non_finite < static_cast<int64_t>(spec.tensors.size()),
+         "a commit does not fit the job");
+  expect(std::isnormal(static_cast<float>(commit.loss_scale)) && !std::isnan(commit.max_norm) &&
+             commit.clip_factor >= 0 && commit.clip_factor <= 1,
+         "a commit has an unusable loss scale or max_norm");
+  for (size_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
+    if (commit.present[tensor] == 0) continue;
+    for (const uint32_t chunk : placement.of_tensor(tensor)) {
+      expect(commit.revisions[chunk] != 0, "a commit promises a tensor that was not pushed");
+    }
+  }
+  if (commit.operation == Operation::Step) check_groups(spec, commit.group_of, commit.groups);
+  if (commit.operation == Operation::SetState) check_state(spec, commit.array, commit.index.get());
+}
+
+}  // namespace shardstep
