@@ -1,15 +1,6 @@
 #include "common/net/channel.h"
 
 namespace shardstep {
-namespace {
-
-/// Only values are lent. What is checked before it is used, as ids are, must not change after.
-bool may_be_lent(const Message& message) {
-  return message.type() == wire::Body::Push || message.type() == wire::Body::Data ||
-         message.type() == wire::Body::Relay;
-}
-
-}  // namespace
 
 size_t Channel::dispatch(Message& message, size_t connections) {
   auto& channel_header = message.channel_header() = std::make_unique<wire::ChannelHeaderT>();
@@ -17,7 +8,7 @@ size_t Channel::dispatch(Message& message, size_t connections) {
   channel_header->sequence = ++dispatched_;
   channel_header->shares = shm_link_ != nullptr;
   if (shm_link_) channel_header->returned = shm_link_->take_returns();
-  if (shares() && may_be_lent(message) && message.payload().size() >= kSmallestShmRef) {
+  if (shares() && message.is(kLendable) && message.payload().size() >= kSmallestShmRef) {
     if (const auto shm_ref = shm_link_->lend(message.payload())) {
       channel_header->shm_ref = *shm_ref;
       message.exchange_payload({});
@@ -51,7 +42,7 @@ std::optional<Message> Channel::next() {
   const auto channel_header = std::exchange(message.channel_header(), nullptr);
   peer_shares_ = channel_header->shares;
   if (channel_header->shm_ref.number() != 0) {
-    expect(shm_link_ && may_be_lent(message), "a payload is in shared memory that was not shared");
+    expect(shm_link_ && message.is(kLendable), "a payload is in shared memory that was not shared");
     message.exchange_payload(shm_link_->borrow(channel_header->shm_ref));
   }
   for (const uint64_t shm_ref : channel_header->returned) {

@@ -8,6 +8,26 @@
 #include "common/wire/wire_checks.h"
 
 namespace shardstep {
+namespace {
+
+/// It has no default, so the compiler names a message that the table lacks.
+unsigned traits_of(wire::Body type) {
+  switch (type) {
+#define SHARDSTEP_CASE(Name, traits) \
+  case wire::Body::Name:             \
+    return (traits);
+    SHARDSTEP_MESSAGES(SHARDSTEP_CASE)  // NOLINT(bugprone-branch-clone)
+#undef SHARDSTEP_CASE
+    case wire::Body::NONE:
+      break;
+  }
+  return 0;
+}
+
+}  // namespace
+
+bool Message::is(MessageTrait trait) const { return (traits_of(type()) & trait) != 0; }
+
 Message Message::decode(const Bytes& header, Bytes payload) {
   flatbuffers::Verifier verifier(header.at<uint8_t>(), header.size());
   expect(wire::VerifyEnvelopeBuffer(verifier), "a message is damaged, or not Shardstep's");

@@ -18,76 +18,42 @@ using wire::GradientFate;
 using wire::Operation;
 using wire::Origin;
 
+enum MessageTrait : unsigned {
+  /// A server hands it to the job's coordinator, and not to its shard.
+  kForCoordinator = 1U,
+  /// A peer sends it only once it has read all that it asked for before.
+  kQuestion = 2U,
+  /// Its payload may lie in shared memory. That is only for values: what is checked before it is
+  /// used, as ids are, must not change after.
+  kLendable = 4U,
+};
+
+/// Every member of wire.fbs's Body, with its traits.
+// clang-format off
+#define SHARDSTEP_MESSAGES(X) \
+  X(Hello, kQuestion) X(Welcome, 0) X(Heartbeat, 0) X(Failure, 0) X(Attach, kQuestion) \
+  X(Busy, 0) X(Admitted, 0) X(Started, 0) X(Notice, 0) X(Commit, kForCoordinator) \
+  X(SendBuffers, 0) X(Abort, kForCoordinator) X(Closed, 0) X(Report, kForCoordinator) \
+  X(AskReport, 0) X(Checkpoint, kForCoordinator | kQuestion) X(Checkpointed, 0) \
+  X(Request, kForCoordinator | kQuestion) X(Accept, kForCoordinator | kQuestion) \
+  X(Computing, kForCoordinator) X(GiveBack, kForCoordinator) X(Lease, 0) \
+  X(NextTurn, kForCoordinator | kQuestion) X(Turn, 0) X(Leave, kForCoordinator) \
+  X(Open, kQuestion) X(Apply, kQuestion) X(Push, kLendable) X(PushRows, 0) X(Flush, kQuestion) \
+  X(Credit, 0) X(Fetch, kQuestion) X(Lookup, kQuestion) X(Rows, 0) X(Data, kLendable) X(Done, 0) \
+  X(Register, kForCoordinator | kQuestion) X(WorkerLost, kForCoordinator) X(Decision, 0) \
+  X(PartialNorm, kForCoordinator) X(Norm, 0) X(Survey, 0) X(Surveyed, kForCoordinator) \
+  X(Load, 0) X(Misplaced, kForCoordinator) X(Move, 0) X(Seal, 0) X(Loaded, kForCoordinator) \
+  X(WantCheckpoint, kForCoordinator) X(Save, 0) X(Mark, 0) X(Saved, kForCoordinator) X(Halt, 0) \
+  X(Halted, kForCoordinator) X(End, 0) X(Ended, kForCoordinator) X(ListJobs, kQuestion) \
+  X(Jobs, 0) X(DeleteJob, kQuestion) X(Deleted, 0) X(AskStatus, kQuestion) X(Status, 0) \
+  X(Offer, 0) X(Seek, kQuestion) X(Absent, 0) X(Paired, 0) X(Unpaired, 0) X(Relay, kLendable)
+// clang-format on
+
 /// The bodies of messages, as plain structs. wire.fbs describes them.
 namespace msg {
-using Hello = wire::HelloT;
-using Welcome = wire::WelcomeT;
-using Heartbeat = wire::HeartbeatT;
-using Failure = wire::FailureT;
-using Attach = wire::AttachT;
-using Busy = wire::BusyT;
-using Admitted = wire::AdmittedT;
-using Started = wire::StartedT;
-using Notice = wire::NoticeT;
-using Commit = wire::CommitT;
-using SendBuffers = wire::SendBuffersT;
-using Abort = wire::AbortT;
-using Closed = wire::ClosedT;
-using Report = wire::ReportT;
-using AskReport = wire::AskReportT;
-using Checkpoint = wire::CheckpointT;
-using Checkpointed = wire::CheckpointedT;
-using Request = wire::RequestT;
-using Accept = wire::AcceptT;
-using Computing = wire::ComputingT;
-using GiveBack = wire::GiveBackT;
-using Lease = wire::LeaseT;
-using NextTurn = wire::NextTurnT;
-using Turn = wire::TurnT;
-using Leave = wire::LeaveT;
-using Open = wire::OpenT;
-using Apply = wire::ApplyT;
-using Push = wire::PushT;
-using PushRows = wire::PushRowsT;
-using Flush = wire::FlushT;
-using Credit = wire::CreditT;
-using Fetch = wire::FetchT;
-using Lookup = wire::LookupT;
-using Rows = wire::RowsT;
-using Data = wire::DataT;
-using Done = wire::DoneT;
-using Register = wire::RegisterT;
-using WorkerLost = wire::WorkerLostT;
-using Decision = wire::DecisionT;
-using PartialNorm = wire::PartialNormT;
-using Norm = wire::NormT;
-using Survey = wire::SurveyT;
-using Surveyed = wire::SurveyedT;
-using Load = wire::LoadT;
-using Misplaced = wire::MisplacedT;
-using Move = wire::MoveT;
-using Seal = wire::SealT;
-using Loaded = wire::LoadedT;
-using WantCheckpoint = wire::WantCheckpointT;
-using Save = wire::SaveT;
-using Mark = wire::MarkT;
-using Saved = wire::SavedT;
-using Halt = wire::HaltT;
-using Halted = wire::HaltedT;
-using End = wire::EndT;
-using Ended = wire::EndedT;
-using ListJobs = wire::ListJobsT;
-using Jobs = wire::JobsT;
-using DeleteJob = wire::DeleteJobT;
-using Deleted = wire::DeletedT;
-using AskStatus = wire::AskStatusT;
-using Status = wire::StatusT;
-using Offer = wire::OfferT;
-using Seek = wire::SeekT;
-using Absent = wire::AbsentT;
-using Paired = wire::PairedT;
-using Unpaired = wire::UnpairedT;
-using Relay = wire::RelayT;
+#define SHARDSTEP_ALIAS(Name, traits) using Name = wire::Name##T;
+SHARDSTEP_MESSAGES(SHARDSTEP_ALIAS)
+#undef SHARDSTEP_ALIAS
 using Activity = wire::ActivityT;
 using Contribution = wire::ContributionT;
 using StoredPart = wire::StoredPartT;
@@ -113,6 +79,7 @@ class Message {
 
   Epoch epoch() const { return Epoch{envelope_.epoch}; }
   wire::Body type() const { return envelope_.body.type; }
+  bool is(MessageTrait trait) const;
   const Bytes& payload() const { return payload_; }
 
   // For Channel.

@@ -24,16 +24,6 @@ Role* find_role(const std::map<Epoch, std::unique_ptr<Role>>& roles, Epoch epoch
   return live ? found->second.get() : nullptr;
 }
 
-bool is_for_coordinator(wire::Body type) {
-  using wire::Body;
-  constexpr std::array kTypes = {
-      Body::Commit,     Body::Report,      Body::Checkpoint, Body::Abort,          Body::Register,
-      Body::WorkerLost, Body::PartialNorm, Body::Surveyed,   Body::Misplaced,      Body::Loaded,
-      Body::Saved,      Body::Halted,      Body::Ended,      Body::WantCheckpoint, Body::Request,
-      Body::Accept,     Body::Computing,   Body::GiveBack,   Body::NextTurn,       Body::Leave};
-  return std::find(kTypes.begin(), kTypes.end(), type) != kTypes.end();
-}
-
 Error shutdown_error(const JobSpec& spec, size_t shard) {
   return PeerLostError(fmt::format("{}: server {} is shutting down, and is saving the last step.",
                                    job_label(spec), printable(spec.addresses[shard])));
@@ -78,7 +68,7 @@ void Node::dispatch(Peer from, Message& message) try {
   if (message.as<msg::ListJobs>() != nullptr) return list_jobs(server_, from, running_jobs());
 
   JobRole* role = find_role(shards_, message.epoch());
-  if (is_for_coordinator(message.type())) role = find_role(coordinators_, message.epoch());
+  if (message.is(kForCoordinator)) role = find_role(coordinators_, message.epoch());
   if (role != nullptr) {
     role->on_message(from, message);
     if (message.as<msg::Survey>() != nullptr) drop_older_runs(*shards_.at(message.epoch()));

@@ -38,16 +38,10 @@ Route route_of(Peer peer) {
   return route;
 }
 
-/// Whether a peer sends this only once it has read all that it asked for before.
 bool is_question(const Message& message) {
-  using wire::Body;
   // A deferred lookup follows a step's pushes, while their weights are already on the way back.
-  if (const auto* lookup = message.as<msg::Lookup>()) return !lookup->deferred;
-  constexpr std::array kQuestions = {
-      Body::Hello,    Body::Attach,   Body::Open,      Body::Fetch,      Body::Flush,
-      Body::Apply,    Body::Request,  Body::Accept,    Body::Checkpoint, Body::NextTurn,
-      Body::Register, Body::ListJobs, Body::DeleteJob, Body::AskStatus,  Body::Seek};
-  return std::find(kQuestions.begin(), kQuestions.end(), message.type()) != kQuestions.end();
+  const auto* lookup = message.as<msg::Lookup>();
+  return lookup != nullptr ? !lookup->deferred : message.is(kQuestion);
 }
 
 }  // namespace
