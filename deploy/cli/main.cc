@@ -15,6 +15,16 @@
 namespace shardstep {
 namespace {
 
+/// A flag whose value the workers get in `variable`.
+template <typename Value>
+CLI::Option* add_setting(CLI::App& run, RunPlan& plan, const char* flag, const char* variable,
+                         const char* help) {
+  return run.add_option_function<Value>(
+      flag,
+      [&plan, variable](const Value& value) { plan.settings[variable] = fmt::to_string(value); },
+      help);
+}
+
 CLI::App& add_run(CLI::App& app, RunPlan& plan) {
   CLI::App& run = *app.add_subcommand("run", "Run servers and workers on this host");
   run.add_option("--servers", plan.servers, "How many servers to start")
@@ -27,11 +37,14 @@ CLI::App& add_run(CLI::App& app, RunPlan& plan) {
       "--data-dir", [&](const std::string& path) { plan.data_dir = path; },
       "Holds a folder per server, with its checkpoints (default: a temporary one)");
   run.add_option("--job", plan.job, "The job's name (default: a fresh one)");
-  run.add_option("--checkpoint-every", plan.checkpoint_every, "Steps between checkpoints")
+  add_setting<int64_t>(run, plan, "--checkpoint-every", "SHARDSTEP_CHECKPOINT_EVERY",
+                       "Steps between checkpoints")
       ->check(CLI::Range(int64_t{0}, INT64_MAX, "0 or more"));
-  run.add_option("--slots", plan.slots, "Makes the job elastic, with this many gradients in a step")
+  add_setting<unsigned>(run, plan, "--slots", "SHARDSTEP_SLOTS",
+                        "Makes the job elastic, with this many gradients in a step")
       ->check(CLI::Range(1U, limits::kWorkers));
-  run.add_option("--mode", plan.mode, "async is Hogwild")->check(CLI::IsMember({"sync", "async"}));
+  add_setting<std::string>(run, plan, "--mode", "SHARDSTEP_MODE", "async is Hogwild")
+      ->check(CLI::IsMember({"sync", "async"}));
   run.add_option("--max-restarts", plan.max_restarts,
                  "How often to restart each process that fails")
       ->check(CLI::Range(0, INT32_MAX, "0 or more"))

@@ -67,7 +67,8 @@ int run_locally(RunPlan plan) {
   std::filesystem::path scratch;
   if (plan.data_dir.empty()) {
     plan.data_dir = scratch = make_scratch_folder();
-    if (plan.checkpoint_every) announce("without --data-dir the checkpoints go when this run ends");
+    if (plan.settings.contains("SHARDSTEP_CHECKPOINT_EVERY"))
+      announce("without --data-dir the checkpoints go when this run ends");
   } else if (is_named) {
     reshard_for_run(plan.data_dir, plan.job, plan.servers, announce);
   } else {

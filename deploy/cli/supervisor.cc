@@ -172,12 +172,7 @@ void Supervisor::start_worker(Post& post) {
                            {"PYTHONUNBUFFERED", "1"}};
   variables.merge(without_keys());
   if (!environment("OMP_NUM_THREADS")) variables["OMP_NUM_THREADS"] = cores_for_each(plan_.workers);
-  const auto pass = [&](const char* name, const auto& value) {
-    if (value) variables[name] = fmt::to_string(*value);
-  };
-  pass("SHARDSTEP_CHECKPOINT_EVERY", plan_.checkpoint_every);
-  pass("SHARDSTEP_SLOTS", plan_.slots);
-  pass("SHARDSTEP_MODE", plan_.mode);
+  variables.insert(plan_.settings.begin(), plan_.settings.end());
   std::vector<std::string> command = plan_.command;
   command[0] = beside_this_program(command[0]);
   const std::string label = fmt::format("worker {}", post.number);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,9 +17,8 @@ struct RunPlan {
   unsigned workers = 1;
   std::filesystem::path data_dir;
   std::string job;
-  std::optional<int64_t> checkpoint_every;
-  std::optional<unsigned> slots;
-  std::optional<std::string> mode;
+  /// The settings that workers get, by the names of their variables.
+  std::map<std::string, std::string> settings;
   std::optional<std::string> table_memory;
   std::optional<std::string> http;
   /// For each process.
@@ -28,7 +28,11 @@ struct RunPlan {
   std::vector<std::string> command;
 
   /// Whether the job outlives a worker.
-  bool is_open() const { return slots || mode == "async"; }
+  bool is_open() const {
+    const auto mode = settings.find("SHARDSTEP_MODE");
+    return settings.contains("SHARDSTEP_SLOTS") ||
+           (mode != settings.end() && mode->second == "async");
+  }
 };
 
 /// Starts the servers and then the workers of one run, labels their output, restarts those that it

@@ -28,30 +28,7 @@ def serve(
 def find_caller(name: str, options: Options, /) -> RemoteModuleClient: ...
 def close_callers() -> None: ...
 
-class Options:
-    name: str
-    servers: str | None
-    job: str | None
-    rank: int | None
-    world_size: int | None
-    timeout: float | None
-    chunk_bytes: int | None
-    broadcast_buffers: bool
-    local_frozen: bool
-    resume: str | None
-    checkpoint_every: int | None
-    checkpoint_seconds: float | None
-    checkpoint_keep: int | None
-    mode: str | None
-    max_staleness: int | None
-    scale_by_staleness: bool
-    slots: int | None
-    seed: int
-    token_file: str | None
-    key_file: str | None
-    shared_memory: int | None
-    connections: int | None
-    wire: str | None
+class Options: ...  # With the fields of shardstep::Options, which make_options() sets by name.
 
 class WorkerCore:
     def __init__(self, options: Options, optimizer: str, model: ModelAdapter, /) -> None: ...

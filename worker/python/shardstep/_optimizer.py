@@ -142,31 +142,7 @@ class DistributedOptimizer(optim.Optimizer):
         # One set of hooks, so that it does not matter on which of the two a script puts one.
         vars(self).update({k: v for k, v in vars(optimizer).items() if k.endswith("_hooks")})
 
-        options = make_options(
-            name=name,
-            servers=servers,
-            job=job,
-            rank=rank,
-            world_size=world_size,
-            timeout=timeout,
-            chunk_bytes=chunk_bytes,
-            broadcast_buffers=broadcast_buffers,
-            local_frozen=local_frozen,
-            resume=resume,
-            checkpoint_every=checkpoint_every,
-            checkpoint_seconds=checkpoint_seconds,
-            checkpoint_keep=checkpoint_keep,
-            mode=mode,
-            max_staleness=max_staleness,
-            scale_by_staleness=scale_by_staleness,
-            slots=slots,
-            seed=seed,
-            token_file=token_file,
-            key_file=key_file,
-            shared_memory=shared_memory,
-            connections=connections,
-            wire=wire,
-        )
+        options = make_options(locals())
         self._worker_core = _core.WorkerCore(options, kind, adapter)
         self._state = StateBridge(optimizer, adapter, self._worker_core)
         self.job = Job(self._worker_core, self._state)

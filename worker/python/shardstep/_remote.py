@@ -115,14 +115,7 @@ class RemoteModule(nn.Module):
         super().__init__()
         if not isinstance(name, str):
             raise UsageError(f"a remote module's name is text, and not a {type(name).__name__}.")
-        options = make_options(
-            servers,
-            job=job,
-            timeout=timeout,
-            token_file=token_file,
-            key_file=key_file,
-            shared_memory=shared_memory,
-        )
+        options = make_options(locals(), but="name")
         self.name = name
         self.requires_grad = True
         self._caller = _core.find_caller(name, options)

@@ -196,14 +196,7 @@ def serve(
         raise UsageError(_core.optimizer_has_state(name))
     if hosted.model is not None:
         hosted.model.groups()  # Refuses a parameter that is not the module's.
-    options = make_options(
-        servers,
-        job=job,
-        timeout=timeout,
-        token_file=token_file,
-        key_file=key_file,
-        shared_memory=shared_memory,
-    )
+    options = make_options(locals(), but="name")
     _serving.add(threading.current_thread())
     try:
         _core.serve(name, hosted, options, callers, max_graphs)
