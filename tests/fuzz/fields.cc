@@ -84,10 +84,19 @@ void as_sized(const Field& scalar, Use use) {
   size == 4 ? use(static_cast<uint32_t>(scalar.bits)) : use(scalar.bits);
 }
 
+/// Newer FlatBuffers take the alignment too.
+void start_vector(auto& out, size_t count, size_t size) {
+  if constexpr (requires { out.StartVector(count, size, size); }) {
+    out.StartVector(count, size, size);
+  } else {
+    out.StartVector(count, size);
+  }
+}
+
 fb::Offset<void> write_field(fb::FlatBufferBuilder& out, const Field& field) {
   if (fb::IsString(field.type)) return out.CreateString(field.text).o;
   if (field.is_packed()) {
-    out.StartVector(field.text.size() / sizeof(uint64_t), sizeof(uint64_t));
+    start_vector(out, field.text.size() / sizeof(uint64_t), sizeof(uint64_t));
     out.PushBytes(reinterpret_cast<const uint8_t*>(field.text.data()), field.text.size());
     return out.EndVector(field.text.size() / field.type.struct_def->bytesize);
   }
@@ -99,7 +108,7 @@ fb::Offset<void> write_field(fb::FlatBufferBuilder& out, const Field& field) {
   }
   if (is_vector) {
     if (!fb::IsScalar(field.type.element)) return out.CreateVector(offsets).o;
-    out.StartVector(field.parts.size(), fb::SizeOf(field.type.element));
+    start_vector(out, field.parts.size(), fb::SizeOf(field.type.element));
     for (size_t i = field.parts.size(); i-- > 0;) {
       as_sized(field.parts[i], [&](auto value) { out.PushElement(value); });
     }
