@@ -289,7 +289,7 @@ void Node::on_tick(Time now) {
 void Node::inspect(
     const std::function<void(Epoch, const ShardLayout&, const ShardContents&)>& visit) const {
   for (const auto& [epoch, shard] : shards_) {
-    if (const ShardContents* contents = shard->newest()) visit(epoch, shard->share(), *contents);
+    if (const ShardContents* contents = shard->newest()) visit(epoch, shard->layout(), *contents);
   }
 }
 

@@ -6,9 +6,9 @@
 
 namespace shardstep::fuzz {
 
-class Recorder::Line final : public Connection {
+class Recorder::RecordingHandle final : public ClientHandle {
  public:
-  Line(Recorder& recorder, size_t servers, Client own)
+  RecordingHandle(Recorder& recorder, size_t servers, Client own)
       : client(std::move(own)), rank(recorder.turns_.front()), recorder_(recorder) {
     for (size_t link = 0; link <= client.control_link(); ++link) {
       ends.push_back({static_cast<uint32_t>(link % servers), recorder.random()});
@@ -16,7 +16,7 @@ class Recorder::Line final : public Connection {
     }
     recorder.lines_.push_back(this);
   }
-  ~Line() override {
+  ~RecordingHandle() override {
     std::erase(recorder_.lines_, this);
     hang_up();
   }
@@ -67,7 +67,7 @@ Recorder::Recorder() {
     rig_.deliver(packet);
   };
   rig_.on_answer = [this](End end, Message& message) {
-    for (Line* line : lines_) {
+    for (RecordingHandle* line : lines_) {
       const auto link = std::find(line->ends.begin(), line->ends.end(), end);
       if (link == line->ends.end()) continue;
       line->client.on_message(link - line->ends.begin(), Packet(end, message).decode(), now());
@@ -104,15 +104,15 @@ void Recorder::happen(const std::function<void(Rig&)>& event) {
 
 void Recorder::cut() {
   pump();
-  for (Line* line : lines_) {
+  for (RecordingHandle* line : lines_) {
     if (line->rank != turns_.front()) continue;
     line->hang_up();
     line->client.on_disconnected(line->client.control_link(), "was cut off", now());
   }
 }
 
-std::unique_ptr<Connection> Recorder::connect(const Settings& settings, Client client) {
-  return std::make_unique<Line>(*this, settings.servers.size(), std::move(client));
+std::unique_ptr<ClientHandle> Recorder::connect(const Settings& settings, Client client) {
+  return std::make_unique<RecordingHandle>(*this, settings.servers.size(), std::move(client));
 }
 
 void Recorder::sleep(Duration duration) {
@@ -126,13 +126,13 @@ void Recorder::wait_until(const std::function<bool()>& condition) {
     idle_turns_ = 0;
     require(conversation_.events.size() < 10'000, "a script does not end: " + rig_.warnings());
     happen([](Rig& rig) { rig.wait(std::chrono::milliseconds(500)); });
-    for (Line* line : lines_) line->client.on_tick(now());
+    for (RecordingHandle* line : lines_) line->client.on_tick(now());
   }
   idle_turns_ = 0;
 }
 
 void Recorder::pump() {
-  while (std::count_if(lines_.begin(), lines_.end(), std::mem_fn(&Line::flush)) > 0)
+  while (std::count_if(lines_.begin(), lines_.end(), std::mem_fn(&RecordingHandle::flush)) > 0)
     idle_turns_ = 0;
 }
 

@@ -32,9 +32,9 @@ class Recorder final : public Network {
   Conversation take() { return std::move(conversation_); }
 
  private:
-  class Line;
+  class RecordingHandle;
 
-  std::unique_ptr<Connection> connect(const Settings& settings, Client client) override;
+  std::unique_ptr<ClientHandle> connect(const Settings& settings, Client client) override;
   Time now() override { return rig_.now(); }
   void sleep(Duration duration) override;
   uint64_t random() override { return ++last_number_; }
@@ -47,7 +47,7 @@ class Recorder final : public Network {
 
   Rig rig_;
   Conversation conversation_;
-  std::vector<Line*> lines_;
+  std::vector<RecordingHandle*> lines_;
   uint64_t last_number_ = 0;
 
   std::mutex mutex_;

@@ -109,8 +109,9 @@ class ToyWorker final : private Model {
 
   std::vector<TensorView> values() override { return values_; }
   std::vector<TensorView> gradients() override { return gradients_; }
-  Groups groups() override {
-    Groups all{.settings = {settings_}, .of_tensor = std::vector<int32_t>(manifest_.size())};
+  ParameterGroups groups() override {
+    ParameterGroups all{.settings = {settings_},
+                        .of_tensor = std::vector<int32_t>(manifest_.size())};
     all.of_tensor[dense_] = -1;
     return all;
   }

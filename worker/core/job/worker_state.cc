@@ -271,7 +271,8 @@ void WorkerState::record_step(const msg::Done& done, bool overflow_is_expected) 
   // DDP would have applied it, so say so: at the 1st, 2nd, 4th, 8th time and so on.
   if (skipped && !overflow_is_expected && std::has_single_bit(++unexpected_skips_)) {
     say(fmt::format("{}: step {} was skipped, because {}. Steps skipped so far: {}.",
-                    job_label(spec), steps - 1, printable(done.skipped), unexpected_skips_));
+                    job_label(spec), std::max<int64_t>(steps - 1, 0), printable(done.skipped),
+                    unexpected_skips_));
   }
 }
 
