@@ -1,10 +1,12 @@
-add_library(shardstep_storage STATIC data_dir.cc files.cc safetensors.cc)
+add_library(shardstep_storage STATIC files/data_dir.cc files/files.cc files/safetensors.cc)
 target_link_libraries(shardstep_storage PUBLIC shardstep_common PRIVATE nlohmann_json::nlohmann_json)
 
 # A library of its own, so that workers never link RocksDB.
 add_library(shardstep_checkpoints STATIC
-  catalog.cc checkpoint.cc env_files.cc job_folder.cc part_format.cc part_header.cc part_reader.cc
-  part_writer.cc reshard.cc spread.cc table_footer.cc verify.cc)
+  checkpoint/catalog.cc checkpoint/checkpoint.cc checkpoint/env_files.cc checkpoint/job_folder.cc
+  checkpoint/part_format.cc checkpoint/part_header.cc checkpoint/part_reader.cc
+  checkpoint/part_writer.cc checkpoint/reshard.cc checkpoint/spread.cc checkpoint/table_footer.cc
+  checkpoint/verify.cc)
 target_link_libraries(shardstep_checkpoints PUBLIC shardstep_storage
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::rocksdb PkgConfig::xxhash)
 allow_unity_warnings(shardstep_checkpoints)

@@ -13,8 +13,8 @@
 
 #include "common/base/text.h"
 #include "deploy/cli/ask.h"
-#include "storage/catalog.h"
-#include "storage/data_dir.h"
+#include "storage/checkpoint/catalog.h"
+#include "storage/files/data_dir.h"
 
 namespace shardstep {
 namespace {

@@ -11,7 +11,7 @@
 #include "common/base/text.h"
 #include "common/os/signals.h"
 #include "shardstep/error.h"
-#include "storage/reshard.h"
+#include "storage/checkpoint/reshard.h"
 
 // No process may outlive a run, even one that is killed with SIGKILL. So a run is two processes:
 // the one that the user started only passes signals on, and its child is the Supervisor. Each is a

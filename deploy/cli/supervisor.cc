@@ -17,7 +17,7 @@
 #include "common/os/output_queue.h"
 #include "common/os/signals.h"
 #include "shardstep/error.h"
-#include "storage/catalog.h"
+#include "storage/checkpoint/catalog.h"
 
 namespace shardstep {
 namespace {

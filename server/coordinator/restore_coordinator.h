@@ -7,7 +7,7 @@
 
 #include "common/job/hyperparameters.h"
 #include "server/coordinator/coordinator_context.h"
-#include "storage/job_folder.h"
+#include "storage/checkpoint/job_folder.h"
 
 namespace shardstep {
 

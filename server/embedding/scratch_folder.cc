@@ -8,7 +8,7 @@
 
 #include <fmt/format.h>
 
-#include "storage/errors.h"
+#include "storage/files/errors.h"
 
 namespace shardstep {
 namespace {

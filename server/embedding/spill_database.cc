@@ -8,7 +8,7 @@
 #include <rocksdb/version.h>
 #include <rocksdb/write_batch.h>
 
-#include "storage/errors.h"
+#include "storage/files/errors.h"
 
 namespace shardstep {
 namespace {

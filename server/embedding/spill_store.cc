@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "server/embedding/spill_database.h"
-#include "storage/errors.h"
+#include "storage/files/errors.h"
 
 namespace shardstep {
 namespace {

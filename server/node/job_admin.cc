@@ -1,7 +1,7 @@
 #include "server/node/job_admin.h"
 
-#include "storage/catalog.h"
-#include "storage/job_folder.h"
+#include "storage/checkpoint/catalog.h"
+#include "storage/checkpoint/job_folder.h"
 
 namespace shardstep {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "common/base/text.h"
 #include "server/node/job_admin.h"
-#include "storage/catalog.h"
+#include "storage/checkpoint/catalog.h"
 
 namespace shardstep {
 namespace {

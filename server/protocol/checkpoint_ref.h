@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "common/wire/message.h"
-#include "storage/job_folder.h"
+#include "storage/checkpoint/job_folder.h"
 
 // Between a checkpoint's name on the wire and on disk.
 

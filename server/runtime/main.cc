@@ -14,7 +14,7 @@
 #include "server/runtime/connection_budget.h"
 #include "server/runtime/event_loop.h"
 #include "server/runtime/flags.h"
-#include "storage/data_dir.h"
+#include "storage/files/data_dir.h"
 
 namespace shardstep {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "server/shard/row_engine.h"
 #include "server/shard/shard_contents.h"
-#include "storage/part.h"
+#include "storage/checkpoint/part.h"
 
 namespace shardstep {
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "storage/part.h"
+#include "storage/checkpoint/part.h"
 
 namespace shardstep {
 

@@ -6,8 +6,8 @@
 
 #include "common/base/half.h"
 #include "common/base/text.h"
-#include "storage/files.h"
-#include "storage/safetensors.h"
+#include "storage/files/files.h"
+#include "storage/files/safetensors.h"
 
 namespace shardstep::ckpt {
 namespace {

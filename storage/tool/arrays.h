@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "storage/checkpoint.h"
+#include "storage/checkpoint/checkpoint.h"
 
 // A checkpoint or a safetensors file as plain named arrays, each of which is read as a stream.
 

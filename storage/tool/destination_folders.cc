@@ -6,7 +6,7 @@
 
 #include "common/base/text.h"
 #include "shardstep/error.h"
-#include "storage/reshard.h"
+#include "storage/checkpoint/reshard.h"
 #include "storage/tool/report.h"
 
 namespace shardstep::ckpt {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "storage/catalog.h"
-#include "storage/data_dir.h"
+#include "storage/checkpoint/catalog.h"
+#include "storage/files/data_dir.h"
 #include "storage/tool/commands.h"
 
 namespace shardstep::ckpt {

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
-#include "storage/files.h"
-#include "storage/safetensors.h"
+#include "storage/files/files.h"
+#include "storage/files/safetensors.h"
 #include "storage/tool/arrays.h"
 #include "storage/tool/report.h"
 #include "storage/tool/selection.h"

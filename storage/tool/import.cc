@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
-#include "storage/spread.h"
+#include "storage/checkpoint/spread.h"
+#include "storage/checkpoint/verify.h"
 #include "storage/tool/arrays.h"
 #include "storage/tool/destination_folders.h"
 #include "storage/tool/report.h"
-#include "storage/verify.h"
 
 namespace shardstep::ckpt {
 namespace {

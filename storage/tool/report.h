@@ -5,7 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "storage/checkpoint.h"
+#include "storage/checkpoint/checkpoint.h"
 
 // A command builds its report as JSON, and prints that or a text made from it.
 

@@ -1,12 +1,12 @@
-#include "storage/reshard.h"
+#include "storage/checkpoint/reshard.h"
 
 #include <fmt/format.h>
 
 #include "common/base/text.h"
+#include "storage/checkpoint/verify.h"
 #include "storage/tool/destination_folders.h"
 #include "storage/tool/report.h"
 #include "storage/tool/selection.h"
-#include "storage/verify.h"
 
 namespace shardstep::ckpt {
 namespace {

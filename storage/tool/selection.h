@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "storage/checkpoint.h"
+#include "storage/checkpoint/checkpoint.h"
 #include "storage/tool/commands.h"
 
 // From what the user typed to jobs and checkpoints. Every call throws DataError or UsageError.

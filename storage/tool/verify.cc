@@ -1,4 +1,4 @@
-#include "storage/verify.h"
+#include "storage/checkpoint/verify.h"
 
 #include <algorithm>
 

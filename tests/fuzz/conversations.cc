@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "storage/spread.h"
+#include "storage/checkpoint/spread.h"
 #include "tests/fuzz/recorder.h"
 #include "tests/limits/toy_worker.h"
 

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "storage/job_folder.h"
+#include "storage/checkpoint/job_folder.h"
 #include "tests/fuzz/fields.h"
 #include "tests/fuzz/target.h"
 

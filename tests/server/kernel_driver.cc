@@ -9,7 +9,7 @@
 #include <hwy/targets.h>
 
 #include "server/optim/kernels.h"
-#include "storage/safetensors.h"
+#include "storage/files/safetensors.h"
 
 namespace shardstep {
 namespace {

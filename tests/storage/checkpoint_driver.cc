@@ -7,10 +7,10 @@
 
 #include <fmt/format.h>
 
-#include "storage/files.h"
-#include "storage/part_header.h"
-#include "storage/safetensors.h"
-#include "storage/spread.h"
+#include "storage/checkpoint/part_header.h"
+#include "storage/checkpoint/spread.h"
+#include "storage/files/files.h"
+#include "storage/files/safetensors.h"
 
 namespace shardstep {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "storage/reshard.h"
+#include "storage/checkpoint/reshard.h"
 #include "tests/storage/forgetful_disk.h"
 #include "tests/storage/sample.h"
 

@@ -4,10 +4,10 @@
 #include <rocksdb/sst_file_reader.h>
 #include <rocksdb/sst_file_writer.h>
 
-#include "storage/files.h"
-#include "storage/part_format.h"
-#include "storage/reshard.h"
-#include "storage/verify.h"
+#include "storage/checkpoint/part_format.h"
+#include "storage/checkpoint/reshard.h"
+#include "storage/checkpoint/verify.h"
+#include "storage/files/files.h"
 #include "tests/storage/sample.h"
 
 namespace shardstep {

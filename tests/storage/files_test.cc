@@ -1,8 +1,8 @@
 #include <fstream>
 
 #include "common/os/posix.h"
-#include "storage/data_dir.h"
-#include "storage/safetensors.h"
+#include "storage/files/data_dir.h"
+#include "storage/files/safetensors.h"
 #include "tests/support.h"
 
 namespace shardstep {

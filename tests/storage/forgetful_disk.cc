@@ -5,7 +5,7 @@
 
 #include <rocksdb/file_system.h>
 
-#include "storage/files.h"
+#include "storage/files/files.h"
 
 namespace shardstep {
 namespace {

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <fstream>
 
-#include "storage/checkpoint.h"
+#include "storage/checkpoint/checkpoint.h"
 #include "tests/storage/forgetful_disk.h"
 #include "tests/storage/sample.h"
 

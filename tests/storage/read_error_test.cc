@@ -4,9 +4,9 @@
 
 #include <rocksdb/file_system.h>
 
-#include "storage/data_dir.h"
-#include "storage/reshard.h"
-#include "storage/verify.h"
+#include "storage/checkpoint/reshard.h"
+#include "storage/checkpoint/verify.h"
+#include "storage/files/data_dir.h"
 #include "tests/storage/sample.h"
 
 namespace shardstep {

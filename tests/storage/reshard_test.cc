@@ -1,6 +1,6 @@
-#include "storage/reshard.h"
+#include "storage/checkpoint/reshard.h"
 
-#include "storage/data_dir.h"
+#include "storage/files/data_dir.h"
 #include "tests/storage/forgetful_disk.h"
 #include "tests/storage/sample.h"
 

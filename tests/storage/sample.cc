@@ -6,8 +6,8 @@
 
 #include "common/job/placement.h"
 #include "common/os/posix.h"
-#include "storage/files.h"
-#include "storage/reshard.h"
+#include "storage/checkpoint/reshard.h"
+#include "storage/files/files.h"
 
 namespace shardstep {
 

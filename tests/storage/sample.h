@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "storage/catalog.h"
-#include "storage/part.h"
+#include "storage/checkpoint/catalog.h"
+#include "storage/checkpoint/part.h"
 #include "tests/support.h"
 
 namespace shardstep {

@@ -4,7 +4,7 @@
 #include <fstream>
 #include <optional>
 
-#include "storage/errors.h"
+#include "storage/files/errors.h"
 #include "tests/tables/support.h"
 
 namespace shardstep {

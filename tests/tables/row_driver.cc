@@ -10,7 +10,7 @@
 #include <hwy/targets.h>
 
 #include "server/embedding/table_set.h"
-#include "storage/safetensors.h"
+#include "storage/files/safetensors.h"
 
 namespace shardstep {
 namespace {

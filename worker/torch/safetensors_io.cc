@@ -2,7 +2,7 @@
 
 #include <ATen/ops/from_blob.h>
 
-#include "storage/safetensors.h"
+#include "storage/files/safetensors.h"
 #include "worker/core/model/model_adapter.h"
 #include "worker/torch/dtypes.h"
 

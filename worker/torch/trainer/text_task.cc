@@ -4,7 +4,7 @@
 #include <torch/nn.h>
 
 #include "common/base/text.h"
-#include "storage/files.h"
+#include "storage/files/files.h"
 #include "worker/torch/trainer/task.h"
 
 namespace shardstep::trainer {

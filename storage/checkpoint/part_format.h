@@ -6,7 +6,7 @@
 
 #include <rocksdb/options.h>
 
-#include "storage/part.h"
+#include "storage/checkpoint/part.h"
 
 // The keys and table options that PartWriter and PartReader share.
 

@@ -1,11 +1,11 @@
-#include "storage/verify.h"
+#include "storage/checkpoint/verify.h"
 
 #define XXH_STATIC_LINKING_ONLY
 #include <xxhash.h>
 
 #include <algorithm>
 
-#include "storage/part_header.h"
+#include "storage/checkpoint/part_header.h"
 
 namespace shardstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "storage/part_header.h"
+#include "storage/checkpoint/part_header.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,7 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/base/text.h"
-#include "storage/json_integer.h"
+#include "storage/files/json_integer.h"
 
 namespace shardstep {
 namespace {

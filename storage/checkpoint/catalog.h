@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "common/wire/message.h"
-#include "storage/job_folder.h"
+#include "storage/checkpoint/job_folder.h"
 
 // What a set of data folders holds. Nothing here takes a lock, so beside a live server a listing
 // may be out of date as soon as it is made. Every call throws DataError.

@@ -1,4 +1,4 @@
-#include "storage/spread.h"
+#include "storage/checkpoint/spread.h"
 
 #include <algorithm>
 #include <deque>

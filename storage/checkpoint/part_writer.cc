@@ -4,10 +4,10 @@
 #include <rocksdb/sst_file_writer.h>
 
 #include "common/base/text.h"
-#include "storage/env_files.h"
-#include "storage/part.h"
-#include "storage/part_format.h"
-#include "storage/part_header.h"
+#include "storage/checkpoint/env_files.h"
+#include "storage/checkpoint/part.h"
+#include "storage/checkpoint/part_format.h"
+#include "storage/checkpoint/part_header.h"
 
 namespace shardstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "storage/files.h"
+#include "storage/files/files.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-#include "storage/reshard.h"
+#include "storage/checkpoint/reshard.h"
 
 #include <algorithm>
 #include <map>
@@ -7,10 +7,10 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
-#include "storage/data_dir.h"
-#include "storage/env_files.h"
-#include "storage/spread.h"
-#include "storage/verify.h"
+#include "storage/checkpoint/env_files.h"
+#include "storage/checkpoint/spread.h"
+#include "storage/checkpoint/verify.h"
+#include "storage/files/data_dir.h"
 
 namespace shardstep {
 namespace {

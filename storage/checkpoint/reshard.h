@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "storage/checkpoint.h"
+#include "storage/checkpoint/checkpoint.h"
 
 // Every call throws DataError, or UnavailableError if a server holds a folder that it must write.
 

@@ -9,8 +9,8 @@
 #include "common/job/hyperparameters.h"
 #include "common/job/rows.h"
 #include "common/memory/bytes.h"
-#include "storage/errors.h"
-#include "storage/job_folder.h"
+#include "storage/checkpoint/job_folder.h"
+#include "storage/files/errors.h"
 
 // One shard's part of a checkpoint: a RocksDB table file. docs/checkpoint-format.md has the format.
 

@@ -1,4 +1,4 @@
-#include "storage/checkpoint.h"
+#include "storage/checkpoint/checkpoint.h"
 
 #include <algorithm>
 #include <map>
@@ -8,7 +8,7 @@
 #include <fmt/ranges.h>
 
 #include "common/base/text.h"
-#include "storage/part_format.h"
+#include "storage/checkpoint/part_format.h"
 
 namespace shardstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "storage/job_folder.h"
+#include "storage/checkpoint/job_folder.h"
 
 #include <xxhash.h>
 
@@ -8,8 +8,8 @@
 
 #include <fmt/format.h>
 
-#include "storage/env_files.h"
-#include "storage/part.h"
+#include "storage/checkpoint/env_files.h"
+#include "storage/checkpoint/part.h"
 
 namespace shardstep {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "storage/checkpoint.h"
+#include "storage/checkpoint/checkpoint.h"
 
 namespace shardstep {
 

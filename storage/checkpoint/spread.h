@@ -3,8 +3,8 @@
 #include <functional>
 #include <span>
 
-#include "storage/catalog.h"
-#include "storage/part.h"
+#include "storage/checkpoint/catalog.h"
+#include "storage/checkpoint/part.h"
 
 namespace shardstep {
 

@@ -1,4 +1,4 @@
-#include "storage/part_format.h"
+#include "storage/checkpoint/part_format.h"
 
 #include <xxhash.h>
 

@@ -1,4 +1,4 @@
-#include "storage/env_files.h"
+#include "storage/checkpoint/env_files.h"
 
 #include <algorithm>
 #include <memory>
@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
-#include "storage/errors.h"
+#include "storage/files/errors.h"
 
 namespace shardstep {
 

@@ -7,11 +7,11 @@
 #include <rocksdb/sst_file_reader.h>
 
 #include "common/base/text.h"
-#include "storage/env_files.h"
-#include "storage/part.h"
-#include "storage/part_format.h"
-#include "storage/part_header.h"
-#include "storage/table_footer.h"
+#include "storage/checkpoint/env_files.h"
+#include "storage/checkpoint/part.h"
+#include "storage/checkpoint/part_format.h"
+#include "storage/checkpoint/part_header.h"
+#include "storage/checkpoint/table_footer.h"
 
 namespace shardstep {
 namespace {

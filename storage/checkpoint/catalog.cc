@@ -1,4 +1,4 @@
-#include "storage/catalog.h"
+#include "storage/checkpoint/catalog.h"
 
 #include <algorithm>
 #include <map>
@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
-#include "storage/part.h"
+#include "storage/checkpoint/part.h"
 
 namespace shardstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "storage/safetensors.h"
+#include "storage/files/safetensors.h"
 
 #include <algorithm>
 #include <array>
@@ -11,8 +11,8 @@
 #include "common/base/arithmetic.h"
 #include "common/base/text.h"
 #include "shardstep/error.h"
-#include "storage/files.h"
-#include "storage/json_integer.h"
+#include "storage/files/files.h"
+#include "storage/files/json_integer.h"
 
 namespace shardstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "storage/data_dir.h"
+#include "storage/files/data_dir.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -12,8 +12,8 @@
 
 #include "common/base/text.h"
 #include "shardstep/error.h"
-#include "storage/files.h"
-#include "storage/json_integer.h"
+#include "storage/files/files.h"
+#include "storage/files/json_integer.h"
 
 namespace shardstep {
 namespace {

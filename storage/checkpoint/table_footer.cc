@@ -1,4 +1,4 @@
-#include "storage/table_footer.h"
+#include "storage/checkpoint/table_footer.h"
 
 #include <xxhash.h>
 
@@ -8,7 +8,7 @@
 
 #include <rocksdb/table.h>
 
-#include "storage/env_files.h"
+#include "storage/checkpoint/env_files.h"
 
 // In RocksDB's format_version 5 the footer is a checksum type, the handles of the metaindex and the
 // index, padding, the version and a magic number. A block is followed by its compression type and

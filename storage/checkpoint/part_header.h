@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "storage/part.h"
+#include "storage/checkpoint/part.h"
 
 // A part's header as JSON. To store one more field, add a line to its fields() in part_header.cc.
 // A file that lacks a field gives the field's default, so that needs no new format version.
