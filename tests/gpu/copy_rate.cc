@@ -1,11 +1,11 @@
-// The rates at which StagedPacker moves a large tensor, beside one plain copy to or from pinned
+// The rates at which DevicePacker moves a large tensor, beside one plain copy to or from pinned
 // memory: bench-copy cuda|test MEBIBYTES.
 
 #include <algorithm>
 #include <iostream>
 
 #include "worker/core/device/test_device.h"
-#include "worker/core/packing/staged_packer.h"
+#include "worker/core/packing/device_packer.h"
 
 namespace shardstep {
 namespace {
@@ -21,7 +21,7 @@ void compare(const std::shared_ptr<Device>& device, int64_t bytes) {
                                          .data = memory->data(),
                                          .elements = static_cast<uint64_t>(bytes / 4),
                                          .stream = stream.get()}};
-  StagedPacker packer(placement, device);
+  DevicePacker packer(placement, device);
 
   const auto measure = [&](const char* label, auto work) {
     std::array<double, 9> rates{};

@@ -7,7 +7,7 @@
 
 #include "tests/support.h"
 #include "worker/core/device/test_device.h"
-#include "worker/core/packing/staged_packer.h"
+#include "worker/core/packing/device_packer.h"
 
 namespace shardstep {
 namespace {
@@ -87,7 +87,7 @@ std::vector<TensorView> random_tensors(const JobSpec& spec, uint64_t seed) {
   return tensors;
 }
 
-/// One step's traffic through a StagedPacker, beside the same through a HostPacker.
+/// One step's traffic through a DevicePacker, beside the same through a HostPacker.
 class Rehearsal {
  public:
   Rehearsal(const std::shared_ptr<Device>& device, uint64_t seed)
@@ -196,7 +196,7 @@ class Rehearsal {
   Program program_;
   HostPacker host_{placement_};
   std::vector<TensorView> weights_;
-  std::optional<StagedPacker> staged_;
+  std::optional<DevicePacker> staged_;
   IncomingChunk last_;
   std::set<std::string> faults_;
 };
@@ -221,7 +221,7 @@ TEST(OnTheTestDevice, StagingFailsWithoutAnyOneOfItsWaits) {
   rehearse_on(whole, 0);
   std::set<std::string> purposes = whole->purposes();
   purposes.erase(Program::kPurpose);
-  EXPECT_EQ(purposes.size(), 8) << "staged_packer.cc has eight waits, and each must be reached";
+  EXPECT_EQ(purposes.size(), 8) << "device_packer.cc has eight waits, and each must be reached";
   for (const std::string& purpose : purposes) {
     bool noticed = false;
     for (uint64_t seed = 0; seed < kSeeds && !noticed; ++seed) {

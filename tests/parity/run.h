@@ -9,8 +9,8 @@
 #include "common/job/hyperparameters.h"
 #include "shardstep/distributed_optimizer.h"
 #include "tests/parity/net.h"
+#include "worker/torch/optimizer_translator.h"
 #include "worker/torch/safetensors_io.h"
-#include "worker/torch/stock_optimizer.h"
 
 namespace shardstep::parity {
 
@@ -90,7 +90,7 @@ class Run {
  private:
   static void add_state(const torch::optim::Optimizer& optimizer, const std::string& prefix,
                         TensorMap& result) {
-    const StockOptimizer& stock = StockOptimizer::of(optimizer);
+    const OptimizerTranslator& stock = OptimizerTranslator::of(optimizer);
     int index = 0;
     for (const auto& group : optimizer.param_groups()) {
       for (const at::Tensor& parameter : group.params()) {

@@ -16,9 +16,9 @@ add_library(shardstep_core STATIC
   modes/late_change_detector.cc modes/pending_step.cc
   net/client.cc net/client_calls.cc net/gradient_encoder.cc net/handshake.cc net/network.cc
   net/push_queue.cc net/reconnecting_session.cc net/server_link.cc net/session.cc
-  packing/chunk_packer.cc packing/staged_packer.cc
-  remote/call_message.cc remote/hosted_module_sync.cc remote/relay_client.cc
-  remote/remote_module_client.cc remote/remote_modules.cc remote/serve.cc
+  packing/chunk_packer.cc packing/device_packer.cc
+  remote/call_message.cc remote/relay_client.cc remote/remote_module_client.cc
+  remote/remote_module_weight_sync.cc remote/remote_modules.cc remote/serve.cc
   settings/settings.cc
   tensor/bulk_copy.cc tensor/tensor_view.cc
   ${generated}/call_messages_generated.h)

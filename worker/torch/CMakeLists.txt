@@ -1,8 +1,8 @@
 find_package(ZLIB REQUIRED)
 
 add_library(shardstep_torch STATIC
-  distributed_optimizer.cc embedding.cc remote_module.cc remote_values.cc safetensors_io.cc
-  serve.cc stock_optimizer.cc torch_model.cc)
+  distributed_optimizer.cc embedding.cc optimizer_translator.cc remote_module.cc remote_values.cc
+  safetensors_io.cc serve.cc torch_model.cc)
 add_library(shardstep::torch ALIAS shardstep_torch)
 target_include_directories(shardstep_torch PUBLIC include)
 target_link_libraries(shardstep_torch

@@ -12,7 +12,7 @@
 namespace shardstep {
 
 struct DistributedOptimizer::Parts {
-  Parts(ModelTensors tensors, Optimizer& optimizer, const StockOptimizer& its_stock,
+  Parts(ModelTensors tensors, Optimizer& optimizer, const OptimizerTranslator& its_stock,
         const Options& options)
       : stock(its_stock),
         model(std::move(tensors), options.broadcast_buffers, optimizer, stock),
@@ -39,7 +39,7 @@ struct DistributedOptimizer::Parts {
     core.write_state(state);
   }
 
-  const StockOptimizer& stock;
+  const OptimizerTranslator& stock;
   TorchModel model;
   WorkerCore core;
 };
@@ -83,7 +83,8 @@ DistributedOptimizer::DistributedOptimizer(ModelTensors model, Optimizer&& optim
                                            const Options& options)
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), optimizer.defaults().clone()) {
   for (const auto& group : optimizer.param_groups()) param_groups_.push_back(group);
-  parts_ = std::make_unique<Parts>(std::move(model), *this, StockOptimizer::of(optimizer), options);
+  parts_ =
+      std::make_unique<Parts>(std::move(model), *this, OptimizerTranslator::of(optimizer), options);
   if (parts_->core.is_new()) parts_->write_state(*this, optimizer);
   optimizer.state().clear();
   parts_->model.hook(parts_->core);
@@ -152,7 +153,7 @@ void DistributedOptimizer::load_state_dict(const Optimizer& stock) {
   const auto same_size = [](const auto& a, const auto& b) {
     return a.params().size() == b.params().size();
   };
-  if (&StockOptimizer::of(stock) != &parts_->stock ||
+  if (&OptimizerTranslator::of(stock) != &parts_->stock ||
       !std::equal(groups.begin(), groups.end(), param_groups_.begin(), param_groups_.end(),
                   same_size)) {
     throw UsageError(

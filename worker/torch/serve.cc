@@ -33,7 +33,7 @@ class TorchHostedModule final : public HostedModule {
     for (const auto& part : module.modules(false))
       own_modes_.emplace_back(part.get(), part->is_training());
     if (optimizer == nullptr) return;
-    const StockOptimizer& stock = StockOptimizer::of(*optimizer);
+    const OptimizerTranslator& stock = OptimizerTranslator::of(*optimizer);
     optimizer_ = stock.kind();
     for (const auto& [parameter, state] : optimizer->state()) {
       if (optimizer_ == OptimizerKind::SGD || stock.read(*state).step > 0)
@@ -54,7 +54,7 @@ class TorchHostedModule final : public HostedModule {
   // A module keeps its buffers in members of its own, so only their data can be exchanged.
   void switch_caller(std::optional<uint64_t> from, uint64_t to) override {
     if (!aside_.contains(to)) aside_[to] = {Tensors(parameters_.size()), copy_buffers()};
-    Share share = std::move(aside_.extract(to).mapped());
+    CallerState share = std::move(aside_.extract(to).mapped());
     for (size_t i = 0; i < parameters_.size(); ++i)
       std::swap(parameters_[i].mutable_grad(), share.gradients[i]);
     for (size_t i = 0; i < buffers_.size(); ++i) {
@@ -132,7 +132,7 @@ class TorchHostedModule final : public HostedModule {
     std::shared_ptr<Tensors> input_gradients = std::make_shared<Tensors>();
   };
   /// One caller's.
-  struct Share {
+  struct CallerState {
     Tensors gradients;
     Tensors buffers;
   };
@@ -154,7 +154,7 @@ class TorchHostedModule final : public HostedModule {
   std::vector<std::pair<torch::nn::Module*, bool>> own_modes_;
   OptimizerKind optimizer_ = OptimizerKind::SGD;
   std::optional<TorchModel> model_;
-  std::map<uint64_t, Share> aside_;
+  std::map<uint64_t, CallerState> aside_;
   /// The input gradients of the backward pass that is under way.
   std::shared_ptr<Tensors> wanted_;
 };

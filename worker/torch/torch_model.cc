@@ -69,7 +69,7 @@ TensorView plain_view(const at::Tensor& of) {
 }
 
 TorchModel::TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Optimizer& optimizer,
-                       const StockOptimizer& stock)
+                       const OptimizerTranslator& stock)
     : optimizer_(optimizer),
       stock_(stock),
       list_parameters_(std::move(tensors.current_parameters)) {

@@ -6,7 +6,7 @@
 
 #include "shardstep/distributed_optimizer.h"
 #include "worker/core/worker_core.h"
-#include "worker/torch/stock_optimizer.h"
+#include "worker/torch/optimizer_translator.h"
 
 namespace shardstep {
 
@@ -18,7 +18,7 @@ class TorchModel final : public ModelAdapter {
  public:
   /// `optimizer` must outlive it.
   TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Optimizer& optimizer,
-             const StockOptimizer& stock);
+             const OptimizerTranslator& stock);
   ~TorchModel() override { unhook(); }
 
   const std::vector<TensorSpec>& manifest() const { return manifest_; }
@@ -58,7 +58,7 @@ class TorchModel final : public ModelAdapter {
   }
 
   torch::optim::Optimizer& optimizer_;
-  const StockOptimizer& stock_;
+  const OptimizerTranslator& stock_;
   std::function<NamedTensors()> list_buffers_;
   std::function<std::vector<at::Tensor>()> list_parameters_;
   std::vector<TensorSpec> manifest_;

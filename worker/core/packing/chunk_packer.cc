@@ -6,7 +6,7 @@
 
 #include "worker/core/device/test_device.h"
 #include "worker/core/net/network.h"
-#include "worker/core/packing/staged_packer.h"
+#include "worker/core/packing/device_packer.h"
 #include "worker/core/tensor/bulk_copy.h"
 
 namespace shardstep {
@@ -95,13 +95,13 @@ TensorView HostPacker::copy_to_host(const TensorView& tensor, uint64_t first, ui
 
 std::unique_ptr<ChunkPacker> make_packer(const Settings& settings, int device,
                                          const std::shared_ptr<const Placement>& placement) {
-  if (device >= 0) return std::make_unique<StagedPacker>(placement, open_cuda_device(device));
+  if (device >= 0) return std::make_unique<DevicePacker>(placement, open_cuda_device(device));
   if (!settings.test_device_seed) return std::make_unique<HostPacker>(placement);
   static std::once_flag warned;
   std::call_once(
       warned, say,
       "SHARDSTEP_TEST_DEVICE is set, so tensors take a slow path that is only for tests.");
-  return std::make_unique<StagedPacker>(
+  return std::make_unique<DevicePacker>(
       placement, std::make_shared<TestDevice>(*settings.test_device_seed + settings.rank));
 }
 

@@ -8,8 +8,8 @@
 
 #include "common/base/text.h"
 #include "worker/core/net/network.h"
-#include "worker/core/remote/hosted_module_sync.h"
 #include "worker/core/remote/remote_module_client.h"
+#include "worker/core/remote/remote_module_weight_sync.h"
 
 namespace shardstep {
 namespace {
@@ -155,7 +155,7 @@ class ModuleHost {
       }
       for (auto& [pair, other] : guests_) other.slot.reset();
       if (std::exchange(job_, request.job->name) != request.job->name) scheduled_steps_ = 0;
-      part_ = std::make_unique<HostedModuleSync>(request, *training_, settings_, relay_);
+      part_ = std::make_unique<RemoteModuleWeightSync>(request, *training_, settings_, relay_);
     }
     guest.slot = request.slot;
     guest.unfinished = true;
@@ -267,7 +267,7 @@ class ModuleHost {
   std::condition_variable arrived_;
   std::deque<RelayClient::Mail> mail_;
   RelayClient relay_;
-  std::unique_ptr<HostedModuleSync> part_;
+  std::unique_ptr<RemoteModuleWeightSync> part_;
 };
 
 }  // namespace

@@ -48,12 +48,12 @@ c10::Device choose_device(const std::string& flag, int local_rank) {
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
 }
 
-Autocast::Autocast(c10::Device device, bool enabled) : type_(device.type()) {
+AutocastGuard::AutocastGuard(c10::Device device, bool enabled) : type_(device.type()) {
   at::autocast::set_autocast_dtype(type_, at::kBFloat16);
   at::autocast::set_autocast_enabled(type_, enabled);
 }
 
-Autocast::~Autocast() {
+AutocastGuard::~AutocastGuard() {
   at::autocast::set_autocast_enabled(type_, false);
   at::autocast::clear_cache();  // It holds casts of weights that the step will change.
 }

@@ -11,12 +11,12 @@ namespace shardstep::trainer {
 c10::Device choose_device(const std::string& flag, int local_rank);
 
 /// Turns bfloat16 autocast on for as long as it lives, if `enabled`.
-class Autocast {
+class AutocastGuard {
  public:
-  Autocast(c10::Device device, bool enabled);
-  Autocast(const Autocast&) = delete;
-  Autocast& operator=(const Autocast&) = delete;
-  ~Autocast();
+  AutocastGuard(c10::Device device, bool enabled);
+  AutocastGuard(const AutocastGuard&) = delete;
+  AutocastGuard& operator=(const AutocastGuard&) = delete;
+  ~AutocastGuard();
 
  private:
   c10::DeviceType type_;

@@ -142,7 +142,7 @@ Task load_task(const Flags& flags, c10::Device device) {
   }
   task.forward = [forward = task.forward, device,
                   enabled = flags.autocast](const at::Tensor& inputs) {
-    const Autocast autocast(device, enabled);
+    const AutocastGuard autocast(device, enabled);
     return forward(inputs.to(device));
   };
   check_fit(flags, task, task.train);

@@ -17,10 +17,10 @@ namespace shardstep {
 ///
 /// pack() only queues work, so backward goes on while its gradients leave. Nothing waits for the
 /// whole device, and tensors are held until the work that reads them has run.
-class StagedPacker final : public ChunkPacker {
+class DevicePacker final : public ChunkPacker {
  public:
-  StagedPacker(std::shared_ptr<const Placement> chunks, std::shared_ptr<Device> device);
-  ~StagedPacker() override;
+  DevicePacker(std::shared_ptr<const Placement> chunks, std::shared_ptr<Device> device);
+  ~DevicePacker() override;
 
   void pack(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
             const Send& send) override;

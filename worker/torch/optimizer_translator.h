@@ -16,12 +16,12 @@ struct ParameterState {
 };
 
 /// Translates between one of the torch::optim classes and the servers' terms.
-class StockOptimizer {
+class OptimizerTranslator {
  public:
   /// Throws UsageError unless `optimizer` is exactly one of the supported classes.
-  static const StockOptimizer& of(const torch::optim::Optimizer& optimizer);
+  static const OptimizerTranslator& of(const torch::optim::Optimizer& optimizer);
 
-  virtual ~StockOptimizer() = default;
+  virtual ~OptimizerTranslator() = default;
   virtual OptimizerKind kind() const = 0;
   virtual Hyperparameters settings(const torch::optim::OptimizerOptions& options) const = 0;
   virtual void apply(const Hyperparameters& settings,

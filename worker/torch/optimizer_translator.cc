@@ -1,4 +1,4 @@
-#include "worker/torch/stock_optimizer.h"
+#include "worker/torch/optimizer_translator.h"
 
 #include <typeinfo>
 
@@ -63,10 +63,10 @@ auto arrays_of(State& state) {
 }
 
 template <OptimizerKind kKind, typename Stock, typename Options, typename State>
-class OptimizerTranslator final : public StockOptimizer {
+class TypedTranslator final : public OptimizerTranslator {
  public:
-  static const StockOptimizer* if_it_is(const optim::Optimizer& optimizer) {
-    static const OptimizerTranslator translator;
+  static const OptimizerTranslator* if_it_is(const optim::Optimizer& optimizer) {
+    static const TypedTranslator translator;
     return typeid(optimizer) == typeid(Stock) ? &translator : nullptr;
   }
 
@@ -121,20 +121,20 @@ class OptimizerTranslator final : public StockOptimizer {
 };
 
 using Sgd =
-    OptimizerTranslator<OptimizerKind::SGD, optim::SGD, optim::SGDOptions, optim::SGDParamState>;
-using Adam = OptimizerTranslator<OptimizerKind::Adam, optim::Adam, optim::AdamOptions,
-                                 optim::AdamParamState>;
-using AdamW = OptimizerTranslator<OptimizerKind::AdamW, optim::AdamW, optim::AdamWOptions,
-                                  optim::AdamWParamState>;
-using Adagrad = OptimizerTranslator<OptimizerKind::Adagrad, optim::Adagrad, optim::AdagradOptions,
-                                    optim::AdagradParamState>;
-using RmsProp = OptimizerTranslator<OptimizerKind::RMSprop, optim::RMSprop, optim::RMSpropOptions,
-                                    optim::RMSpropParamState>;
+    TypedTranslator<OptimizerKind::SGD, optim::SGD, optim::SGDOptions, optim::SGDParamState>;
+using Adam =
+    TypedTranslator<OptimizerKind::Adam, optim::Adam, optim::AdamOptions, optim::AdamParamState>;
+using AdamW = TypedTranslator<OptimizerKind::AdamW, optim::AdamW, optim::AdamWOptions,
+                              optim::AdamWParamState>;
+using Adagrad = TypedTranslator<OptimizerKind::Adagrad, optim::Adagrad, optim::AdagradOptions,
+                                optim::AdagradParamState>;
+using RmsProp = TypedTranslator<OptimizerKind::RMSprop, optim::RMSprop, optim::RMSpropOptions,
+                                optim::RMSpropParamState>;
 
 }  // namespace
 
-const StockOptimizer& StockOptimizer::of(const optim::Optimizer& optimizer) {
-  for (const StockOptimizer* match :
+const OptimizerTranslator& OptimizerTranslator::of(const optim::Optimizer& optimizer) {
+  for (const OptimizerTranslator* match :
        {Sgd::if_it_is(optimizer), Adam::if_it_is(optimizer), AdamW::if_it_is(optimizer),
         Adagrad::if_it_is(optimizer), RmsProp::if_it_is(optimizer)}) {
     if (match != nullptr) return *match;

@@ -1,4 +1,4 @@
-#include "worker/core/remote/hosted_module_sync.h"
+#include "worker/core/remote/remote_module_weight_sync.h"
 
 #include <algorithm>
 
@@ -24,8 +24,9 @@ const JobSpec& checked_job(const Head& request, size_t own_tensors) {
 
 }  // namespace
 
-HostedModuleSync::HostedModuleSync(const Head& request, const HostedModule::Training& training,
-                                   const Settings& settings, RelayClient& relay)
+RemoteModuleWeightSync::RemoteModuleWeightSync(const Head& request,
+                                               const HostedModule::Training& training,
+                                               const Settings& settings, RelayClient& relay)
     : model_(training.model),
       relay_(relay),
       spec_(checked_job(request, training.tensors.size())),
@@ -51,12 +52,12 @@ HostedModuleSync::HostedModuleSync(const Head& request, const HostedModule::Trai
   }
 }
 
-bool HostedModuleSync::is_over() const {
+bool RemoteModuleWeightSync::is_over() const {
   return std::any_of(shards_.begin(), shards_.end(),
                      [](const ShardState& shard) { return shard.answers == kEveryAnswer; });
 }
 
-std::vector<TensorView> HostedModuleSync::values() {
+std::vector<TensorView> RemoteModuleWeightSync::values() {
   std::vector<TensorView> own = model_.values();
   std::vector<TensorView> all(spec_.tensors.size());
   for (uint32_t i = 0; i < count_; ++i) {
@@ -68,7 +69,7 @@ std::vector<TensorView> HostedModuleSync::values() {
 
 // ---- Weights ----
 
-bool HostedModuleSync::on_message(uint64_t server_id, Message& message) {
+bool RemoteModuleWeightSync::on_message(uint64_t server_id, Message& message) {
   const auto id = std::find(spec_.server_ids.begin(), spec_.server_ids.end(), server_id);
   if (message.epoch() != epoch_ || id == spec_.server_ids.end()) return false;
   ShardState& shard = shards_[id - spec_.server_ids.begin()];
@@ -99,7 +100,7 @@ bool HostedModuleSync::on_message(uint64_t server_id, Message& message) {
 }
 
 // A round's chunks go in together, so that no call sees a part of a step.
-bool HostedModuleSync::install(uint64_t answers) {
+bool RemoteModuleWeightSync::install(uint64_t answers) {
   installed_ = answers;
   std::vector<TensorView> all;
   std::vector<uint32_t> written;
@@ -127,8 +128,8 @@ bool HostedModuleSync::install(uint64_t answers) {
   return wrote_buffers;
 }
 
-void HostedModuleSync::check_unedited(const std::vector<TensorView>& all,
-                                      const ParameterGroups& groups) const {
+void RemoteModuleWeightSync::check_unedited(const std::vector<TensorView>& all,
+                                            const ParameterGroups& groups) const {
   for (const auto& [tensor, version] : versions_) {
     if (groups.of_tensor.at(tensor - first_) < 0 || all[tensor].version == version) continue;
     throw UsageError(fmt::format(
@@ -140,7 +141,7 @@ void HostedModuleSync::check_unedited(const std::vector<TensorView>& all,
 
 // ---- Gradients ----
 
-msg::Commit HostedModuleSync::push(Operation operation, uint32_t slot, uint64_t round) {
+msg::Commit RemoteModuleWeightSync::push(Operation operation, uint32_t slot, uint64_t round) {
   ParameterGroups groups = model_.groups();
   for (const Hyperparameters& group : groups.settings) validate(group);
   std::vector<TensorView> all = values();

@@ -1,4 +1,4 @@
-#include "worker/core/packing/staged_packer.h"
+#include "worker/core/packing/device_packer.h"
 
 #include <algorithm>
 #include <cstring>
@@ -39,7 +39,7 @@ ElementRun run_of(const TensorView& tensor, const Segment& segment, DType flat_d
 
 }  // namespace
 
-StagedPacker::StagedPacker(std::shared_ptr<const Placement> chunks, std::shared_ptr<Device> device)
+DevicePacker::DevicePacker(std::shared_ptr<const Placement> chunks, std::shared_ptr<Device> device)
     : ChunkPacker(std::move(chunks)),
       device_(std::move(device)),
       largest_chunk_(kSmallestLane),
@@ -64,7 +64,7 @@ StagedPacker::StagedPacker(std::shared_ptr<const Placement> chunks, std::shared_
 }
 
 // The sender, which is destroyed first, waits for the push lanes.
-StagedPacker::~StagedPacker() {
+DevicePacker::~DevicePacker() {
   for (const Lane& lane : pull_lanes_) {
     try {
       if (lane.last_use) device_->wait_on_host(lane.last_use, "the last weights to be installed");
@@ -74,13 +74,13 @@ StagedPacker::~StagedPacker() {
   }
 }
 
-StagedPacker::Lane StagedPacker::make_lane(bool with_pinned) const {
+DevicePacker::Lane DevicePacker::make_lane(bool with_pinned) const {
   return {.stream = device_->make_stream(),
           .flat = device_->allocate(largest_chunk_),
           .pinned = with_pinned ? device_->allocate_pinned(largest_chunk_) : Bytes()};
 }
 
-void StagedPacker::follow(const Lane& lane, const std::set<Device::Stream>& streams,
+void DevicePacker::follow(const Lane& lane, const std::set<Device::Stream>& streams,
                           const char* purpose) {
   for (Device::Stream stream : streams) {
     device_->wait(lane.stream.get(), device_->record(stream), purpose);
@@ -89,7 +89,7 @@ void StagedPacker::follow(const Lane& lane, const std::set<Device::Stream>& stre
 
 // The program's stream never waits for this. If it changes a tensor before the kernel has read it,
 // the push is void anyway: the change either gives the chunk a new revision or is refused.
-void StagedPacker::pack(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
+void DevicePacker::pack(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
                         const Send& send) {
   std::vector<ElementRun> runs;
   std::vector<std::shared_ptr<void>> held;
@@ -121,12 +121,12 @@ void StagedPacker::pack(uint32_t chunk, uint32_t revision, std::span<const Tenso
   });
 }
 
-int32_t StagedPacker::non_finite(uint32_t chunk) const {
+int32_t DevicePacker::non_finite(uint32_t chunk) const {
   const uint64_t alarm = alarms_.at<uint64_t>()[chunk];
   return alarm >> 32U == packs_[chunk] ? static_cast<int32_t>(alarm & UINT32_MAX) : -1;
 }
 
-void StagedPacker::unpack(const IncomingChunk& incoming, std::span<const TensorView> tensors) {
+void DevicePacker::unpack(const IncomingChunk& incoming, std::span<const TensorView> tensors) {
   std::vector<ElementRun> runs;
   std::set<Device::Stream> streams;
   for (const Segment& segment : changed_segments(incoming)) {
@@ -145,7 +145,7 @@ void StagedPacker::unpack(const IncomingChunk& incoming, std::span<const TensorV
   unpacked_for_.merge(streams);
 }
 
-void StagedPacker::finish_unpacking() {
+void DevicePacker::finish_unpacking() {
   for (Device::Stream stream : std::exchange(unpacked_for_, {})) {
     for (const Lane& lane : pull_lanes_) {
       if (lane.last_use) device_->wait(stream, lane.last_use, "new values before they are used");
@@ -153,7 +153,7 @@ void StagedPacker::finish_unpacking() {
   }
 }
 
-TensorView StagedPacker::copy_to_host(const TensorView& tensor, uint64_t first, uint64_t count) {
+TensorView DevicePacker::copy_to_host(const TensorView& tensor, uint64_t first, uint64_t count) {
   TensorView copy = make_host_tensor(tensor.dtype, count);
   const Lane& lane = read_lane_;
   const size_t width = dtype_size(tensor.dtype);

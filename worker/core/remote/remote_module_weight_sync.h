@@ -13,11 +13,11 @@ namespace shardstep {
 
 /// A served module's place in one run of a job. It pushes each caller's gradients for that caller's
 /// slot, and installs the weights that the shards send.
-class HostedModuleSync {
+class RemoteModuleWeightSync {
  public:
   /// Opens the shards. `request` is an Enlist. All else must outlive it.
-  HostedModuleSync(const Head& request, const HostedModule::Training& training,
-                   const Settings& settings, RelayClient& relay);
+  RemoteModuleWeightSync(const Head& request, const HostedModule::Training& training,
+                         const Settings& settings, RelayClient& relay);
 
   Epoch epoch() const { return epoch_; }
   bool is_over() const;
