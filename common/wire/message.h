@@ -51,7 +51,7 @@ enum MessageTrait : unsigned {
 
 /// The bodies of messages, as plain structs. wire.fbs describes them.
 namespace msg {
-#define SHARDSTEP_ALIAS(Name, traits) using Name = wire::Name##T;
+#define SHARDSTEP_ALIAS(Name, traits) using Name = wire::Name##T;  // NOLINT: it is a name.
 SHARDSTEP_MESSAGES(SHARDSTEP_ALIAS)
 #undef SHARDSTEP_ALIAS
 using Activity = wire::ActivityT;

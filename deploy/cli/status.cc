@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <fstream>
 #include <future>
-#include <map>
 #include <thread>
 
 #include <fmt/chrono.h>

@@ -145,6 +145,7 @@ bool ElasticRounds::admit_batching(const Applicant& applicant) {
 
 void ElasticRounds::decide_step() {
   std::vector<msg::Commit> commits;
+  commits.reserve(slots_.size());
   for (Slot& slot : slots_)
     commits.push_back(std::exchange(slot, {}).commit.value_or(msg::Commit()));
   committed_ = 0;

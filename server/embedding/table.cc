@@ -1,7 +1,6 @@
 #include "server/embedding/table.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "server/embedding/row_kernels.h"
 

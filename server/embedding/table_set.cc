@@ -141,6 +141,7 @@ void TableSet::keep_version() {
 
 std::unique_ptr<RowSnapshot> TableSet::snapshot(bool kept) {
   std::vector<TableSnapshot> frozen;
+  frozen.reserve(state_->tables.size());
   for (auto& [tensor, table] : state_->tables) frozen.push_back(table.freeze(kept));
   return make_snapshot(state_->storage, std::move(frozen));
 }

@@ -18,8 +18,9 @@ void answer_with(ServerContext& server, Peer from, std::string lane, Work work) 
     server.effects.sends.push_back(
         {from, failure ? Message({}, to_failure(*failure)) : Message({}, std::move(*answer))});
   };
-  server.effects.io_tasks.push_back(
-      {std::move(lane), [answer, work] { *answer = work(); }, std::move(reply), answer});
+  server.effects.io_tasks.push_back({std::move(lane),
+                                     [answer, work = std::move(work)] { *answer = work(); },
+                                     std::move(reply), answer});
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "server/node/node.h"
 
 #include <algorithm>
-#include <array>
 #include <new>
 
 #include <fmt/format.h>
@@ -314,6 +313,7 @@ void Node::settle() {
 
 std::vector<JobRole*> Node::live_roles() const {
   std::vector<JobRole*> roles;
+  roles.reserve(coordinators_.size());
   for (const auto& [epoch, coordinator] : coordinators_) roles.push_back(coordinator.get());
   for (const auto& [epoch, shard] : shards_) roles.push_back(shard.get());
   std::erase_if(roles, [](const JobRole* role) { return role->finished(); });

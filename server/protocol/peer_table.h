@@ -45,6 +45,7 @@ class PeerTable {
 
   std::vector<Peer> peers() const {
     std::vector<Peer> peers;
+    peers.reserve(peers_.size());
     for (const auto& [seat, peer] : peers_) peers.push_back(peer);
     return peers;
   }

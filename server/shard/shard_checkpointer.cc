@@ -212,6 +212,7 @@ void ShardCheckpointer::mark(const msg::Mark& request) const {
   auto tidy = [request](const JobFolder& folder) {
     if (request.name) folder.mark(name_of(request.name));
     std::vector<CheckpointName> keep;
+    keep.reserve(request.keep.size());
     for (const auto& ref : request.keep) keep.push_back(name_of(ref));
     if (request.newest > 0) folder.prune(keep, request.newest);
   };

@@ -27,6 +27,7 @@ class Resharder {
         shards_(shards),
         env_(env),
         stored_(list()) {
+    targets_.reserve(shards);
     for (uint32_t i = 0; i < shards; ++i) targets_.emplace_back(server_dir(parent_, i), job_, env);
   }
 

@@ -145,6 +145,7 @@ std::string lay_out_safetensors(TensorExtents& tensors,
                                 const std::map<std::string, std::string>& metadata) {
   // With the widest types first, every tensor is aligned.
   std::vector<TensorExtents::value_type*> order;
+  order.reserve(tensors.size());
   for (auto& entry : tensors) order.push_back(&entry);
   std::stable_sort(order.begin(), order.end(), [](const auto* a, const auto* b) {
     return dtype_size(a->second.dtype) > dtype_size(b->second.dtype);

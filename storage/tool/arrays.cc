@@ -24,7 +24,7 @@ Bytes share(std::vector<T> values) {
 /// Gives `convert` of each piece of what `open` gives.
 template <typename Open, typename Convert>
 std::function<Stream<Bytes>()> converted(Open open, Convert convert) {
-  return [open, convert]() -> Stream<Bytes> {
+  return [open = std::move(open), convert = std::move(convert)]() -> Stream<Bytes> {
     return [next = open(), convert]() -> std::optional<Bytes> {
       auto piece = next();
       if (!piece) return std::nullopt;

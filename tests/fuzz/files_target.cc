@@ -134,6 +134,7 @@ class Shelf {
   /// As a server restores it, and as shardstep-ckpt verifies and reshards it.
   bool read() const {
     std::vector<JobFolder> folders;
+    folders.reserve(name_.shards);
     for (uint32_t shard = 0; shard < name_.shards; ++shard) folders.push_back(folder(shard));
     const StoredCheckpoint stored = StoredJob(folders).checkpoints.at(0);
     const bool restores = restore();

@@ -214,6 +214,7 @@ bool run_node(std::string_view input) {
 
 std::vector<std::string> node_seeds() {
   std::vector<std::string> seeds;
+  seeds.reserve(conversations().size());
   for (size_t i = 0; i < conversations().size(); ++i) seeds.emplace_back(1, static_cast<char>(i));
   return seeds;
 }

@@ -176,6 +176,7 @@ class Rehearsal {
 
   std::vector<Bytes> read_all() {
     std::vector<Bytes> values;
+    values.reserve(weights_.size());
     for (const TensorView& tensor : weights_) values.push_back(program_.read(tensor));
     return values;
   }

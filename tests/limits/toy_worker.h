@@ -24,7 +24,7 @@ struct Toy {
 
 /// A real WorkerCore with a model that needs no torch: dense parameters, a buffer and perhaps rows.
 /// All start at 0.
-class ToyWorker final : private Model {
+class ToyWorker final : private ModelAdapter {
  public:
   static constexpr int64_t kRowCount = 6;
   static constexpr int64_t kDim = 2;

@@ -41,6 +41,7 @@ StoredTensors train(OptimizerKind optimizer, const StoredTensors& input) {
       std::fill_n(block.at<float>(), count, rule.initial_state);
     }
     std::vector<const float*> inputs;
+    inputs.reserve(slots);
     for (int64_t slot = 0; slot < slots; ++slot) {
       inputs.push_back(gradients.data.at<float>() + (step * slots + slot) * count);
     }

@@ -46,6 +46,7 @@ void save(const std::vector<std::string>& arguments) {
   PartHeader header = decode_header({text.at<char>(), text.size()}, arguments[0]).header;
   const StoredTensors arrays = read_safetensors(arguments.at(1));
   std::vector<JobFolder> folders;
+  folders.reserve(header.name.shards);
   for (uint32_t shard = 0; shard < header.name.shards; ++shard) {
     folders.emplace_back(server_dir(arguments.at(2), shard), header.spec.name);
   }

@@ -118,6 +118,7 @@ bool Sample::operator==(const Sample& other) const {
 std::vector<JobFolder> folders_in(const fs::path& parent, uint32_t shards, rocksdb::Env* env,
                                   const std::string& job) {
   std::vector<JobFolder> folders;
+  folders.reserve(shards);
   for (uint32_t i = 0; i < shards; ++i) folders.emplace_back(server_dir(parent, i), job, env);
   return folders;
 }

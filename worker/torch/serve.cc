@@ -54,20 +54,20 @@ class TorchHostedModule final : public HostedModule {
   // A module keeps its buffers in members of its own, so only their data can be exchanged.
   void switch_caller(std::optional<uint64_t> from, uint64_t to) override {
     if (!aside_.contains(to)) aside_[to] = {Tensors(parameters_.size()), copy_buffers()};
-    CallerState share = std::move(aside_.extract(to).mapped());
+    CallerState state = std::move(aside_.extract(to).mapped());
     for (size_t i = 0; i < parameters_.size(); ++i)
-      std::swap(parameters_[i].mutable_grad(), share.gradients[i]);
+      std::swap(parameters_[i].mutable_grad(), state.gradients[i]);
     for (size_t i = 0; i < buffers_.size(); ++i) {
       if (buffers_[i].defined())
-        buffers_[i].set_data(std::exchange(share.buffers[i], buffers_[i].variable_data()));
+        buffers_[i].set_data(std::exchange(state.buffers[i], buffers_[i].variable_data()));
     }
-    if (from) aside_[*from] = std::move(share);
+    if (from) aside_[*from] = std::move(state);
   }
 
   void forget_caller(uint64_t caller) override { aside_.erase(caller); }
 
   void share_buffers() override {
-    for (auto& [caller, share] : aside_) share.buffers = copy_buffers();
+    for (auto& [caller, state] : aside_) state.buffers = copy_buffers();
   }
 
   std::pair<Value, Graph> forward(Value arguments, bool training, bool with_graph) override {

@@ -218,6 +218,7 @@ void ScriptState::end_resumption(const ParameterGroups& now) {
 
 std::vector<NamedState> ScriptState::capture() {
   std::vector<NamedState> states;
+  states.reserve(registered_.size());
   for (const auto& [name, object] : registered_)
     states.push_back({.name = name, .value = object.save()});
   for (const auto& [name, value] : unclaimed_) states.push_back({.name = name, .value = value});

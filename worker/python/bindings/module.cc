@@ -128,9 +128,12 @@ auto forward(Result (WorkerCore::*method)(Arguments...)) {
   };
 }
 
-template <typename Result>
-auto getter(Result (WorkerCore::*method)() const) {
-  return [method](const PythonWorkerCore& self) { return (self.core().*method)(); };
+/// The same for one that neither waits nor locks.
+template <typename Result, typename... Arguments>
+auto forward(Result (WorkerCore::*method)(Arguments...) const) {
+  return [method](const PythonWorkerCore& self, Arguments... arguments) {
+    return (self.core().*method)(arguments...);
+  };
 }
 
 void translate_error(const std::exception_ptr& thrown, void* /*unused*/) {
@@ -156,18 +159,10 @@ void define(nb::module_& module) {
   });
 
   module.def("check_table", [](nb::handle table) { describe_python_table(table); });
-  // The words of errors that both front ends raise.
-  module.def("bad_ids", [](const std::string& table, const std::string& dtype) {
-    return std::string(bad_ids(table, dtype).what());
-  });
-  module.def("unbound_table",
-             [](const std::string& table) { return std::string(unbound_table(table).what()); });
-  module.def("table_in_use",
-             [](const std::string& table) { return std::string(table_in_use(table).what()); });
-  module.def("unsupported_embedding_option",
-             [](const std::string& name, const std::string& option) {
-               return std::string(unsupported_embedding_option(name, option).what());
-             });
+  module.def("bad_ids", words_of(bad_ids));
+  module.def("unbound_table", words_of(unbound_table));
+  module.def("table_in_use", words_of(table_in_use));
+  module.def("unsupported_embedding_option", words_of(unsupported_embedding_option));
 
   nb::class_<Options> options(module, "Options");
   options.def(nb::init());
@@ -200,26 +195,24 @@ void define(nb::module_& module) {
 
   nb::class_<PythonWorkerCore>(module, "WorkerCore")
       .def(nb::init<const Options&, std::string_view, nb::object>())
-      .def_prop_ro("name", getter(&WorkerCore::name))
-      .def_prop_ro("rank", getter(&WorkerCore::rank))
-      .def_prop_ro("world_size", getter(&WorkerCore::world_size))
-      .def_prop_ro("step", getter(&WorkerCore::step))
-      .def_prop_ro("resumed", getter(&WorkerCore::resumed))
-      .def_prop_ro("is_new", getter(&WorkerCore::is_new))
-      .def_prop_ro("is_elastic", getter(&WorkerCore::is_elastic))
-      .def_prop_ro("slot_count", getter(&WorkerCore::slot_count))
-      .def_prop_ro("skipped", getter(&WorkerCore::skipped))
-      .def_prop_ro("grad_norm", getter(&WorkerCore::grad_norm))
+      .def_prop_ro("name", forward(&WorkerCore::name))
+      .def_prop_ro("rank", forward(&WorkerCore::rank))
+      .def_prop_ro("world_size", forward(&WorkerCore::world_size))
+      .def_prop_ro("step", forward(&WorkerCore::step))
+      .def_prop_ro("resumed", forward(&WorkerCore::resumed))
+      .def_prop_ro("is_new", forward(&WorkerCore::is_new))
+      .def_prop_ro("is_elastic", forward(&WorkerCore::is_elastic))
+      .def_prop_ro("slot_count", forward(&WorkerCore::slot_count))
+      .def_prop_ro("skipped", forward(&WorkerCore::skipped))
+      .def_prop_ro("grad_norm", forward(&WorkerCore::grad_norm))
       .def("digest", forward(&WorkerCore::digest))
       .def("join", forward(&WorkerCore::join))
       .def("push_weights", forward(&WorkerCore::push_weights))
       .def("checkpoint", forward(&WorkerCore::checkpoint))
       .def("register_state", &PythonWorkerCore::register_state)
       .def("staleness", forward(&WorkerCore::staleness))
-      .def("require_whole",
-           [](const PythonWorkerCore& self, const char* call) { self.core().require_whole(call); })
-      .def("slot_seed", [](const PythonWorkerCore& self, int64_t step,
-                           int slot) { return self.core().slot_seed(step, slot); })
+      .def("require_whole", forward(&WorkerCore::require_whole))
+      .def("slot_seed", forward(&WorkerCore::slot_seed))
       .def("begin_slots", forward(&WorkerCore::begin_slots))
       .def("begin_loader", forward(&WorkerCore::begin_loader))
       .def("next_slot", &PythonWorkerCore::next_slot, nb::arg(), nb::arg().none())

@@ -163,14 +163,10 @@ auto of_caller(Result (RemoteModuleClient::*method)(Arguments...)) {
 
 void define_remote(nb::module_& module) {
   module.attr("deepest_value") = kDeepestValue;
-  module.def("cannot_travel",
-             [](const std::string& what) { return std::string(cannot_travel(what).what()); });
-  module.def("graph_spans_calls", [] { return std::string(graph_spans_calls().what()); });
-  module.def("no_second_derivative", [](const std::string& name) {
-    return std::string(no_second_derivative(name).what());
-  });
-  module.def("optimizer_has_state",
-             [](const std::string& name) { return std::string(optimizer_has_state(name).what()); });
+  module.def("cannot_travel", words_of(cannot_travel));
+  module.def("graph_spans_calls", words_of(graph_spans_calls));
+  module.def("no_second_derivative", words_of(no_second_derivative));
+  module.def("optimizer_has_state", words_of(optimizer_has_state));
 
   module.def("serve", [](const std::string& name, nb::object hosted, const Options& options,
                          int64_t callers, int64_t max_graphs) {

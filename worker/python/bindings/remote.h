@@ -6,6 +6,12 @@
 
 namespace shardstep {
 
+/// For the errors that both front ends raise: a function that gives only the words.
+template <typename... Arguments>
+auto words_of(UsageError (*make)(Arguments...)) {
+  return [make](Arguments... arguments) { return std::string(make(arguments...).what()); };
+}
+
 struct PythonCaller {
   std::shared_ptr<RemoteModuleClient> core;
 };
