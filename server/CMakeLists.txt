@@ -16,9 +16,8 @@ add_library(shardstep_server STATIC
 target_link_libraries(shardstep_server PUBLIC shardstep_checkpoints shardstep_tables hwy::hwy)
 
 add_executable(shardstep-server
-  runtime/authenticator.cc runtime/compute_pool.cc runtime/config_file.cc
-  runtime/connection_budget.cc runtime/event_loop.cc runtime/flags.cc runtime/io_pool.cc
-  runtime/log.cc runtime/main.cc runtime/peer_connections.cc)
+  runtime/authenticator.cc runtime/config_file.cc runtime/connection_budget.cc
+  runtime/event_loop.cc runtime/flags.cc runtime/log.cc runtime/main.cc runtime/peer_connections.cc)
 target_link_libraries(shardstep-server PRIVATE
   shardstep_server shardstep_watch shardstep_http shardstep_program spdlog::spdlog
   nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

@@ -46,9 +46,9 @@ EventLoop::EventLoop(Options options, ServerContext server)
       // Each run that dials its coordinator takes three sockets.
       context_(io_threads_beside(options_.threads),
                static_cast<int>(1024 + 3 * options_.node.job_limit)),
-      board_(context_, options_.address, options_.access, options_.connection_limit,
-             shm_listener_.get()),
-      tasks_(options_.threads) {}
+      connections_(context_, options_.address, options_.access, options_.connection_limit,
+                   shm_listener_.get()),
+      tasks_("shardstep-step", options_.threads, options_.threads) {}
 
 // Shared memory seldom has huge pages, so it is used only while some worker may read it.
 ServerContext EventLoop::with_outbound_pools(ServerContext server) {
@@ -56,9 +56,9 @@ ServerContext EventLoop::with_outbound_pools(ServerContext server) {
   budget->limit = options_.shared_memory;
   budget->on_shortage = [](const std::string& text) { spdlog::warn("{}", text); };
   server.outbound_pool = [this, budget] {
-    return BytePool(board_.shares_memory() ? budget : nullptr);
+    return BytePool(connections_.shares_memory() ? budget : nullptr);
   };
-  server.shares_memory_with = [this](Peer peer) { return board_.shares_memory_with(peer); };
+  server.shares_memory_with = [this](Peer peer) { return connections_.shares_memory_with(peer); };
   return server;
 }
 
@@ -78,7 +78,7 @@ bool EventLoop::run(const SignalQueue& signals) {
         node_.on_io_task_done(io_task, Clock::now());
     }
     read_links();
-    board_.serve(std::span(items_).subspan(kBoard), node_, deliver);
+    connections_.serve(std::span(items_).subspan(kBoard), node_, deliver);
     if (items_[kSignals].revents != 0) {
       while (const auto signal = signals.take()) on_signal(*signal);
     }
@@ -95,10 +95,10 @@ void EventLoop::wait(int signal_fd) {
             {nullptr, tasks_.fd(), ZMQ_POLLIN},
             {nullptr, io_tasks_.fd(), ZMQ_POLLIN},
             {nullptr, status_bell_.fd(), ZMQ_POLLIN}};
-  board_.add_poll_items(items_);
+  connections_.add_poll_items(items_);
   for (auto& [peer, link] : dialled_) link.add_poll_items(items_);
-  const Time next =
-      std::min(node_.next_tick().value_or(Time::max()), board_.next_tick().value_or(Time::max()));
+  const Time next = std::min(node_.next_tick().value_or(Time::max()),
+                             connections_.next_tick().value_or(Time::max()));
   poll(items_, !lost_links_.empty() ? Time() : next == Time::max() ? std::optional<Time>() : next);
 }
 
@@ -119,7 +119,7 @@ void EventLoop::on_message(Peer from, Message message) {
   if (request == nullptr) return node_.on_message(from, std::move(message), Clock::now());
   const ServerStatus now = status(request->timeline);
   const std::string json = request->timeline ? timeline_json(now) : status_json(now);
-  board_.send(from, Message({}, msg::Status{}, Bytes::copy_of(json.data(), json.size())));
+  connections_.send(from, Message({}, msg::Status{}, Bytes::copy_of(json.data(), json.size())));
 }
 
 void EventLoop::read_links() {
@@ -158,7 +158,7 @@ ServerStatus EventLoop::status(bool with_timeline) const {
   status.address = address().str();
   status.access = options_.access.kind();
   status.uptime_seconds = seconds(Clock::now() - started_);
-  board_.describe(status);
+  connections_.describe(status);
   return status;
 }
 
@@ -193,7 +193,10 @@ void EventLoop::apply_effects() {
     for (const auto& request : effects.dials) connect(request);
     for (auto& request : effects.sends) transmit(std::move(request));
     for (const Peer peer : effects.hangups) dialled_.erase(peer);
-    for (IoTask& io_task : effects.io_tasks) io_tasks_.submit(std::move(io_task));
+    for (IoTask& io_task : effects.io_tasks) {
+      std::string lane = io_task.lane;
+      io_tasks_.submit(std::move(io_task), std::move(lane));
+    }
     for (ChunkTask& task : effects.tasks) {
       if (task.layout().bytes * std::max<size_t>(task.inputs.size(), 2) >
           size_t{2} * kInlineBytes) {
@@ -220,7 +223,7 @@ void EventLoop::connect(const Effects::Dial& request) {
 
 void EventLoop::transmit(Effects::Send request) {
   if (request.peer < kFirstDialledPeer) {
-    board_.send(request.peer, std::move(request.message));
+    connections_.send(request.peer, std::move(request.message));
   } else if (const auto link = dialled_.find(request.peer); link != dialled_.end()) {
     if (!link->second.send(std::move(request.message))) lost_links_.push_back(request.peer);
   }

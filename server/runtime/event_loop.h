@@ -6,9 +6,8 @@
 #include <vector>
 
 #include "common/os/posix.h"
-#include "server/runtime/compute_pool.h"
-#include "server/runtime/io_pool.h"
 #include "server/runtime/peer_connections.h"
+#include "server/runtime/task_pool.h"
 
 namespace shardstep {
 
@@ -69,7 +68,7 @@ class EventLoop {
   std::unique_ptr<ShmListener> shm_listener_;
   Node node_;
   zmq::context_t context_;
-  PeerConnections board_;
+  PeerConnections connections_;
   std::map<Peer, ReconnectingSocket> dialled_;
   /// In the order of Item, and then those of each of `dialled_`.
   std::vector<zmq::pollitem_t> items_;
@@ -81,8 +80,9 @@ class EventLoop {
   std::mutex status_mutex_;
   std::vector<std::pair<bool, std::promise<ServerStatus>>> status_requests_;
 
-  ComputePool tasks_;
-  IoPool io_tasks_;
+  TaskPool<ChunkTask> tasks_;
+  /// A thread for each busy lane, so one job's slow disk work never holds up another's.
+  TaskPool<IoTask> io_tasks_{"shardstep-disk", 0, 64};
 };
 
 }  // namespace shardstep

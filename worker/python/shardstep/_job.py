@@ -174,12 +174,7 @@ class Job:
         yield from self._slots(end, scheduler=scheduler, scaler=scaler, each_step=each_step)
 
     def _slots(
-        self,
-        end: int,
-        *,
-        scheduler: Any = None,
-        scaler: Any = None,
-        each_step: Callable[[int], object] | None = None,
+        self, end: int, *, scheduler: Any = None, scaler: Any = None, each_step: Any = None
     ) -> Iterator[tuple[int, int]]:
         self._follow(scheduler, scaler)
         advance = None if scheduler is None and scaler is None else self._advance
