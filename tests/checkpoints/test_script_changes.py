@@ -154,6 +154,7 @@ def unfreeze_at_step_2(place, until, adds):
 @pytest.mark.parametrize("adds", ["before", "after"])
 def test_a_group_that_was_added_on_the_way_gets_its_settings_back(servers, adds):
     whole, split = ({"servers": servers, "job": uuid.uuid4().hex} for _ in range(2))
+    unfreeze_at_step_2(split, 1, "never")
     unfreeze_at_step_2(split, 5, "never")
     unfreeze_at_step_2(split, 5, "never")  # A run that takes no step must not lose the group.
     with pytest.raises(shardstep.MismatchError, match=r'parameter group 1, with "0.weight"'):

@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import os
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -190,6 +192,26 @@ def test_a_replaced_parameter_is_refused(wrap, model, how, capfd):
             with refused('"0.weight" was replaced'):
                 call()
     assert '"0.weight" was replaced after the last step' in capfd.readouterr().err
+
+
+def test_a_last_layer_that_is_popped_and_appended_is_refused(wrap, model):
+    whole = nn.Sequential(model, nn.Linear(50, 2))
+    with wrap(whole) as optimizer:
+        whole.pop(1)
+        train(model, optimizer)
+        whole.append(nn.Linear(50, 3))
+        with refused('"1.weight" was replaced'):
+            optimizer.step()
+
+
+def test_a_model_that_holds_its_optimizer_is_freed(wrap):
+    model = nn.BatchNorm1d(2)
+    model.optimizer = wrap(model)
+    model.optimizer.close()
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_layer_may_be_wrapped_or_removed(wrap, model):

@@ -1,6 +1,7 @@
 """A model's buffers, which its forward may rebind, resize, make or drop."""
 
 from collections.abc import Container
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +19,21 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def _by_prefix(model: nn.Module) -> dict[str, nn.Module]:
+class _Owner(NamedTuple):
+    """What is needed of a module. It may itself refer to the optimizer, and so is not kept."""
+
+    buffers: dict[str, Tensor | None]
+    transient: set[str]
+
+
+def _by_prefix(model: nn.Module) -> dict[str, _Owner]:
     """A compiled module comes after its wrapper, and so takes the prefix."""
-    return {plain_name(f"{name}.".removeprefix(".")): each for name, each in model.named_modules()}
+    return {
+        plain_name(f"{name}.".removeprefix(".")): _Owner(
+            each._buffers, each._non_persistent_buffers_set
+        )
+        for name, each in model.named_modules()
+    }
 
 
 class Buffers:
@@ -46,18 +59,18 @@ class Buffers:
         return {
             prefix + key: buffer
             for prefix, module in self._modules.items()
-            for key, buffer in module._buffers.items()
+            for key, buffer in module.buffers.items()
             if buffer is not None and prefix + key not in self._ignored
         }
 
     def follow_replacements(self, model: nn.Module) -> None:
         """Where one module has taken another's place, its buffers do too."""
-        present = set(map(id, model.modules()))
+        present = {id(module._buffers) for module in model.modules()}
         for prefix, module in _by_prefix(model).items():
-            if prefix in self._modules and id(self._modules[prefix]) not in present:
+            if prefix in self._modules and id(self._modules[prefix].buffers) not in present:
                 self._modules[prefix] = module
 
-    def _place(self, name: str) -> tuple[nn.Module, str]:
+    def _place(self, name: str) -> tuple[_Owner, str]:
         prefix, dot, key = name.rpartition(".")
         if prefix + dot not in self._modules:
             raise MismatchError(f'the job has a buffer "{name}", and the model has no such module.')
@@ -66,7 +79,7 @@ class Buffers:
     def is_transient(self, name: str) -> bool:
         """Whether the model leaves it out of its state_dict()."""
         module, key = self._place(name)
-        return key in module._non_persistent_buffers_set
+        return key in module.transient
 
     def _stand_in(self, name: str) -> Tensor:
         form, device = self._first[name]
@@ -103,7 +116,7 @@ class Buffers:
             given = _state_codec.decode(packed, "buffers") if packed else {}
             for name in own.keys() - given.keys() if rewind else ():
                 module, key = self._place(name)
-                module._buffers[key] = self._stand_in(name).clone() if name in self._first else None
+                module.buffers[key] = self._stand_in(name).clone() if name in self._first else None
             for name, value in given.items():
                 if name in self._ignored or not self._modules:
                     continue
@@ -117,10 +130,10 @@ class Buffers:
 
     def _set(self, name: str, value: Tensor | None) -> None:
         module, key = self._place(name)
-        buffer = module._buffers.get(key)
+        buffer = module.buffers.get(key)
         if value is None or buffer is None:
-            module._buffers[key] = None if value is None else value.to(self._device)
+            module.buffers[key] = None if value is None else value.to(self._device)
         elif _form(buffer) == _form(value) and not buffer.is_inference():
             buffer.data.copy_(value)  # As DDP, it leaves the version count alone.
         else:
-            module._buffers[key] = value.to(buffer.device)
+            module.buffers[key] = value.to(buffer.device)

@@ -4,6 +4,7 @@ import functools
 import gc
 import random
 import sys
+import weakref
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
@@ -129,7 +130,12 @@ class ModelAdapter:
         may_resize: bool = True,
     ) -> None:
         _check_modules(model)
-        self._module = model
+        # The garbage collector cannot see through the core, and a model may hold its optimizer. So
+        # of the model itself this keeps only what a temporary ModuleList would take with it.
+        self._module = weakref.ref(model)
+        self._skeleton = nn.Module()
+        for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+            vars(self._skeleton)[table] = getattr(model, table)
         self._optimizer = optimizer
         self._may_resize = may_resize
         ignored = set(map(plain_name, getattr(model, "_ddp_params_and_buffers_to_ignore", ())))
@@ -273,15 +279,17 @@ class ModelAdapter:
     def replaced_parameter(self) -> str | None:
         if all(table.get(key) is child for table, key, child in self._children):
             return None
-        present = set(map(id, self._module.parameters()))
+        if (model := self._module()) is None:
+            model = self._skeleton
+        present = set(map(id, model.parameters()))
         # A layer that was only removed is merely unused, and one that was wrapped is still there.
         if not present <= self._indices.keys() | self._ignored.keys():
             for parameter in self.optimized():
                 if id(parameter) not in present:
                     return self.entries[self.index_of(parameter)].names[0]
         if present >= set(map(id, self.optimized())):
-            self._children = _children_of(self._module)
-        self.buffers.follow_replacements(self._module)
+            self._children = _children_of(model)
+        self.buffers.follow_replacements(model)
         return None
 
     def is_scheduled(self) -> bool:
