@@ -51,7 +51,7 @@ void record_fixed(Recorder& recorder) {
     Toy toy = toy_for(rank, 2);
     toy.optimizer = OptimizerKind::Adam;
     ToyWorker worker(toy, recorder);
-    add_state(worker, 70'000);  // Too large to go with every step.
+    add_state(worker, 270'000);  // Too large to go with every step.
     worker.backward(1);
     worker.job().average_gradients(3);
     worker.job().clip(0.5);

@@ -49,7 +49,7 @@ class _LazyStates(States):
     def get(self, parameter: Tensor, default: Any = None) -> Any:
         return self._get().get(parameter, default)
 
-    def pop(self, parameter: Tensor, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, parameter: Tensor, *default: Any) -> Any:
         return self._get().pop(parameter, *default)
 
     def setdefault(self, parameter: Tensor, default: Any = None) -> Any:
@@ -127,7 +127,7 @@ class StateBridge:
         self._optimizer.state = self._lazy  # type: ignore[assignment]
 
     def is_edited(self) -> bool:
-        if self._optimizer.state is not self._lazy:  # type: ignore[comparison-overlap]
+        if self._optimizer.state is not self._lazy:
             return True
         if self._fetched is None or self._as_fetched is None:
             return False
