@@ -95,3 +95,9 @@ extern "C" int accept4(int listener, sockaddr* address, socklen_t* size, int fla
   errno = EMFILE;
   return -1;
 }
+
+// Asio, which serves HTTP, calls this one.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+extern "C" int accept(int listener, sockaddr* address, socklen_t* size) {
+  return accept4(listener, address, size, SOCK_CLOEXEC);
+}
