@@ -86,7 +86,7 @@ def learn(model, optimizer):
 
 def count_steps(servers):
     model, optimizer = wrap(servers)
-    optimizer.job.register_state("counter", counter := Counter(ballast=200_000))
+    optimizer.job.register_state("counter", counter := Counter(ballast=3_000_000))
     while True:
         learn(model, optimizer)
         counter.state["count"] += 1
@@ -110,7 +110,7 @@ def test_sigterm_saves_state_that_is_too_large_to_go_with_every_step(host, two):
 
 def test_a_scheduler_placed_by_the_step_may_follow_other_state(servers):
     def train(job, steps):
-        model, optimizer = wrap(servers, job=job)
+        model, optimizer = wrap(servers, job=job, resume="allow")
         with optimizer:
             optimizer.job.register_state("counter", Counter())
             first = optimizer.job.step

@@ -49,7 +49,8 @@ def wrap(servers, with_table=False, **settings):
     model = nn.Linear(200, 200)
     if with_table:
         model.table = shardstep.Embedding("table", DIM, optimizer="sgd", lr=1.0, init_std=0.0)
-    settings |= {"servers": [server.address for server in servers], "job": "job"}
+    place = {"servers": [server.address for server in servers], "job": "job", "resume": "allow"}
+    settings = place | settings
     return model, shardstep.DistributedOptimizer(model, optim.SGD(model.parameters()), **settings)
 
 

@@ -67,15 +67,16 @@ def test_the_loader_of_a_resumed_job_goes_on_at_its_place(wrap):
     assert batches(wrap(name="other", seed=1)[1], range(26), 4, 5) != whole
 
 
-def test_a_loader_that_is_run_again_takes_as_many_more_steps(wrap):
+def test_a_loader_that_is_run_again_takes_as_many_more_steps(wrap, capfd):
     whole = batches(wrap(name="whole")[1], range(26), 4, 6)
     with wrap(name="epochs")[1] as optimizer:
         taken = [batch for _ in range(2) for batch in batches(optimizer, range(26), 4, 2)]
     optimizer = wrap(name="epochs", resume="must")[1]
     taken += [batch for _ in range(3) for batch in batches(optimizer, range(26), 4, 2)]
     assert taken == whole
-    with pytest.raises(UsageError, match=r"ran to step 6.*Pass the total: 9"):
-        batches(optimizer, range(26), 4, 3)
+    assert "warning" not in capfd.readouterr().err
+    assert batches(optimizer, range(26), 4, 3) == []
+    assert "does nothing. Steps count from the start of the job: pass 9" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

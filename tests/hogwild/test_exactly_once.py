@@ -28,7 +28,7 @@ def push_all(settings, first_index=0, start_together=False):
 def check_the_outcome(settings, results):
     """Returns the true staleness of each push, which owes nothing to what the job reports."""
     total = EACH * len(results)
-    reader = Tally(**settings)
+    reader = Tally(resume="must", **settings)
     with reader.optimizer:
         assert reader.counts() == [[total]] * 3
         assert reader.job.step == total

@@ -103,7 +103,9 @@ def test_a_job_resumes_with_its_optimizer_state_and_schedule(settings):
         torch.manual_seed(0)
         model = nn.Linear(100, 100)
         stock = optim.Adam(model.parameters(), lr=0.01)
-        with shardstep.DistributedOptimizer(model, stock, name=job, **settings) as optimizer:
+        with shardstep.DistributedOptimizer(
+            model, stock, name=job, resume="allow", **settings
+        ) as optimizer:
             scheduler = optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
             optimizer.job.register_state("scheduler", scheduler)
             while optimizer.job.step < until:

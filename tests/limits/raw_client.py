@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.processes import PATIENCE, ROOT
 
-_SCHEMA = ROOT / "common" / "wire.fbs"
+_SCHEMA = ROOT / "common" / "wire" / "wire.fbs"
 _MORE, _LONG, _COMMAND = 1, 2, 4
 
 

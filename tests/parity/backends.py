@@ -119,6 +119,7 @@ class Shardstep(Run):
     def __init__(self, device, **placement):
         super().__init__(device)
         self._placement = placement
+        self._names = map(str, itertools.count())
 
     def start(self, model, *stock, compiled=False, local_frozen=False, **_ddp_settings):
         self.close()
@@ -126,8 +127,8 @@ class Shardstep(Run):
         self.net = torch.compile(model, backend="aot_eager") if compiled else model
         settings = {"chunk_bytes": CHUNK_BYTES, "local_frozen": local_frozen, **self._placement}
         self.optimizers = [
-            shardstep.DistributedOptimizer(self.net, optimizer, name=str(number), **settings)
-            for number, optimizer in enumerate(stock)
+            shardstep.DistributedOptimizer(self.net, optimizer, name=next(self._names), **settings)
+            for optimizer in stock
         ]
         return self.optimizers[0] if len(stock) == 1 else self.optimizers
 

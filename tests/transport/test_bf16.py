@@ -60,7 +60,7 @@ def test_a_resumed_worker_gets_the_rounded_weights_that_it_left_with(host):
     model = new_model()
     with wrap(model, server.address, wire="bf16") as first:
         step(model, first)
-    with wrap(new_model(), server.address, wire="bf16") as second:
+    with wrap(new_model(), server.address, wire="bf16", resume="must") as second:
         assert second.job.digest() == first.job.digest()
 
 

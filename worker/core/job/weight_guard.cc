@@ -141,7 +141,9 @@ void WeightGuard::require_last_model(std::span<const TensorView> values,
   bool is_same = false;
   for (size_t i = 0; i < std::min(values.size(), last->size()); ++i) {
     if (groups.of_tensor[i] < 0 || values[i].elements == 0) continue;
-    is_same = (*last)[i].matches(packer_, values[i]);
+    // On a device a fingerprint has no sample, and only the version count can tell.
+    is_same = packer_.is_host() ? (*last)[i].has_same_values(packer_, values[i])
+                                : (*last)[i].matches(packer_, values[i]);
     if (!is_same) break;
   }
   if (is_same) return;

@@ -50,12 +50,15 @@ bool ElasticStepMode::lease_and_install(uint64_t until) {
 int64_t ElasticStepMode::begin_loop(int64_t steps, std::string batching) {
   const Loop& last = finished_loop_;
   const bool repeats = !batching.empty() && !last.batching.empty() && steps == last.steps;
-  if (!repeats && steps > 0 && steps <= last.end) {
-    throw UsageError(fmt::format(
-        "this loop is to end at step {}, and the one before ran to step {}, so it would do "
-        "nothing. The steps of slots() and loader() count from the start of the job. Pass the "
-        "total: {} for {} more.",
-        steps, last.end, last.end + steps, steps));
+  if (repeats && last.end == steps) {
+    say(fmt::format("{}: loader() is run again with the same steps, and so takes {} more.",
+                    job_label(worker_.spec), steps));
+  } else if (!repeats && steps > 0 && steps <= last.end) {
+    // No error: a script may well run its loop once more, in case it had left it early.
+    say(fmt::format(
+        "{}: warning: this loop is to end at step {}, and the one before ran to step {}, so it "
+        "does nothing. Steps count from the start of the job: pass {} for {} more.",
+        job_label(worker_.spec), steps, last.end, last.end + steps, steps));
   }
   batchings_.insert(batching);
   worker_.script.keep(ScriptState::kBatching, batching);

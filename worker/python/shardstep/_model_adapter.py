@@ -134,8 +134,8 @@ class ModelAdapter:
         # of the model itself this keeps only what a temporary ModuleList would take with it.
         self._module = weakref.ref(model)
         self._skeleton = nn.Module()
-        for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
-            vars(self._skeleton)[table] = getattr(model, table)
+        for part in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+            vars(self._skeleton)[part] = getattr(model, part)
         self._optimizer = optimizer
         self._may_resize = may_resize
         ignored = set(map(plain_name, getattr(model, "_ddp_params_and_buffers_to_ignore", ())))
