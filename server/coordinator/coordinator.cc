@@ -17,7 +17,10 @@ constexpr std::chrono::seconds kTimeToTellState(10);
 }  // namespace
 
 Coordinator::Coordinator(ServerContext& server, Epoch epoch, const msg::Attach& first)
-    : JobRole(server, epoch, *first.spec), context_(out()), first_(first), restorer_(context_) {
+    : JobStateMachine(server, epoch, *first.spec),
+      context_(out()),
+      first_(first),
+      restorer_(context_) {
   first_.spec.reset();
 }
 

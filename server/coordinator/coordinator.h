@@ -10,13 +10,13 @@
 #include "server/coordinator/fixed_rounds.h"
 #include "server/coordinator/open_job_rounds.h"
 #include "server/coordinator/restore_coordinator.h"
-#include "server/protocol/job_role.h"
+#include "server/protocol/job_state_machine.h"
 
 namespace shardstep {
 
 /// A job's one authority for one run, as a state machine on its first server. It admits workers,
 /// has the job restored, leaves its steps to Rounds, and sees it saved however the run ends.
-class Coordinator final : public JobRole {
+class Coordinator final : public JobStateMachine {
  public:
   /// `first` is the first worker's request, whose job has been validated.
   Coordinator(ServerContext& server, Epoch epoch, const msg::Attach& first);

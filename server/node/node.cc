@@ -66,7 +66,7 @@ void Node::dispatch(Peer from, Message& message) try {
   if (const auto* request = message.as<msg::DeleteJob>()) return on_delete(from, request->name);
   if (message.as<msg::ListJobs>() != nullptr) return list_jobs(server_, from, running_jobs());
 
-  JobRole* role = find_role(shards_, message.epoch());
+  JobStateMachine* role = find_role(shards_, message.epoch());
   if (message.is(kForCoordinator)) role = find_role(coordinators_, message.epoch());
   if (role != nullptr) {
     role->on_message(from, message);
@@ -148,7 +148,7 @@ void Node::drop_older_runs(const Shard& newest) {
 
 std::map<std::string, msg::JobInfo> Node::running_jobs() const {
   std::map<std::string, msg::JobInfo> jobs;
-  const auto add = [&](const JobRole& role, uint32_t shard, bool in_use) {
+  const auto add = [&](const JobStateMachine& role, uint32_t shard, bool in_use) {
     if (role.finished()) return;
     msg::JobInfo& job = jobs[role.spec().name];
     job.name = role.spec().name;
@@ -206,8 +206,8 @@ void Node::refuse(Peer from, Epoch epoch, const Error& error) {
   const std::string what = fmt::format("was refused: {}", error.what());
   if (!is_local(from)) return lose(from, what);
   // All jobs share the local peers, and only this one is at fault.
-  if (JobRole* role = find_role(coordinators_, epoch)) role->on_peer_lost(from, what);
-  if (JobRole* role = find_role(shards_, epoch)) role->on_peer_lost(from, what);
+  if (JobStateMachine* role = find_role(coordinators_, epoch)) role->on_peer_lost(from, what);
+  if (JobStateMachine* role = find_role(shards_, epoch)) role->on_peer_lost(from, what);
 }
 
 void Node::on_disconnect(Peer peer) {
@@ -216,7 +216,7 @@ void Node::on_disconnect(Peer peer) {
 }
 
 void Node::lose(Peer peer, const std::string& what) {
-  for (JobRole* role : live_roles()) role->on_peer_lost(peer, what);
+  for (JobStateMachine* role : live_roles()) role->on_peer_lost(peer, what);
   relay_.on_peer_lost(peer, what);
 }
 
@@ -266,7 +266,7 @@ void Node::on_tick(Time now) {
   next_tick_ = std::min(now + probe_interval_, relay_.on_tick());
   probe_interval_ = std::min<Duration>(4 * probe_interval_, std::chrono::hours(1));
   std::unordered_map<Peer, Time> watched;
-  for (JobRole* role : live_roles()) {
+  for (JobStateMachine* role : live_roles()) {
     next_tick_ = std::min(next_tick_, now + heartbeat_interval(role->spec()));
     role->on_tick();
     const msg::Heartbeat heartbeat = role->heartbeat();
@@ -311,12 +311,12 @@ void Node::settle() {
   std::erase_if(shards_, finished);
 }
 
-std::vector<JobRole*> Node::live_roles() const {
-  std::vector<JobRole*> roles;
+std::vector<JobStateMachine*> Node::live_roles() const {
+  std::vector<JobStateMachine*> roles;
   roles.reserve(coordinators_.size());
   for (const auto& [epoch, coordinator] : coordinators_) roles.push_back(coordinator.get());
   for (const auto& [epoch, shard] : shards_) roles.push_back(shard.get());
-  std::erase_if(roles, [](const JobRole* role) { return role->finished(); });
+  std::erase_if(roles, [](const JobStateMachine* role) { return role->finished(); });
   return roles;
 }
 

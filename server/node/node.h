@@ -85,7 +85,7 @@ class Node {
   void lose(Peer peer, const std::string& what);
   /// Delivers messages between this server's own coordinators and shards, and drops finished ones.
   void settle();
-  std::vector<JobRole*> live_roles() const;
+  std::vector<JobStateMachine*> live_roles() const;
 
   Options options_;
   ServerContext server_;

@@ -23,7 +23,7 @@ uint64_t Node::free_bytes() const {
 
 void Node::check_job_limit(const JobSpec& spec, size_t shard) const {
   std::set<Epoch> runs;
-  for (const JobRole* role : live_roles()) {
+  for (const JobStateMachine* role : live_roles()) {
     // A run that has its coordinator here is counted already.
     if (role->spec().name != spec.name || !coordinators_.contains(role->epoch()) ||
         shards_.contains(role->epoch())) {

@@ -10,7 +10,7 @@ namespace shardstep {
 Shard::Shard(ServerContext& server, Epoch epoch, JobSpec job,
              std::shared_ptr<const Placement> placement, uint32_t index, Peer coordinator,
              uint64_t table_memory)
-    : JobRole(server, epoch, std::move(job)),
+    : JobStateMachine(server, epoch, std::move(job)),
       context_{
           out(),
           spec(),

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "server/protocol/job_role.h"
+#include "server/protocol/job_state_machine.h"
 #include "server/protocol/status.h"
 #include "server/shard/async_store.h"
 #include "server/shard/shard_checkpointer.h"
@@ -16,7 +16,7 @@ namespace shardstep {
 /// One server's share of a job, as a state machine: its workers, their credit, and its link to
 /// the coordinator. It reports trouble to the coordinator, which alone tells the workers, so that
 /// all of them hear the same first cause.
-class Shard final : public JobRole {
+class Shard final : public JobStateMachine {
  public:
   Shard(ServerContext& server, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
         uint32_t index, Peer coordinator, uint64_t table_memory);

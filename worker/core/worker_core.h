@@ -11,8 +11,8 @@
 
 #include "shardstep/job.h"
 #include "worker/core/call_mutex.h"
-#include "worker/core/job/discard_tracker.h"
 #include "worker/core/job/optimizer_state.h"
+#include "worker/core/job/zero_grad_tracker.h"
 #include "worker/core/modes/data_order.h"
 #include "worker/core/modes/pending_step.h"
 #include "worker/core/modes/step_mode.h"
@@ -160,7 +160,7 @@ class WorkerCore final : public Job {
   bool is_new_ = false;
   bool resumed_ = false;
   Requests requests_;
-  DiscardTracker discards_;
+  ZeroGradTracker discards_;
   std::optional<DataOrder> data_order_;
   std::unique_ptr<PendingStep> pending_step_;
 

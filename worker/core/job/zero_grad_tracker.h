@@ -11,9 +11,9 @@ namespace shardstep {
 
 /// Notes which gradients a script throws away between two commits, so that the coordinator can
 /// tell when only some ranks do. A batch is the backward passes between two such moments.
-class DiscardTracker {
+class ZeroGradTracker {
  public:
-  explicit DiscardTracker(size_t tensors) : is_in_batch_(tensors) {}
+  explicit ZeroGradTracker(size_t tensors) : is_in_batch_(tensors) {}
 
   /// Only for a backward outside no_sync(), which under DDP every rank makes.
   void on_backward(uint32_t tensor) { is_in_batch_[tensor] = true; }
@@ -47,7 +47,7 @@ class DiscardTracker {
   }
 
   /// The commit has gone.
-  void reset() { *this = DiscardTracker(is_in_batch_.size()); }
+  void reset() { *this = ZeroGradTracker(is_in_batch_.size()); }
 
  private:
   std::vector<bool> is_in_batch_;

@@ -10,13 +10,13 @@ namespace shardstep {
 
 /// What a server's two parts in a job, Coordinator and Shard, have in common. Node watches their
 /// peers for them, and drops them once they are finished.
-class JobRole {
+class JobStateMachine {
  public:
-  JobRole(ServerContext& server, Epoch epoch, JobSpec spec)
+  JobStateMachine(ServerContext& server, Epoch epoch, JobSpec spec)
       : out_(server, epoch, std::move(spec)) {}
-  JobRole(const JobRole&) = delete;
-  JobRole& operator=(const JobRole&) = delete;
-  virtual ~JobRole() = default;
+  JobStateMachine(const JobStateMachine&) = delete;
+  JobStateMachine& operator=(const JobStateMachine&) = delete;
+  virtual ~JobStateMachine() = default;
 
   Epoch epoch() const { return out_.epoch(); }
   const JobSpec& spec() const { return out_.spec(); }
