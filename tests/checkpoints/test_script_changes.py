@@ -16,15 +16,15 @@ MODES = {"fixed": {}, "elastic": {"slots": 2}, "async": {"mode": "async"}}
 def wrap(servers):
     job = uuid.uuid4().hex
 
-    def make(model, trained=None, **settings):
+    def make(model, trained=None, job=job, **settings):
         stock = optim.Adam((trained or model).parameters(), lr=0.01)
         return shardstep.DistributedOptimizer(model, stock, servers=servers, job=job, **settings)
 
     return make
 
 
-def new_model():
-    torch.manual_seed(0)
+def new_model(seed=0):
+    torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
 
 
@@ -44,12 +44,12 @@ def train(model, optimizer, until, before=lambda step: None):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_second_model_does_not_inherit_the_first_unasked(wrap, mode):
-    first, second = new_model(), new_model()
+    first, second = new_model(), new_model(1)
     with wrap(first, **MODES[mode]) as optimizer:
         train(first, optimizer, 2)
     with pytest.raises(shardstep.UsageError, match=r'to step 2.*own name=.*resume="allow"'):
         wrap(second, **MODES[mode])
-    torch.testing.assert_close(second.state_dict(), new_model().state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(second.state_dict(), new_model(1).state_dict(), rtol=0, atol=0)
     for model, settings in ((first, {}), (second, {"resume": "allow"})):
         with wrap(model, **MODES[mode], **settings) as optimizer:
             assert optimizer.job.step == 2
@@ -68,8 +68,21 @@ def test_a_run_that_failed_is_resumed_by_a_new_model(wrap):
     with pytest.raises(KeyError), wrap(model) as optimizer:
         train(model, optimizer, 2)
         raise KeyError
+    with wrap(new_model(1)) as optimizer:
+        assert optimizer.job.step == 2
+
+
+def test_one_that_is_built_alike_resumes_only_if_the_script_names_the_job(wrap, monkeypatch, capfd):
+    monkeypatch.setenv("SHARDSTEP_JOB", uuid.uuid4().hex)
+    for settings in ({}, {"job": None}):
+        model = new_model()
+        with wrap(model, **settings) as optimizer:
+            train(model, optimizer, 2)
+    with pytest.raises(shardstep.UsageError, match="already trained a model"):
+        wrap(new_model(), job=None)
     with wrap(new_model()) as optimizer:
         assert optimizer.job.step == 2
+    assert "this model takes over the weights" in capfd.readouterr().err
 
 
 # ---- Last edits

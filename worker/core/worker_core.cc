@@ -27,10 +27,12 @@ WorkerCore::WorkerCore(const Options& options, std::vector<TensorSpec> tensors,
       shares_buffers_(options.broadcast_buffers),
       discards_(worker_.spec.tensors.size()) {
   step_mode_ = make_step_mode(worker_);
-  const uint64_t steps = worker_.session().start().progress->steps;
-  if (steps > 0 && !worker_.settings.resume_is_given)
-    worker_.guard.require_last_model(worker_.values(), worker_.groups(),
-                                     static_cast<int64_t>(steps));
+  const Settings& settings = worker_.settings;
+  if (!settings.resume_is_given) {
+    const auto steps = static_cast<int64_t>(worker_.session().start().progress->steps);
+    worker_.guard.require_last_model(worker_.values(), worker_.groups(), steps,
+                                     settings.job_is_given ? digest() : std::string());
+  }
   worker_.registry.set_last_model(std::nullopt);
   start();
   warn_of_siblings();

@@ -18,7 +18,7 @@ struct List {
   std::mutex mutex;
   std::set<const ProcessRegistry*> entries;
   /// By place().
-  std::map<std::string, std::vector<TensorFingerprint>> last_models;
+  std::map<std::string, LastModel> last_models;
 };
 
 // Never destroyed, since optimizers may outlive static objects. A forked child starts a new one.
@@ -83,17 +83,16 @@ std::vector<std::pair<std::string, int64_t>> ProcessRegistry::siblings() const {
   return found;
 }
 
-std::optional<std::vector<TensorFingerprint>> ProcessRegistry::last_model() const {
+std::optional<LastModel> ProcessRegistry::last_model() const {
   const std::lock_guard lock(list().mutex);
   const auto found = list().last_models.find(place());
   return found == list().last_models.end() ? std::nullopt : std::optional(found->second);
 }
 
-void ProcessRegistry::set_last_model(
-    std::optional<std::vector<TensorFingerprint>> fingerprints) const {
+void ProcessRegistry::set_last_model(std::optional<LastModel> model) const {
   const std::lock_guard lock(list().mutex);
   list().last_models.erase(place());
-  if (fingerprints) list().last_models.emplace(place(), std::move(*fingerprints));
+  if (model) list().last_models.emplace(place(), std::move(*model));
 }
 
 }  // namespace shardstep

@@ -12,6 +12,12 @@
 
 namespace shardstep {
 
+struct LastModel {
+  /// Its digest when it was wrapped, if the script named the job.
+  std::string as_built;
+  std::vector<TensorFingerprint> as_left;
+};
+
 /// One WorkerCore's entry in the list of those that are open in this process, and its view of the
 /// others. A script with two optimizers has two. Thread-safe.
 class ProcessRegistry {
@@ -33,8 +39,8 @@ class ProcessRegistry {
 
   /// What the model looked like when this process was last done with this rank of this job.
   /// Nothing if it has not had the job, or if that run failed.
-  std::optional<std::vector<TensorFingerprint>> last_model() const;
-  void set_last_model(std::optional<std::vector<TensorFingerprint>> fingerprints) const;
+  std::optional<LastModel> last_model() const;
+  void set_last_model(std::optional<LastModel> model) const;
 
  private:
   std::string place() const;

@@ -135,18 +135,27 @@ void WeightGuard::warn_of_last_edits(std::span<const TensorView> values,
 }
 
 void WeightGuard::require_last_model(std::span<const TensorView> values,
-                                     const ParameterGroups& groups, int64_t step) {
+                                     const ParameterGroups& groups, int64_t step,
+                                     std::string digest) {
+  as_built_ = std::move(digest);
   const auto last = registry_.last_model();
-  if (!last) return;
+  if (!last || step == 0) return;
   bool is_same = false;
-  for (size_t i = 0; i < std::min(values.size(), last->size()); ++i) {
+  for (size_t i = 0; i < std::min(values.size(), last->as_left.size()); ++i) {
     if (groups.of_tensor[i] < 0 || values[i].elements == 0) continue;
     // On a device a fingerprint has no sample, and only the version count can tell.
-    is_same = packer_.is_host() ? (*last)[i].has_same_values(packer_, values[i])
-                                : (*last)[i].matches(packer_, values[i]);
+    is_same = packer_.is_host() ? last->as_left[i].has_same_values(packer_, values[i])
+                                : last->as_left[i].matches(packer_, values[i]);
     if (!is_same) break;
   }
   if (is_same) return;
+  // A script that names its job and builds the very same model again is acting out a restart.
+  if (!as_built_.empty() && as_built_ == last->as_built) {
+    return say(fmt::format(
+        "{}: warning: this model takes over the weights of the one that this process has trained. "
+        "To train a new one, give each optimizer its own name=.",
+        job_label(spec_)));
+  }
   throw UsageError(fmt::format(
       "{}: this process has already trained a model in it, to step {}, and this one would take "
       "over those weights. To train a new model, as for a fold or a trial, give each optimizer its "

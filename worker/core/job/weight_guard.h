@@ -32,10 +32,11 @@ class WeightGuard {
                           Session* session, bool with_buffers);
 
   /// Lets the next optimizer that this process makes for the job know this model again.
-  void remember_model() const { registry_.set_last_model(fingerprints_); }
-  /// Throws UsageError if this process is done with the job, and `values` are another model's.
+  void remember_model() const { registry_.set_last_model(LastModel{as_built_, fingerprints_}); }
+  /// Throws UsageError if the job is at a `step` after 0 that this process has trained it to, and
+  /// `values` are another model's. `digest` is as LastModel::as_built.
   void require_last_model(std::span<const TensorView> values, const ParameterGroups& groups,
-                          int64_t step);
+                          int64_t step, std::string digest);
 
  private:
   /// Whether the parameter has changed, and not through another optimizer of this process.
@@ -51,6 +52,7 @@ class WeightGuard {
   std::vector<TensorFingerprint> fingerprints_;
   std::vector<int32_t> claimed_;
   std::vector<bool> trained_by_another_;
+  std::string as_built_;
   bool has_warned_ = false;
 };
 

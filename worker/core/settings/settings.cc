@@ -159,6 +159,7 @@ Settings::Settings(const Options& options) {
   choose_transport(options, *this);
   resume = static_cast<Resume>(
       choice(options.resume, "resume", "SHARDSTEP_RESUME", {"allow", "never", "must"}));
+  job_is_given = options.job.has_value();
   resume_is_given = options.resume || trimmed_environment("SHARDSTEP_RESUME");
   checkpoint_every = setting<int64_t>(options.checkpoint_every, "checkpoint_every",
                                       {"SHARDSTEP_CHECKPOINT_EVERY"}, 0, INT64_MAX)

@@ -29,6 +29,8 @@ struct Settings {
   uint32_t chunk_bytes = 0;
   Resume resume = Resume::Allow;
   bool resume_is_given = false;
+  /// Whether the script itself names the job, and not its environment.
+  bool job_is_given = false;
   uint64_t checkpoint_every = 0;
   double checkpoint_seconds = 0;
   uint32_t checkpoint_keep = 0;
