@@ -27,13 +27,13 @@ int main() try {
     optimizer.clip_grad_norm_(1.0);
     optimizer.step();
     if (job.rank() == 0 && job.step() % 100 == 0) {
-      std::cout << "step " << job.step() << " loss " << loss.item<double>() << std::endl;
+      std::cout << "step " << job.step() << " loss " << loss.item<double>() << '\n' << std::flush;
     }
   }
   optimizer.close();
-  std::cout << "weight digest: " << job.digest() << std::endl;
+  std::cout << "weight digest: " << job.digest() << '\n';
   return 0;
 } catch (const shardstep::Error& error) {
-  std::cerr << error.what() << std::endl;
+  std::cerr << error.what() << '\n';
   return error.exit_code();
 }

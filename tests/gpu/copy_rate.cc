@@ -40,7 +40,7 @@ void compare(const std::shared_ptr<Device>& device, int64_t bytes) {
           [&] { device->copy(stream.get(), pinned.data(), memory->data(), bytes); });
   measure("staged_to_host", [&] {
     for (const uint32_t chunk : placement->of_tensor(0))
-      packer.pack(chunk, 1, tensors, [](auto) {});
+      packer.pack(chunk, 1, tensors, [](const auto&) {});
     packer.flush();
   });
   measure("staged_to_device", [&] {

@@ -33,7 +33,7 @@ bool in_body(const std::string& name, const at::Tensor& /*unused*/) {
 }
 
 template <typename Stock, typename StockOptions>
-auto with_optimizer(StockOptions options) {
+auto with_optimizer(const StockOptions& options) {
   return [options](Run& run) { run.train(run.start(Stock(run.parameters(), options)), 0, kLong); };
 }
 

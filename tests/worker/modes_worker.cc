@@ -99,6 +99,6 @@ int main(int argc, char** argv) try {
   if (argc == 3) train(std::stoll(argv[1]), argv[2]);
   return argc == 2 || argc == 3 ? 0 : 1;
 } catch (const std::exception& error) {
-  std::cerr << error.what() << std::endl;
+  std::cerr << error.what() << '\n';
   return 1;
 }

@@ -11,7 +11,7 @@ namespace {
 
 /// Runs the program's own code. What that throws is for the caller.
 template <typename Work>
-auto reporting(Work work) try {
+auto reporting(const Work& work) try {
   return work();
 } catch (const c10::Error& error) {
   throw RemoteError(error.what_without_backtrace());
