@@ -13,7 +13,7 @@ add_library(shardstep_core STATIC
   job/weight_guard.cc job/worker_state.cc
   model/job_checks.cc model/model_adapter.cc
   modes/async_step_mode.cc modes/data_order.cc modes/elastic_step_mode.cc modes/fixed_step_mode.cc
-  modes/late_change_detector.cc modes/pending_step.cc
+  modes/pending_step.cc modes/post_step_edit_detector.cc
   net/client.cc net/client_calls.cc net/gradient_encoder.cc net/handshake.cc net/network.cc
   net/push_queue.cc net/reconnecting_session.cc net/server_link.cc net/session.cc
   packing/chunk_packer.cc packing/device_packer.cc

@@ -86,7 +86,7 @@ std::optional<Slot> ElasticStepMode::next_slot(int64_t total_steps,
   }
   worker_.unedited_values(worker_.groups());
   set_state(State::kNoSlot);
-  late_changes_.check(advance != nullptr);
+  post_step_edits_.check(advance != nullptr);
   for (bool ready = false; !ready;) {
     worker_.sessions->attempt([&] {
       if (!lease_and_install(static_cast<uint64_t>(std::max<int64_t>(total_steps, 0)))) return;
@@ -103,10 +103,10 @@ std::optional<Slot> ElasticStepMode::next_slot(int64_t total_steps,
   worker_.script.restore(progress_);
   // The job has the state that slot 0 began the last step with.
   if (progress_.steps > 0 && advance)
-    late_changes_.advance(progress_.steps, [&] { advance(progress_.skipped); });
+    post_step_edits_.advance(progress_.steps, [&] { advance(progress_.skipped); });
   if (lease_.attempt == 0) {
     finished_loop_ = loop_;
-    late_changes_.on_loop_end();
+    post_step_edits_.on_loop_end();
     return std::nullopt;
   }
   tell_of_new_batching();
@@ -141,7 +141,7 @@ void ElasticStepMode::prepare_step() {
 
 float ElasticStepMode::step(StepGradient gradient) {
   overflow_is_expected_ = gradient.overflow_is_expected;
-  late_changes_.on_step(lease_.step, *gradient.commit.report, gradient.values);
+  post_step_edits_.on_step(lease_.step, *gradient.commit.report, gradient.values);
   if (state_ == State::kComputing) {
     if (lease_.slot == 0) {
       worker_.pack_buffers(gradient.values, gradient.commit, worker_.to_session);
@@ -169,7 +169,7 @@ void ElasticStepMode::give_back() {
 
 void ElasticStepMode::close() {
   give_back();
-  late_changes_.warn();
+  post_step_edits_.warn();
   save_and_leave(worker_);
 }
 

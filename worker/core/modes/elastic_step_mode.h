@@ -6,7 +6,7 @@
 #include <string>
 
 #include "shardstep/slots.h"
-#include "worker/core/modes/late_change_detector.h"
+#include "worker/core/modes/post_step_edit_detector.h"
 #include "worker/core/modes/step_mode.h"
 
 namespace shardstep {
@@ -15,7 +15,7 @@ namespace shardstep {
 /// depend on is put as the job has it, so the gradient is the same whoever computes it.
 class ElasticStepMode final : public StepMode {
  public:
-  explicit ElasticStepMode(WorkerState& worker) : worker_(worker), late_changes_(worker) {}
+  explicit ElasticStepMode(WorkerState& worker) : worker_(worker), post_step_edits_(worker) {}
 
   void begin(bool created) override;
   void prepare_step() override;
@@ -56,7 +56,7 @@ class ElasticStepMode final : public StepMode {
   void tell_of_new_batching();
 
   WorkerState& worker_;
-  LateChangeDetector late_changes_;
+  PostStepEditDetector post_step_edits_;
   State state_ = State::kNoSlot;
   Loop loop_;
   /// The last that ran to its end.

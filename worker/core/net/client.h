@@ -9,7 +9,7 @@
 #include "common/job/hyperparameters.h"
 #include "common/job/placement.h"
 #include "common/wire/message.h"
-#include "worker/core/net/activity_timer.h"
+#include "worker/core/net/compute_wait_timer.h"
 #include "worker/core/net/gradient_encoder.h"
 #include "worker/core/net/handshake.h"
 #include "worker/core/net/link_listener.h"
@@ -143,7 +143,7 @@ class Client final : public LinkListener {
   std::vector<uint32_t> committed_;
   /// For weights that come as bfloat16.
   BytePool widened_;
-  ActivityTimer timer_;
+  ComputeWaitTimer timer_;
   std::string process_;
   Effects effects_;
 

@@ -7,9 +7,9 @@
 namespace shardstep {
 
 /// Splits a worker's time into computing and waiting for the servers, for the job's status.
-class ActivityTimer {
+class ComputeWaitTimer {
  public:
-  explicit ActivityTimer(Time now) : since_(now) {}
+  explicit ComputeWaitTimer(Time now) : since_(now) {}
 
   /// Begins a stretch of step number `step`, unless the worker was doing that already.
   void set(bool waiting, uint64_t step, Time now) {

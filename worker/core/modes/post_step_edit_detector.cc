@@ -1,4 +1,4 @@
-#include "worker/core/modes/late_change_detector.h"
+#include "worker/core/modes/post_step_edit_detector.h"
 
 #include <algorithm>
 
@@ -43,8 +43,8 @@ UsageError undone(const std::string& what, bool in_body) {
 
 }  // namespace
 
-void LateChangeDetector::on_step(uint64_t step, const msg::Report& report,
-                                 std::span<const TensorView> values) {
+void PostStepEditDetector::on_step(uint64_t step, const msg::Report& report,
+                                   std::span<const TensorView> values) {
   seen_ = report;
   step_ = step;
   buffers_.clear();
@@ -55,12 +55,12 @@ void LateChangeDetector::on_step(uint64_t step, const msg::Report& report,
   }
 }
 
-void LateChangeDetector::on_loop_end() {
+void PostStepEditDetector::on_loop_end() {
   seen_ = look();
   step_.reset();
 }
 
-LateChangeDetector::Changes LateChangeDetector::take_changes() {
+PostStepEditDetector::Changes PostStepEditDetector::take_changes() {
   const auto seen = std::exchange(seen_, std::nullopt);
   if (!seen) return {};
   const auto is_excused = [&](const std::string& what) { return step_ && excused_.contains(what); };
@@ -75,7 +75,7 @@ LateChangeDetector::Changes LateChangeDetector::take_changes() {
   return changes;
 }
 
-void LateChangeDetector::check(bool has_advance) {
+void PostStepEditDetector::check(bool has_advance) {
   const auto buffers = std::exchange(buffers_, {});
   doubtful_ = take_changes();
   if (!doubtful_.empty() && !(has_advance && step_))
@@ -88,7 +88,7 @@ void LateChangeDetector::check(bool has_advance) {
   }
 }
 
-void LateChangeDetector::advance(uint64_t step, const std::function<void()>& hook) {
+void PostStepEditDetector::advance(uint64_t step, const std::function<void()>& hook) {
   // Only the very next step tells whether the hook does what the body did.
   if (doubtful_.empty() || step_ != step - 1) return hook();
   const msg::Report before = look();
@@ -99,7 +99,7 @@ void LateChangeDetector::advance(uint64_t step, const std::function<void()>& hoo
   }
 }
 
-void LateChangeDetector::warn() {
+void PostStepEditDetector::warn() {
   if (step_) return;
   for (const std::string& what : take_changes()) {
     say(fmt::format("{}: warning: {} was changed after the loop, and the checkpoint lacks that.",

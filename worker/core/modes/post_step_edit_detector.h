@@ -13,10 +13,10 @@ namespace shardstep {
 
 /// Notices what an elastic job's script changes after step(), or between two loops. The job has it
 /// as it was in step(), and the next slot would undo the change without a word.
-class LateChangeDetector {
+class PostStepEditDetector {
  public:
   /// `worker` must outlive it.
-  explicit LateChangeDetector(WorkerState& worker) : worker_(worker) {}
+  explicit PostStepEditDetector(WorkerState& worker) : worker_(worker) {}
 
   /// `report` and `values` are what step() has seen.
   void on_step(uint64_t step, const msg::Report& report, std::span<const TensorView> values);
