@@ -20,7 +20,7 @@ std::string file_of(FileKind kind, const std::string& file) {
 
 /// Edits every message of a type.
 template <typename Body>
-Meddling editing(std::function<void(Body&)> edit) {
+Meddling editing(const std::function<void(Body&)>& edit) {
   return {.type = wire::BodyUnionTraits<Body>::enum_value, .act = [edit](Rig&, Packet& packet) {
             Message message = packet.decode();
             edit(*message.as<Body>());
@@ -66,7 +66,7 @@ TEST(FuzzFindings, AVectorOfWideNumbersMustBeAligned) {
   // From four bytes further on, the first number's low half is read as the length.
   const Bytes header = Message({}, msg::PartialNorm{.digits = {1, 0}}).encode_header();
   const auto* body = wire::GetEnvelope(header.data())->body_as_PartialNorm();
-  const auto* table = std::bit_cast<const flatbuffers::Table*>(body);
+  const auto* table = static_cast<const flatbuffers::Table*>(static_cast<const void*>(body));
   const uint8_t* offset = table->GetAddressOf(wire::PartialNorm::VT_DIGITS);
   *header.at<uint32_t>(offset - header.at<uint8_t>()) += 4;
   EXPECT_ERROR(Message::decode(header, {}), ProtocolError, "misaligned");
