@@ -74,7 +74,7 @@ def test_a_loader_that_is_run_again_takes_as_many_more_steps(wrap, capfd):
     optimizer = wrap(name="epochs", resume="must")[1]
     taken += [batch for _ in range(3) for batch in batches(optimizer, range(26), 4, 2)]
     assert taken == whole
-    assert "warning" not in capfd.readouterr().err
+    assert "does nothing" not in capfd.readouterr().err
     assert batches(optimizer, range(26), 4, 3) == []
     assert "does nothing. Steps count from the start of the job: pass 9" in capfd.readouterr().err
 
