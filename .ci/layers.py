@@ -13,8 +13,9 @@ STACKS = [
     f"{BASE} storage/checkpoint server/optim server/protocol server/embedding|server/monitoring"
     " server/coordinator|server/shard|server/relay server/node server/runtime",
     f"{BASE} worker/core/tensor|worker/core/settings|worker/core/device"
-    " worker/core/model|worker/core/net worker/core/packing worker/core/embedding"
-    " worker/core/remote worker/core/job worker/core/modes worker/core"
+    " worker/core/model|worker/core/net worker/core/packing"
+    " worker/core/collective|worker/core/embedding worker/core/remote worker/core/job"
+    " worker/core/replica worker/core/modes worker/core"
     " worker/cuda|worker/python/bindings|worker/torch worker/torch/trainer",
     f"{BASE} storage/checkpoint server/protocol server/monitoring storage/tool|deploy/cli",
 ]

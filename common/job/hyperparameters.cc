@@ -47,6 +47,9 @@ std::array<std::string_view, kStateArrays> state_array_names(OptimizerKind optim
       return {"exp_avg", "exp_avg_sq"};
     case OptimizerKind::RowwiseAdagrad:
       return {"sum"};
+    case OptimizerKind::OnWorkers:
+    case OptimizerKind::None:
+      break;
   }
   return {};
 }
@@ -65,6 +68,9 @@ uint8_t state_arrays_used(OptimizerKind optimizer, const Hyperparameters& settin
       return 0b001;
     case OptimizerKind::RMSprop:
       return 0b001U | (settings.momentum > 0 ? 0b010U : 0) | (settings.centered ? 0b100U : 0);
+    case OptimizerKind::OnWorkers:
+    case OptimizerKind::None:
+      break;
   }
   return 0;
 }

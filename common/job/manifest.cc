@@ -77,28 +77,50 @@ void validate_tensor(const TensorSpec& tensor) {
       reject("needs an init_std and an initial_accumulator_value of 0 or more");
     }
   }
-  const bool mastered = tensor.kind != TensorKind::Buffer && tensor.kind != TensorKind::Local;
-  if (mastered && tensor.dtype != DType::Float32 && tensor.dtype != DType::Float16 &&
-      tensor.dtype != DType::BFloat16) {
+  const bool mastered = tensor.kind != TensorKind::Local && wire_dtype(tensor) != tensor.dtype;
+  if (mastered && tensor.dtype != DType::Float16 && tensor.dtype != DType::BFloat16) {
     reject(fmt::format(
         "is a {} parameter, and master weights are float32. Use float32, bfloat16 or float16{}",
         dtype_name(tensor.dtype),
         tensor.kind == TensorKind::Frozen ? ", or keep frozen tensors local with local_frozen"
-                                          : ""));
+                                          : ", or DDP with the backend \"shardstep\""));
+  }
+}
+
+void validate_for_workers(const JobSpec& spec) {
+  if (is_open(spec)) {
+    throw UsageError(fmt::format(
+        "step_on=\"workers\" and the backend \"shardstep\" need every rank at once, and this job "
+        "is {}.",
+        mode_name(spec.mode)));
+  }
+  for (const TensorSpec& tensor : spec.tensors) {
+    if (!has_rows(tensor) && tensor.host.empty()) continue;
+    throw UsageError(fmt::format(
+        "{} is {}, so the servers must step it, and this job has step_on=\"workers\". {}",
+        quote(tensor.name), tensor.host.empty() ? kind_phrase(tensor.kind) : "in a remote module",
+        tensor.kind == TensorKind::Sparse
+            ? "Use sparse=False, or DDP with the backend \"shardstep\"."
+            : "Give it a DistributedOptimizer of its own."));
   }
 }
 
 }  // namespace
 
 std::string_view kind_phrase(TensorKind kind) {
-  constexpr std::array kPhrases = {"trained",          "frozen", "a buffer",
-                                   "frozen and local", "sparse", "a table"};
+  constexpr std::array kPhrases = {"trained", "frozen",  "a buffer",       "frozen and local",
+                                   "sparse",  "a table", "optimizer state"};
   return kPhrases.at(static_cast<size_t>(kind));
 }
 
 std::string_view mode_name(Mode mode) {
   constexpr std::array kNames = {"fixed and synchronous", "asynchronous", "elastic"};
   return kNames.at(static_cast<size_t>(mode));
+}
+
+std::string_view optimizer_phrase(OptimizerKind optimizer) {
+  return optimizer == OptimizerKind::OnWorkers ? "one with step_on=\"workers\""
+                                               : EnumNameOptimizerKind(optimizer);
 }
 
 size_t dtype_size(DType dtype) { return kDTypes.at(static_cast<size_t>(dtype)).size; }
@@ -160,7 +182,8 @@ void validate(const JobSpec& spec) {
   validate_range("the number of servers", spec.addresses.size(), 1, limits::kServers);
   validate_range("the number of server ids", spec.server_ids.size(), spec.addresses.size(),
                  spec.addresses.size());
-  validate_range("the number of tensors", spec.tensors.size(), 1, limits::kTensors);
+  validate_range("the number of tensors", spec.tensors.size(), is_process_group(spec) ? 0 : 1,
+                 is_process_group(spec) ? 0 : limits::kTensors);
   validate_range("the chunk size in bytes", spec.chunk_bytes, limits::kMinChunkBytes,
                  limits::kMaxChunkBytes);
   validate_range("the timeout in milliseconds", spec.timeout_ms, limits::kMinTimeoutMs, UINT32_MAX);
@@ -181,16 +204,20 @@ void validate(const JobSpec& spec) {
     }
   }
 
+  if (reduces(spec)) validate_for_workers(spec);
+
   std::unordered_set<std::string_view> names;
   bool were_remote = false;
   for (const TensorSpec& tensor : spec.tensors) {
     validate_tensor(tensor);
+    if (tensor.kind == TensorKind::State) throw UsageError("a manifest lists optimizer state.");
     if (std::exchange(were_remote, !tensor.host.empty()) && tensor.host.empty())
       throw UsageError("the tensors of remote modules must come last.");
     if (!names.insert(tensor.name).second) {
       throw UsageError(fmt::format("two tensors are named {}.", quote(tensor.name)));
     }
-    if (tensor.kind == TensorKind::Parameter && spec.optimizer >= OptimizerKind::SparseAdam) {
+    if (tensor.kind == TensorKind::Parameter && spec.optimizer >= OptimizerKind::SparseAdam &&
+        !steps_on_workers(spec)) {
       throw UsageError(fmt::format(
           "{} is dense, and {} steps only sparse tensors. Give it to another optimizer.",
           quote(tensor.name), EnumNameOptimizerKind(spec.optimizer)));
@@ -199,6 +226,16 @@ void validate(const JobSpec& spec) {
   if (const uint64_t bytes = chunked_bytes(spec); bytes / spec.chunk_bytes > limits::kChunks) {
     throw UsageError(fmt::format("a model of {} would make more than {} chunks. Raise chunk_bytes.",
                                  format_bytes(bytes), limits::kChunks));
+  }
+}
+
+void validate_state(std::span<const TensorSpec> tensors) {
+  validate_range("the number of tensors in the optimizer's state", tensors.size(), 0,
+                 limits::kTensors);
+  for (const TensorSpec& tensor : tensors) {
+    validate_tensor(tensor);
+    if (tensor.kind != TensorKind::State)
+      throw UsageError(quote(tensor.name) + " is not optimizer state.");
   }
 }
 
@@ -220,8 +257,8 @@ std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, c
            " Every rank needs the same servers in the same order.";
   }
   if (a.optimizer != b.optimizer) {
-    return differs("the optimizer is", EnumNameOptimizerKind(a.optimizer),
-                   EnumNameOptimizerKind(b.optimizer));
+    return differs("the optimizer is", optimizer_phrase(a.optimizer),
+                   optimizer_phrase(b.optimizer));
   }
   std::optional<std::string> setting;
   const auto compare = [&](std::string_view what, const auto& in_a, const auto& in_b) {

@@ -54,14 +54,27 @@ std::string_view kind_phrase(TensorKind kind);
 /// Completes "the job is ...".
 std::string_view mode_name(Mode mode);
 
+/// Completes "the optimizer is ...".
+std::string_view optimizer_phrase(OptimizerKind optimizer);
+
 /// Whether no size is negative, and their product, zeros aside, is within the limit.
 bool is_possible_shape(std::span<const int64_t> shape);
 uint64_t element_count(std::span<const int64_t> shape);
 inline uint64_t element_count(const TensorSpec& tensor) { return element_count(tensor.shape); }
 
-/// Parameters travel and are mastered as float32. Buffers travel as they are.
+/// Parameters travel and are mastered as float32. Buffers and State tensors travel as they are.
 inline DType wire_dtype(const TensorSpec& tensor) {
-  return tensor.kind == TensorKind::Buffer ? tensor.dtype : DType::Float32;
+  const bool as_it_is = tensor.kind == TensorKind::Buffer || tensor.kind == TensorKind::State;
+  return as_it_is ? tensor.dtype : DType::Float32;
+}
+
+inline bool steps_on_workers(const JobSpec& spec) {
+  return spec.optimizer == OptimizerKind::OnWorkers;
+}
+inline bool is_process_group(const JobSpec& spec) { return spec.optimizer == OptimizerKind::None; }
+/// Whether the workers may send Reduce.
+inline bool reduces(const JobSpec& spec) {
+  return steps_on_workers(spec) || is_process_group(spec);
 }
 
 /// Whether workers may come and go.
@@ -104,6 +117,9 @@ void validate_name(std::string_view what, const std::string& name);
 /// Throws UsageError unless `spec` is well formed and within the limits. The functions here and
 /// Placement are safe only on a spec that has passed.
 void validate(const JobSpec& spec);
+
+/// Throws UsageError unless these will do for the State tensors of a snapshot.
+void validate_state(std::span<const TensorSpec> tensors);
 
 /// Nothing if two ranks describe the same job, else a sentence on the first difference.
 std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, const JobSpec& b,

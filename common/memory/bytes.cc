@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <mutex>
@@ -129,6 +130,8 @@ Bytes BytePool::take(size_t size) const {
   void* data = slabs_->take(size);
   return {std::shared_ptr<void>(data, Release{slabs_, size}), data, size};
 }
+
+Bytes BytePool::take_rounded(size_t size) const { return take(std::bit_ceil(size)).slice(0, size); }
 
 bool BytePool::has(const Bytes& block) const {
   const auto* release = std::get_deleter<Release>(block.owner_);

@@ -49,6 +49,8 @@ class BytePool {
 
   /// An uninitialised block on a 64-byte boundary. Throws std::bad_alloc.
   Bytes take(size_t size) const;
+  /// For sizes that may never come again: like sizes share their blocks.
+  Bytes take_rounded(size_t size) const;
   Bytes take_zeroed(size_t size) const;
   Bytes take_copy(const Bytes& source) const;
   /// Whether `block` is from this pool.

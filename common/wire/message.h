@@ -14,6 +14,7 @@ namespace shardstep {
 
 constexpr uint32_t kWireVersion = 1;
 
+using wire::Combiner;
 using wire::GradientFate;
 using wire::Operation;
 using wire::Origin;
@@ -46,7 +47,9 @@ enum MessageTrait : unsigned {
   X(WantCheckpoint, kForCoordinator) X(Save, 0) X(Mark, 0) X(Saved, kForCoordinator) X(Halt, 0) \
   X(Halted, kForCoordinator) X(End, 0) X(Ended, kForCoordinator) X(ListJobs, kQuestion) \
   X(Jobs, 0) X(DeleteJob, kQuestion) X(Deleted, 0) X(AskStatus, kQuestion) X(Status, 0) \
-  X(Offer, 0) X(Seek, kQuestion) X(Absent, 0) X(Paired, 0) X(Unpaired, 0) X(Relay, kLendable)
+  X(Offer, 0) X(Seek, kQuestion) X(Absent, 0) X(Paired, 0) X(Unpaired, 0) X(Relay, kLendable) \
+  X(Reduce, kLendable) X(Reduced, kLendable) X(Abstain, 0) X(SnapshotChunk, 0) X(StateRun, 0) \
+  X(Snapshot, kForCoordinator | kQuestion) X(AdoptSnapshot, 0)
 // clang-format on
 
 /// The bodies of messages, as plain structs. wire.fbs describes them.
@@ -55,6 +58,8 @@ namespace msg {
 SHARDSTEP_MESSAGES(SHARDSTEP_ALIAS)
 #undef SHARDSTEP_ALIAS
 using Activity = wire::ActivityT;
+using CollectiveActivity = wire::CollectiveActivityT;
+using CollectiveCall = wire::CollectiveCallT;
 using Contribution = wire::ContributionT;
 using StoredPart = wire::StoredPartT;
 using JobInfo = wire::JobInfoT;

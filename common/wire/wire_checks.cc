@@ -13,6 +13,20 @@ void expect_aligned_index(const Holder* holder) {
   if (holder != nullptr && holder->index() != nullptr) expect_aligned(holder->index()->steps());
 }
 
+using TensorSpecs = flatbuffers::Vector<flatbuffers::Offset<wire::TensorSpec>>;
+
+/// The State tensors that a message lists, or null.
+const TensorSpecs* state_in(const wire::Envelope& envelope) {
+  if (const auto* snapshot = envelope.body_as_Snapshot()) return snapshot->state();
+  if (const auto* adoption = envelope.body_as_AdoptSnapshot()) return adoption->state();
+  if (const auto* done = envelope.body_as_Done()) return done->state();
+  return nullptr;
+}
+
+void expect_aligned_shapes(const TensorSpecs* tensors) {
+  for (size_t i = 0; i < length_of(tensors); ++i) expect_aligned(tensors->Get(i)->shape());
+}
+
 }  // namespace
 
 void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
@@ -32,7 +46,23 @@ void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
     }
   };
 
+  const auto add_tensors = [&](const TensorSpecs* tensors) {
+    for (size_t i = 0; i < length_of(tensors); ++i) {
+      const wire::TensorSpec* tensor = tensors->Get(i);
+      add(length_of(tensor->name()) + length_of(tensor->shape()) + length_of(tensor->host()));
+      add_strings(tensor->aliases());
+    }
+  };
+
+  add_tensors(state_in(envelope));
+  if (const auto* beat = envelope.body_as_Heartbeat();
+      beat != nullptr && beat->collectives() != nullptr) {
+    const auto* calls = beat->collectives()->unfinished();
+    for (size_t i = 0; i < length_of(calls); ++i)
+      add(1 + length_of(calls->Get(i)->members()) + length_of(calls->Get(i)->what()));
+  }
   add_states(envelope.body_as_Report());
+  if (const auto* snapshot = envelope.body_as_Snapshot()) add_states(snapshot->report());
   if (const auto* commit = envelope.body_as_Commit()) add_states(commit->report());
   if (const auto* request = envelope.body_as_Checkpoint()) add_states(request->report());
   if (const auto* lease = envelope.body_as_Lease()) add_states(lease->progress());
@@ -57,11 +87,7 @@ void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
   if (const auto* open = envelope.body_as_Open()) spec = open->spec();
   if (spec != nullptr) {
     add_strings(spec->addresses());
-    for (size_t i = 0; i < length_of(spec->tensors()); ++i) {
-      const wire::TensorSpec* tensor = spec->tensors()->Get(i);
-      add(length_of(tensor->name()) + length_of(tensor->shape()) + length_of(tensor->host()));
-      add_strings(tensor->aliases());
-    }
+    add_tensors(spec->tensors());
   }
   if (const auto* decision = envelope.body_as_Decision()) {
     for (size_t i = 0; i < length_of(decision->contributions()); ++i) {
@@ -74,8 +100,7 @@ void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
 void expect_aligned(const wire::JobSpec* spec) {
   if (spec == nullptr) return;
   expect_aligned(spec->server_ids());
-  for (size_t i = 0; i < length_of(spec->tensors()); ++i)
-    expect_aligned(spec->tensors()->Get(i)->shape());
+  expect_aligned_shapes(spec->tensors());
 }
 
 void expect_aligned(const wire::Commit* commit) { expect_aligned_index(commit); }
@@ -91,6 +116,7 @@ void expect_aligned(const wire::Envelope& envelope) {
   if (const auto* beat = envelope.body_as_Heartbeat();
       beat != nullptr && beat->activity() != nullptr)
     expect_aligned(beat->activity()->stretches());
+  expect_aligned_shapes(state_in(envelope));
   expect_aligned_index(envelope.body_as_Commit());
   expect_aligned_index(envelope.body_as_Decision());
   expect_aligned_index(envelope.body_as_Done());

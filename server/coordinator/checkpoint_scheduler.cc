@@ -36,11 +36,21 @@ void CheckpointScheduler::describe(Progress progress) {
   save_if_due();
 }
 
+bool CheckpointScheduler::keep_current() {
+  if (current_.savable()) restore_point_ = current_;
+  return current_.savable();
+}
+
+bool CheckpointScheduler::advance_to_snapshot() {
+  const bool keep = keep_current();
+  if (!created_) created_ = due_ = true;
+  current_ = {.number = current_.number + 1, .progress = current_.progress, .whole = true};
+  return keep;
+}
+
 bool CheckpointScheduler::advance(const msg::Decision& decision, Progress progress,
                                   bool described) {
-  const bool keep = current_.savable();
-  if (keep) restore_point_ = current_;
-
+  const bool keep = keep_current();
   const bool is_step = decision.operation == Operation::Step;
   const bool sets_state = decision.operation == Operation::SetState;
   const bool ends_state = sets_state && decision.array + size_t{1} == kStateArrays;
@@ -51,8 +61,8 @@ bool CheckpointScheduler::advance(const msg::Decision& decision, Progress progre
   if (!created_ && (ends_state || is_step)) created_ = due_ = true;
   if (is_step) context_.stats.on_step(steps(), !decision.skip.empty(), context_.out.now());
   progress.steps = steps() + (is_step ? 1 : 0);
-  current_ = {current_.number + 1, std::move(progress), sets_state ? ends_state : created_,
-              described};
+  const bool whole = !steps_on_workers(context_.spec) && (sets_state ? ends_state : created_);
+  current_ = {current_.number + 1, std::move(progress), whole, described};
   const uint64_t every = context_.spec.checkpoint_every;
   if (is_step && every != 0 && steps() % every == 0) due_ = true;
   return keep;
@@ -80,7 +90,12 @@ void CheckpointScheduler::finish(uint64_t version) {
     current_ = restore_point_.value_or(Version());
   const uint64_t safe = std::max({steps(), saved_.value_or(Version()).progress.steps,
                                   saving_.value_or(Version()).progress.steps});
-  if (decided > safe + 2) {
+  if (steps_on_workers(context_.spec) && decided > safe) {
+    context_.out.warn(
+        fmt::format("the steps from {} to {} cannot be saved, since the workers ran the optimizer "
+                    "and have sent no snapshot of them.",
+                    safe, decided));
+  } else if (decided > safe + 2) {
     context_.out.warn(
         fmt::format("the steps from {} to {} cannot be saved, since the workers' registered state "
                     "is too large to come with every step. Save more often, or keep it smaller.",

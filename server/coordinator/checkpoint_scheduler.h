@@ -33,6 +33,12 @@ class CheckpointScheduler {
   /// not all. Returns true if the version before becomes the restore point.
   bool advance(const msg::Decision& decision, Progress progress, bool described);
 
+  /// The same for a snapshot, which has yet to be described. Where the workers run the optimizer,
+  /// no other version is whole.
+  bool advance_to_snapshot();
+  /// Whether a checkpoint is wanted that has not begun.
+  bool is_due() const { return due_; }
+
   /// To be called after any event, once the shards have been told of any new version.
   void save_if_due();
   /// Saves the current version as soon as it can be, and the restore point meanwhile.
@@ -65,6 +71,8 @@ class CheckpointScheduler {
     bool operator==(const Version&) const = default;
   };
 
+  /// Makes the current version the restore point, if it can be saved.
+  bool keep_current();
   void save(const Version& version);
   void release(std::vector<uint32_t>& workers, const std::string& error) const;
 

@@ -11,7 +11,7 @@ namespace shardstep {
 namespace {
 
 /// How long a server that is shutting down waits for the workers' next call, if only that can tell
-/// it their registered state.
+/// it their registered state or bring a snapshot.
 constexpr std::chrono::seconds kTimeToTellState(10);
 
 }  // namespace
@@ -157,7 +157,9 @@ void Coordinator::on_worker_message(uint32_t rank, Message& message) {
 
 void Coordinator::on_shard_message(uint32_t shard, Message& message) {
   if (const auto* lost = message.as<msg::WorkerLost>()) {
-    on_worker_lost(lost->rank, printable(lost->text));
+    if (!lost->awaited) return on_worker_lost(lost->rank, printable(lost->text));
+    if (phase_ == Phase::kRunning)
+      fixed_rounds_->on_awaited_rank_gone(lost->rank, printable(lost->text));
   } else if (const auto* abort = message.as<msg::Abort>()) {
     const Error why = error_from_peer(abort->code, abort->text);
     abort->between_rounds ? stop(why) : context_.fail(why);
@@ -226,7 +228,7 @@ void Coordinator::advance() {
   }
   if (phase_ == Phase::kRunning) {
     if (!context_.failure) rounds().advance();
-    if (stopping_ && (!scheduler_->holds_back() || out().now() >= stopping_->second))
+    if (stopping_ && (!scheduler_->is_due() || out().now() >= stopping_->second))
       context_.fail(stopping_->first);
     if (!context_.failure && !rounds().closed()) return;
     if (context_.failure) dismiss_workers(*context_.failure);
@@ -248,8 +250,7 @@ void Coordinator::advance() {
     context_.tell_all(context_.shards, msg::End{});
   }
   if (phase_ == Phase::kEnding && context_.shards.seated() == 0) {
-    out().note(fmt::format("{} after {} steps", rounds().closed() ? "closed" : "idle",
-                           scheduler_->steps()));
+    out().note(fmt::format("{} after {} steps", rounds().closed() ? "closed" : "idle", steps()));
     context_.tell_all(context_.workers, msg::Closed{});
     set_finished();
   }
@@ -279,9 +280,13 @@ msg::Heartbeat Coordinator::heartbeat() const {
   return heartbeat;
 }
 
-void Coordinator::on_activity(Peer from, const msg::Activity& activity) {
-  if (const auto seat = context_.workers.seat_of(from))
-    context_.stats.on_activity(*seat, activity, out().now());
+void Coordinator::on_heartbeat(Peer from, const msg::Heartbeat& heartbeat) {
+  const auto seat = context_.workers.seat_of(from);
+  if (seat && heartbeat.activity)
+    context_.stats.on_activity(*seat, *heartbeat.activity, out().now());
+  if (!seat || !heartbeat.collectives || phase_ != Phase::kRunning || !reduces(spec())) return;
+  fixed_rounds_->on_collectives(*seat, *heartbeat.collectives);
+  if (context_.failure) advance();
 }
 
 CoordinatorStatus Coordinator::status(bool with_timeline, Time now) const {
@@ -302,7 +307,7 @@ CoordinatorStatus Coordinator::status(bool with_timeline, Time now) const {
     describe_as("saving", "the servers are ending the run");
   }
   if (scheduler_) {
-    status.step = scheduler_->steps();
+    status.step = steps();
     status.checkpoint_error = scheduler_->error();
   }
   // Until the timeout, a worker that is stopped or cut off passes for one that is slow.
@@ -331,8 +336,12 @@ std::string Coordinator::waiting_for_start() const {
   return {};
 }
 
+uint64_t Coordinator::steps() const {
+  return is_process_group(spec()) ? fixed_rounds_->collective_calls() : scheduler_->steps();
+}
+
 std::string Coordinator::when() const {
-  return scheduler_ ? fmt::format("at step {}", scheduler_->steps()) : "before the start";
+  return scheduler_ ? fmt::format("at step {}", steps()) : "before the start";
 }
 
 }  // namespace shardstep

@@ -35,7 +35,7 @@ class Coordinator final : public JobStateMachine {
   /// Ends the run without saving.
   void abandon(const Error& why);
 
-  void on_activity(Peer from, const msg::Activity& activity);
+  void on_heartbeat(Peer from, const msg::Heartbeat& heartbeat);
   CoordinatorStatus status(bool with_timeline, Time now) const;
 
   std::vector<Peer> peers() const override;
@@ -61,6 +61,8 @@ class Coordinator final : public JobStateMachine {
   }
   void dismiss_workers(const Error& why);
   std::string waiting_for_start() const;
+  /// From the start on. A process group counts its collectives.
+  uint64_t steps() const;
   std::string when() const;
 
   CoordinatorContext context_;

@@ -23,9 +23,14 @@ void FixedRounds::on_worker_message(uint32_t worker, Message& message) {
   } else if (auto* report = message.as<msg::Report>()) {
     on_report(worker, report);
   } else if (const auto* request = message.as<msg::Checkpoint>()) {
-    on_report(worker, request->report.get());
-    if (departure_ && stateful_) return context_.fail(*departure_);
-    scheduler_.request_for(worker);
+    on_checkpoint(worker, *request);
+  } else if (auto* share = message.as<msg::Snapshot>()) {
+    expect(share->report && share->report->round == round_ && !commits_.contains(worker),
+           "a snapshot is out of turn");
+    on_report(worker, share->report.get());
+    snapshots_.add(worker, std::move(*share));
+  } else if (message.as<msg::Leave>() != nullptr && is_process_group(context_.spec)) {
+    on_leave(worker);
   } else if (const auto* abort = message.as<msg::Abort>()) {
     on_abort(worker, *abort);
   } else {
@@ -53,13 +58,37 @@ void FixedRounds::on_report(uint32_t rank, msg::Report* report) {
   has_new_reports_ = true;
 }
 
+void FixedRounds::on_checkpoint(uint32_t rank, const msg::Checkpoint& request) {
+  on_report(rank, request.report.get());
+  if (departure_ && stateful_) return context_.fail(*departure_);
+  if (request.digest == 0) return scheduler_.request_for(rank);
+  snapshots_.request_checkpoint(rank, request.digest);
+}
+
+void FixedRounds::on_leave(uint32_t rank) {
+  context_.tell(context_.workers, rank, msg::Closed{});
+  context_.workers.vacate(rank);
+  context_.stats.on_worker_gone(rank, false);
+  closed_ = context_.workers.seated() == 0;
+}
+
+void FixedRounds::on_awaited_rank_gone(uint32_t rank, const std::string& waiter) {
+  if (departure_ && departed_rank_ == rank)
+    return context_.fail({departure_->code(), fmt::format("{} {}", departure_->what(), waiter)});
+  context_.fail_with<PeerLostError>(
+      fmt::format("rank {} has left. {}{}", rank, waiter, collectives_.last_call_of(rank)));
+}
+
 void FixedRounds::on_abort(uint32_t rank, const msg::Abort& abort) {
   const Error error = error_from_peer(abort.code, abort.text);
   const bool is_awaited =
       !commits_.empty() || (!reports_.empty() && stateful_ && scheduler_.holds_back());
   if (!abort.between_rounds || is_awaited) return context_.fail(error);
   // The others may still be receiving the last round's weights, and may need nothing more.
-  if (!departure_) departure_ = error;
+  if (!departure_) {
+    departure_ = error;
+    departed_rank_ = rank;
+  }
   context_.tell(context_.workers, rank, to_failure(error));
   context_.workers.vacate(rank);
   if (context_.workers.seated() == 0) context_.fail(*departure_);
@@ -68,10 +97,13 @@ void FixedRounds::on_abort(uint32_t rank, const msg::Abort& abort) {
 void FixedRounds::on_worker_lost(uint32_t worker, const std::string& what) {
   context_.stats.on_worker_gone(worker, true);
   context_.fail_with<PeerLostError>(
-      fmt::format("at step {}, rank {} {}", scheduler_.steps(), worker, what));
+      is_process_group(context_.spec)
+          ? fmt::format("rank {} {}{}", worker, what, collectives_.last_call_of(worker))
+          : fmt::format("at step {}, rank {} {}", scheduler_.steps(), worker, what));
 }
 
 void FixedRounds::advance() {
+  if (departure_ && snapshots_.is_awaited()) return context_.fail(*departure_);
   describe_version();
   scheduler_.save_if_due();
   if (commits_.size() < context_.founders() || scheduler_.holds_back() || !asked_.empty()) return;
@@ -88,7 +120,15 @@ void FixedRounds::advance() {
 // the script's next call. A rank that has made one is waiting in it, and its state stands still.
 void FixedRounds::describe_version() {
   if (reports_.empty()) return;
-  if (stateful_ && reports_.size() < context_.founders()) return scheduler_.doubt_description();
+  if (stateful_ && reports_.size() < context_.founders()) {
+    // Ranks that wait in backward for one that is in checkpoint() would never make that call.
+    if (steps_on_workers(context_.spec) && scheduler_.holds_back()) {
+      for (const auto& [rank, peer] : context_.workers.by_seat()) {
+        if (!reports_.contains(rank)) ask_for_report(rank);
+      }
+    }
+    return scheduler_.doubt_description();
+  }
   const bool closing = commits_.size() == context_.founders() &&
                        std::all_of(commits_.begin(), commits_.end(), [](const auto& entry) {
                          return entry.second.operation == Operation::Close;
@@ -97,12 +137,15 @@ void FixedRounds::describe_version() {
   for (const auto& [rank, report] : reports_) {
     if (!report.withheld) continue;
     complete = false;
-    if ((closing || scheduler_.holds_back()) && asked_.insert(rank).second) {
-      context_.tell(context_.workers, rank, msg::AskReport{.round = round_});
-    }
+    if (closing || scheduler_.holds_back()) ask_for_report(rank);
   }
   if (!complete) return scheduler_.doubt_description();
   if (std::exchange(has_new_reports_, false)) scheduler_.describe(merged_reports());
+}
+
+void FixedRounds::ask_for_report(uint32_t rank) {
+  if (asked_.insert(rank).second)
+    context_.tell(context_.workers, rank, msg::AskReport{.round = round_});
 }
 
 Progress FixedRounds::merged_reports() const {
@@ -136,7 +179,9 @@ void FixedRounds::decide_round() {
   }
   if (makes_version(decision.operation)) {
     decision.keep = scheduler_.advance(decision, std::move(next), !stateful_);
+    snapshots_.outdate();
   }
+  decision.wants_snapshot = steps_on_workers(context_.spec) && scheduler_.is_due();
   broadcaster_.announce(decision);
   if (decision.operation == Operation::Step && decision.contributions.front().slot != 0) {
     context_.tell(context_.workers, decision.contributions.front().slot,
@@ -145,6 +190,7 @@ void FixedRounds::decide_round() {
 }
 
 std::string FixedRounds::waiting_for() const {
+  if (std::string text = collectives_.waiting_for(); !text.empty()) return text;
   std::vector<uint32_t> late;
   for (uint32_t rank = 0; rank < context_.founders(); ++rank) {
     if (!reports_.contains(rank)) late.push_back(rank);

@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "server/coordinator/checkpoint_scheduler.h"
+#include "server/coordinator/collective_monitor.h"
 #include "server/coordinator/decision_broadcaster.h"
 #include "server/coordinator/rounds.h"
+#include "server/coordinator/snapshot_collector.h"
 
 namespace shardstep {
 
@@ -28,13 +30,23 @@ class FixedRounds final : public Rounds {
   bool closed() const override { return closed_; }
   std::string waiting_for() const override;
   uint64_t round() const { return round_; }
-  /// Whether registered state is too large to come with every step.
-  bool withholds_state() const { return withholds_state_; }
+  /// Whether the workers have state that does not come with every step.
+  bool withholds_state() const { return withholds_state_ || steps_on_workers(context_.spec); }
+
+  void on_collectives(uint32_t rank, const msg::CollectiveActivity& activity) {
+    collectives_.on_activity(rank, activity, round_);
+  }
+  uint64_t collective_calls() const { return collectives_.calls(); }
+  /// A collective cannot end without a rank that has gone. `waiter` is a sentence on who waits.
+  void on_awaited_rank_gone(uint32_t rank, const std::string& waiter);
 
  private:
   void on_commit(uint32_t rank, msg::Commit commit);
   void on_report(uint32_t rank, msg::Report* report);
   void on_abort(uint32_t rank, const msg::Abort& abort);
+  void on_leave(uint32_t rank);
+  void on_checkpoint(uint32_t rank, const msg::Checkpoint& request);
+  void ask_for_report(uint32_t rank);
   void describe_version();
   Progress merged_reports() const;
   void decide_round();
@@ -56,7 +68,10 @@ class FixedRounds final : public Rounds {
 
   /// Why a rank left between rounds. It fails the job when another rank needs the next round.
   std::optional<Error> departure_;
+  uint32_t departed_rank_ = 0;
   bool closed_ = false;
+  CollectiveMonitor collectives_{context_, commits_};
+  SnapshotCollector snapshots_{context_, scheduler_};
 };
 
 }  // namespace shardstep

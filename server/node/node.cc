@@ -50,9 +50,8 @@ void Node::dispatch(Peer from, Message& message) try {
     return;
   }
   if (const auto* heartbeat = message.as<msg::Heartbeat>()) {
-    Coordinator* coordinator = find_role(coordinators_, message.epoch());
-    if (coordinator != nullptr && heartbeat->activity)
-      coordinator->on_activity(from, *heartbeat->activity);
+    if (Coordinator* coordinator = find_role(coordinators_, message.epoch()))
+      coordinator->on_heartbeat(from, *heartbeat);
     return;
   }
   if (message.as<msg::Hello>() != nullptr) {

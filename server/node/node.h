@@ -35,7 +35,9 @@ class Node {
   Node(Options options, ServerContext server)
       : options_(std::move(options)),
         server_(std::move(server)),
-        next_epoch_(options_.first_epoch) {}
+        next_epoch_(options_.first_epoch) {
+    server_.free_memory = [this] { return free_bytes(); };
+  }
 
   void on_message(Peer from, Message message, Time now);
   /// `from` sent something that does not decode.

@@ -6,6 +6,7 @@
 
 #include "common/base/text.h"
 #include "common/wire/bf16_payload.h"
+#include "server/optim/combine.h"
 #include "server/optim/kernels.h"
 
 namespace shardstep {
@@ -126,9 +127,13 @@ void step(ChunkTask& task) {
 void ChunkTask::run() noexcept {
   try {
     for (Bytes& input : inputs) {
-      if (!input.empty() && input.size() < layout().bytes) input = from_bf16(input, plan->pool);
+      if (kind != Kind::kReduce && !input.empty() && input.size() < layout().bytes)
+        input = from_bf16(input, plan->pool);
     }
-    if (kind == Kind::kAdopt) {
+    if (kind == Kind::kReduce) {
+      average = plan->outbound.take_rounded(piece.bytes);
+      combine(piece, inputs, average);
+    } else if (kind == Kind::kAdopt) {
       adopt(*this);
     } else if (kind == Kind::kStep) {
       step(*this);

@@ -43,6 +43,8 @@ struct ChunkTask {
     kMeasure,
     /// Steps `values`: with `average` times `clip_factor` if there is one, else with the inputs.
     kStep,
+    /// Combines the inputs into `average`, as `piece` says. It has no chunk.
+    kReduce,
   };
 
   Kind kind = Kind::kStep;
@@ -58,6 +60,8 @@ struct ChunkTask {
   float clip_factor = 1;
   /// Whether to fill in `values.narrow`.
   bool narrows = false;
+  /// For kReduce.
+  msg::Reduce piece;
 
   ExactSum squares;
   /// The tensors for which no slot gave a value.
@@ -67,6 +71,7 @@ struct ChunkTask {
   bool out_of_memory = false;
 
   const Chunk& layout() const { return plan->placement->chunks()[chunk]; }
+  size_t bytes() const { return kind == Kind::kReduce ? piece.bytes : layout().bytes; }
   void run() noexcept;
   /// Throws if run() failed.
   void check(const JobSpec& spec) const;

@@ -240,7 +240,9 @@ bool step(const UpdateRule& rule, const GradientSum& gradient, const Parameters&
       return step_with<RmsProp>(rule, gradient, parameters, count);
     case OptimizerKind::SparseAdam:
     case OptimizerKind::RowwiseAdagrad:
-      break;  // Only for rows.
+    case OptimizerKind::OnWorkers:
+    case OptimizerKind::None:
+      break;  // Servers take no dense step for these.
   }
   return false;
 }

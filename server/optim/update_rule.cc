@@ -47,7 +47,9 @@ UpdateRule make_rule(OptimizerKind optimizer, const Hyperparameters& settings, u
       break;
     case OptimizerKind::SparseAdam:
     case OptimizerKind::RowwiseAdagrad:
-      break;  // Only for rows.
+    case OptimizerKind::OnWorkers:
+    case OptimizerKind::None:
+      break;  // Servers take no dense step for these.
   }
   return rule;
 }

@@ -79,8 +79,8 @@ class Comparison {
 void require_same_discards(const JobSpec& spec, std::span<const msg::Commit> commits) {
   constexpr std::string_view kWayOut =
       "Under DDP every rank decides that from the same averaged gradient, and here .grad is only "
-      "the rank's own. Call optimizer.average_gradients() before looking at it. Run a backward "
-      "that only some ranks make inside optimizer.no_sync().";
+      "the rank's own. Call optimizer.average_gradients() before looking at it, or pass "
+      "step_on=\"workers\". Run a backward that only some ranks make inside optimizer.no_sync().";
   std::vector<size_t> ranks;
   for (size_t rank = 0; rank < commits.size(); ++rank) {
     if (is_active(commits[rank]) && !commits[rank].fates.empty()) ranks.push_back(rank);

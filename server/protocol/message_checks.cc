@@ -1,6 +1,8 @@
 #include "server/protocol/message_checks.h"
 
+#include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "common/base/text.h"
 
@@ -12,6 +14,7 @@ void check_groups(const JobSpec& spec, std::span<const int32_t> group_of,
   for (const int64_t group : group_of) {
     expect(group < static_cast<int64_t>(groups.size()), "a parameter group does not exist");
   }
+  if (steps_on_workers(spec)) return;  // Its settings are only compared and kept.
   for (const Hyperparameters& group : groups) validate(group);
   for (size_t tensor = 0; tensor < group_of.size(); ++tensor) {
     if (group_of[tensor] >= 0) validate_for(spec.tensors[tensor], groups[group_of[tensor]]);
@@ -29,6 +32,13 @@ void check_report(const JobSpec& spec, const msg::Report* report) {
   expect(bytes <= limits::kStateBytes / spec.world_size, "a worker's states are too large");
 }
 
+void check_members(const JobSpec& spec, std::span<const uint32_t> members) {
+  expect(
+      std::adjacent_find(members.begin(), members.end(), std::greater_equal<>()) == members.end() &&
+          (members.empty() || members.back() < spec.world_size),
+      "the members of a collective do not fit the job");
+}
+
 void check_state(const JobSpec& spec, size_t array, const StateIndex* index) {
   expect(array < kStateArrays && index != nullptr && index->steps.size() == spec.tensors.size() &&
              index->arrays.size() == spec.tensors.size(),
@@ -37,6 +47,10 @@ void check_state(const JobSpec& spec, size_t array, const StateIndex* index) {
 
 void check_commit(const JobSpec& spec, const Placement& placement, const msg::Commit& commit) {
   expect(commit.operation <= Operation::MAX, "a commit has an unknown operation");
+  expect(!is_process_group(spec) &&
+             (!steps_on_workers(spec) ||
+              (commit.operation != Operation::Average && commit.operation != Operation::SetState)),
+         "a commit is for another kind of job");
   if (!is_active(commit)) return;
   expect(commit.revisions.size() == placement.chunks().size() &&
              commit.present.size() == spec.tensors.size() &&
@@ -49,6 +63,9 @@ void check_commit(const JobSpec& spec, const Placement& placement, const msg::Co
          "a commit has an unusable loss scale or max_norm");
   for (size_t tensor = 0; tensor < spec.tensors.size(); ++tensor) {
     if (commit.present[tensor] == 0) continue;
+    expect(!steps_on_workers(spec) || commit.operation != Operation::Step ||
+               spec.tensors[tensor].kind == TensorKind::Buffer,
+           "a gradient came for servers that have no optimizer");
     for (const uint32_t chunk : placement.of_tensor(tensor)) {
       expect(commit.revisions[chunk] != 0, "a commit promises a tensor that was not pushed");
     }

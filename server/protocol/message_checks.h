@@ -16,6 +16,7 @@ void check_commit(const JobSpec& spec, const Placement& placement, const msg::Co
 void check_report(const JobSpec& spec, const msg::Report* report);
 void check_groups(const JobSpec& spec, std::span<const int32_t> group_of,
                   std::span<const Hyperparameters> groups);
+void check_members(const JobSpec& spec, std::span<const uint32_t> members);
 void check_state(const JobSpec& spec, size_t array, const StateIndex* index);
 
 }  // namespace shardstep

@@ -25,6 +25,8 @@ struct ServerContext {
   std::function<BytePool()> outbound_pool = [] { return BytePool(); };
   /// Whether this peer would read such blocks in place.
   std::function<bool(Peer)> shares_memory_with = [](Peer) { return false; };
+  /// What no job has reserved.
+  std::function<uint64_t()> free_memory;
   /// Each unanswered request of the `shardstep` command holds a copy.
   std::shared_ptr<const void> admin_ticket = std::make_shared<char>();
   Time now;

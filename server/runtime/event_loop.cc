@@ -198,8 +198,7 @@ void EventLoop::apply_effects() {
       io_tasks_.submit(std::move(io_task), std::move(lane));
     }
     for (ChunkTask& task : effects.tasks) {
-      if (task.layout().bytes * std::max<size_t>(task.inputs.size(), 2) >
-          size_t{2} * kInlineBytes) {
+      if (task.bytes() * std::max<size_t>(task.inputs.size(), 2) > size_t{2} * kInlineBytes) {
         tasks_.submit(std::move(task));
       } else {
         task.run();

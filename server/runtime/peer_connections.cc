@@ -17,6 +17,8 @@ constexpr std::chrono::seconds kSweepInterval(1);
 /// ZeroMQ tells of a closed connection a little before a send to it fails.
 constexpr std::chrono::milliseconds kSweepAfterClosing(20);
 constexpr uint64_t kMostUnreadBytes = uint64_t{16} << 20U;
+/// Twice what a worker may have asked to be reduced, with the largest chunks.
+constexpr uint64_t kMostUnreadResultBytes = uint64_t{16} * limits::kMaxChunkBytes;
 constexpr uint64_t kMostUnreadMessages = uint64_t{1} << 19U;
 /// A worker names its channel as soon as it has connected, or else falls back to TCP.
 constexpr size_t kMostUnnamedShmLinks = 8;
@@ -142,8 +144,11 @@ bool PeerConnections::may_speak(Peer connection, const Message* message, Node& n
   Outgoing& outgoing = found->second;
   if (outgoing.is_cut_off) return false;
   const bool asks = message == nullptr || is_question(*message);
-  outgoing.is_cut_off = outgoing.backlog->messages > kMostUnreadMessages ||
-                        (asks && outgoing.backlog->bytes > kMostUnreadBytes);
+  const uint64_t most_bytes = asks                                    ? kMostUnreadBytes
+                              : message->type() == wire::Body::Reduce ? kMostUnreadResultBytes
+                                                                      : UINT64_MAX;
+  outgoing.is_cut_off =
+      outgoing.backlog->messages > kMostUnreadMessages || outgoing.backlog->bytes > most_bytes;
   if (outgoing.is_cut_off) {
     node.on_bad_message(peer_for(connection),
                         ProtocolError("a peer goes on asking, and does not read the answers."));

@@ -29,6 +29,7 @@ void CheckpointLoader::open(std::shared_ptr<const PartReader> part) {
     contents_.index.arrays[*place] = header.index.arrays.at(i);
   }
   imported_ = header.imported;
+  if (steps_on_workers(header.spec)) read_worker_state();
   // Rows never move. They come first so that all shards read theirs at once, whatever the window.
   for (const Section& section : part_->sections()) {
     if (section.array != kRows) continue;
@@ -37,6 +38,20 @@ void CheckpointLoader::open(std::shared_ptr<const PartReader> part) {
         rows_->tables().write_rows({*tensor, batch->ids, batch->values});
     }
   }
+}
+
+void CheckpointLoader::read_worker_state() {
+  WorkerOptimizerState state;
+  const std::vector<TensorSpec>& tensors = part_->header().spec.tensors;
+  for (uint32_t tensor = 0; tensor < tensors.size(); ++tensor) {
+    if (tensors[tensor].kind != TensorKind::State) continue;
+    for (auto next = part_->runs(tensor, kWeights); auto run = next();) {
+      run->tensor = static_cast<uint32_t>(state.tensors.size());
+      state.runs.push_back(std::move(*run));
+    }
+    state.tensors.push_back(tensors[tensor]);
+  }
+  contents_.worker_state = std::make_shared<const WorkerOptimizerState>(std::move(state));
 }
 
 bool CheckpointLoader::read_run() {
@@ -53,7 +68,7 @@ bool CheckpointLoader::read_run() {
     if (next_section_ == part_->sections().size()) {
       part_.reset();
     } else if (const Section& section = part_->sections()[next_section_++];
-               section.array != kRows) {
+               section.array != kRows && places_.at(section.tensor)) {
       runs_ = part_->runs(section.tensor, section.array);
     }
   }

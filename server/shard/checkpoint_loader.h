@@ -43,6 +43,7 @@ class CheckpointLoader {
   LoadedShard finish();
 
  private:
+  void read_worker_state();
   /// Returns false at the end of the part.
   bool read_run();
   /// Adds what belongs to other shards to `outgoing_`.

@@ -41,12 +41,12 @@ uint64_t Shard::bytes_needed(const JobSpec& spec, const Placement& placement, ui
     outbound += values * sizeof(float) + tensor.shape[0] / spec.addresses.size() * sizeof(int64_t);
   }
   return SyncStore::bytes_needed(spec, placement, index) + Placement::size_for(spec) +
-         std::min(rows, UINT64_MAX / 2) + outbound;
+         Reducer::bytes_needed(spec) + std::min(rows, UINT64_MAX / 2) + outbound;
 }
 
 ShardStatus Shard::status() const {
   return {.index = index(),
-          .reserved_bytes = reserved_bytes_,
+          .reserved_bytes = reserved_bytes(),
           .received_bytes = received_bytes_,
           .sent_bytes = context_.sent_bytes,
           .waiting_for = halted_ ? "" : sync_.waiting_for()};
@@ -85,6 +85,13 @@ void Shard::on_worker_message(uint32_t seat, Message& message) {
     async_.emplace(context_, rows_, sync_.take_contents());
   }
   received_bytes_ += message.payload().size();
+  if (auto* share = message.as<msg::Reduce>())
+    return reducer_.add(seat, std::move(*share), message.payload());
+  if (const auto* joined = message.as<msg::Abstain>()) return reducer_.abstain(seat, joined->below);
+  if (const auto* chunk = message.as<msg::SnapshotChunk>())
+    return snapshots_.add(seat, *chunk, message.payload());
+  if (const auto* run = message.as<msg::StateRun>())
+    return guarded([&] { snapshots_.add(seat, *run, message.payload()); });
   const auto* lookup = message.as<msg::Lookup>();
   const auto* fetch = message.as<msg::Fetch>();
   if (fetch != nullptr || (lookup != nullptr && !lookup->deferred)) {
@@ -109,6 +116,8 @@ void Shard::on_coordinator_message(Message& message) {
     if (!halted_) sync_.on_decision(std::move(*decision));
   } else if (const auto* norm = message.as<msg::Norm>()) {
     if (!halted_) sync_.on_norm(*norm);
+  } else if (auto* adoption = message.as<msg::AdoptSnapshot>()) {
+    guarded([&] { adopt(std::move(*adoption)); });
   } else if (message.as<msg::Halt>() != nullptr) {
     halt();
   } else if (message.as<msg::End>() != nullptr) {
@@ -120,6 +129,17 @@ void Shard::on_coordinator_message(Message& message) {
   } else {
     expect(on_checkpoint_message(message), "a coordinator sent a message that is not for a shard");
   }
+}
+
+void Shard::adopt(msg::AdoptSnapshot adoption) {
+  const ShardContents* last = newest();
+  const auto is_set = [](const ChunkValues& values) { return !values.weights.empty(); };
+  expect(steps_on_workers(spec()) && last != nullptr &&
+             std::all_of(last->values.begin(), last->values.end(), is_set),
+         "a snapshot is out of turn");
+  const bool keep = adoption.keep;
+  const std::vector<uint32_t> seats = adoption.seats;
+  sync_.adopt(snapshots_.take(std::move(adoption), *last), keep, seats);
 }
 
 bool Shard::on_checkpoint_message(Message& message) {
@@ -188,7 +208,10 @@ void Shard::halt() {
 }
 
 void Shard::on_task_done(ChunkTask task) {
-  guarded([&] { store().on_task_done(std::move(task)); });
+  guarded([&] {
+    task.kind == ChunkTask::Kind::kReduce ? reducer_.on_task_done(task)
+                                          : store().on_task_done(std::move(task));
+  });
 }
 
 void Shard::guarded(const std::function<void()>& work) {
@@ -219,6 +242,7 @@ void Shard::on_peer_lost(Peer peer, const std::string& what) {
     rows_.forget(*seat);
     if (!is_host_seat(spec(), *seat)) {
       tell_coordinator(msg::WorkerLost{.rank = *seat, .text = what});
+      reducer_.on_worker_gone(*seat);
     } else if (!halted_) {
       const std::string name = quote(hosts_of(spec()).at(*seat - spec().world_size));
       abort(PeerLostError(out().labelled(fmt::format("the host of {} {}", name, what))));

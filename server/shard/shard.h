@@ -8,7 +8,9 @@
 #include "server/protocol/job_state_machine.h"
 #include "server/protocol/status.h"
 #include "server/shard/async_store.h"
+#include "server/shard/reducer.h"
 #include "server/shard/shard_checkpointer.h"
+#include "server/shard/snapshot_staging.h"
 #include "server/shard/sync_store.h"
 
 namespace shardstep {
@@ -42,7 +44,7 @@ class Shard final : public JobStateMachine {
   const ShardLayout& layout() const { return context_.layout; }
   /// Null while a round is changing it.
   const ShardContents* newest() { return store().contents(store().version()); }
-  uint64_t reserved_bytes() const { return reserved_bytes_; }
+  uint64_t reserved_bytes() const { return reserved_bytes_ + snapshots_.reserved_bytes(); }
   ShardStatus status() const;
 
   std::vector<Peer> peers() const override;
@@ -54,6 +56,7 @@ class Shard final : public JobStateMachine {
   /// Returns false if the message is about something else.
   bool on_checkpoint_message(Message& message);
   void on_worker_message(uint32_t seat, Message& message);
+  void adopt(msg::AdoptSnapshot adoption);
   void guarded(const std::function<void()>& work);
   void save_when_ready();
   void on_rows_lost(const Error& why);
@@ -81,6 +84,8 @@ class Shard final : public JobStateMachine {
   SyncStore sync_;
   /// Takes over from `sync_` once an asynchronous job has been created.
   std::optional<AsyncStore> async_;
+  Reducer reducer_{context_};
+  SnapshotStaging snapshots_{context_};
   ShardCheckpointer checkpointer_;
   /// For the version that the present round is making.
   std::optional<msg::Save> pending_save_;

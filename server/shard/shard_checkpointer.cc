@@ -34,6 +34,13 @@ msg::Surveyed survey_of(const JobFolder& folder) {
   return survey;
 }
 
+void append_tensors(const std::vector<TensorSpec>& more, PartHeader& header) {
+  std::vector<TensorSpec>& tensors = header.spec.tensors;
+  tensors.insert(tensors.end(), more.begin(), more.end());
+  header.index.steps.resize(tensors.size());
+  header.index.arrays.resize(tensors.size());
+}
+
 void write_chunks(PartWriter& writer, const ShardLayout& layout, const ShardContents& contents,
                   const StateIndex& index) {
   const auto& tensors = layout.spec->tensors;
@@ -190,8 +197,15 @@ void ShardCheckpointer::save(const msg::Save& request, ShardContents contents,
   auto write = [lost, layout = layout_, header = std::move(header), contents = std::move(contents),
                 rows = std::move(rows)](const JobFolder& folder) mutable {
     header.spec = *layout.spec;
+    if (contents.worker_state) append_tensors(contents.worker_state->tensors, header);
     PartWriter writer(folder, header);
     write_chunks(writer, layout, contents, header.index);
+    if (const auto state = std::exchange(contents.worker_state, nullptr)) {
+      for (Run run : state->runs) {
+        run.tensor += static_cast<uint32_t>(layout.spec->tensors.size());
+        writer.add(run);
+      }
+    }
     contents.values.clear();  // Steps can use the blocks while the disk syncs.
     try {
       if (rows)

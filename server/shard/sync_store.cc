@@ -11,6 +11,7 @@ namespace shardstep {
 namespace {
 
 uint64_t copies_held(const JobSpec& spec, const TensorSpec& tensor) {
+  if (steps_on_workers(spec)) return 3;  // Two versions, and the snapshot that is arriving.
   if (tensor.kind != TensorKind::Parameter) return 2;
   const bool is_adam =
       spec.optimizer == OptimizerKind::Adam || spec.optimizer == OptimizerKind::AdamW;
@@ -58,6 +59,16 @@ void SyncStore::install(ShardContents contents, bool created) {
 ShardContents SyncStore::take_contents() {
   restore_point_.reset();
   return std::exchange(contents_, ShardContents(contents_.values.size(), spec_.tensors.size()));
+}
+
+void SyncStore::adopt(ShardContents snapshot, bool keep, const std::vector<uint32_t>& seats) {
+  if (keep) restore_point_.emplace(version_, std::move(contents_));
+  contents_ = std::move(snapshot);
+  ++version_;
+  msg::Done done;
+  done.round = round_;
+  for (const uint32_t seat : seats) context_.tell(seat, done);
+  on_version_();
 }
 
 const ShardContents* SyncStore::contents(uint64_t version) const {
@@ -137,6 +148,7 @@ void SyncStore::on_decision(msg::Decision decision) {
   outcome_.operation = decision.operation;
   outcome_.skipped = decision.skip;
   outcome_.resized_buffers = std::exchange(decision.resized_buffers, {});
+  outcome_.wants_snapshot = decision.wants_snapshot;
   if (decision.keep) {
     restore_point_.emplace(version_, contents_);
     rows_.keep_version();

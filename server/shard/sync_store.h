@@ -40,6 +40,9 @@ class SyncStore final : public WeightStore {
     return restore_point_ && restore_point_->first == version;
   }
 
+  /// Between rounds: makes a version of a snapshot, and tells the `seats` that sent it.
+  void adopt(ShardContents snapshot, bool keep, const std::vector<uint32_t>& seats);
+
   /// As ShardStatus::waiting_for.
   std::string waiting_for() const;
 

@@ -31,6 +31,10 @@ class TensorMatcher {
     std::vector<std::optional<uint32_t>> places;
     std::vector<bool> found(job_.tensors.size());
     for (const TensorSpec& tensor : stored_.spec.tensors) {
+      if (tensor.kind == TensorKind::State) {
+        places.emplace_back();
+        continue;
+      }
       const auto entry = numbers.find(tensor.name);
       if (entry == numbers.end()) differs(quote(tensor.name) + " is", "present", "missing");
       compare_tensors(tensor, job_.tensors[entry->second]);
@@ -70,8 +74,7 @@ class TensorMatcher {
     require("the job is", mode_name(was.mode), mode_name(job_.mode));
     require(is_open(was) ? "the number of slots is" : "the world size is", was.world_size,
             job_.world_size);
-    require<std::string_view>("the optimizer is", EnumNameOptimizerKind(was.optimizer),
-                              EnumNameOptimizerKind(job_.optimizer));
+    require("the optimizer is", optimizer_phrase(was.optimizer), optimizer_phrase(job_.optimizer));
   }
 
   void compare_tensors(const TensorSpec& was, const TensorSpec& is) const {

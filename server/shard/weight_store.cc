@@ -36,6 +36,11 @@ void send_state(const ShardContext& context, RowStore& rows, const ShardContents
   msg::Done done;
   done.round = request.round;
   done.index = std::make_unique<StateIndex>(contents.index);
+  if (const auto& state = contents.worker_state) {
+    for (const Run& run : state->runs)
+      context.tell(seat, msg::StateRun{.tensor = run.tensor, .first = run.first}, run.data);
+    if (context.layout.shard == 0) done.state = state->tensors;
+  }
   rows.send_state(seat, request.array, done);
 }
 

@@ -28,7 +28,8 @@ struct PartHeader {
   uint64_t epoch = 0;
   /// Milliseconds since 1970.
   int64_t time_ms = 0;
-  /// Only name, tensors, optimizer, world_size, chunk_bytes and mode are stored.
+  /// Only name, tensors, optimizer, world_size, chunk_bytes and mode are stored. Any State tensors
+  /// follow the manifest's.
   JobSpec spec;
   /// From a safetensors file: every tensor is a Buffer, and there is no optimizer or world size.
   bool imported = false;
@@ -49,6 +50,9 @@ struct Run {
   uint64_t first = 0;
   Bytes data;
 };
+
+/// Whether `bytes` from element `first` would do for a Run of this tensor.
+bool run_fits(const TensorSpec& tensor, uint64_t first, uint64_t bytes);
 
 /// Stored rows of one tensor, in rising order of id.
 struct StoredRows {

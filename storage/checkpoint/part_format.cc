@@ -74,12 +74,15 @@ rocksdb::Options table_options(rocksdb::Env& env) {
 }
 
 bool run_fits(const JobSpec& spec, uint32_t tensor, int array, uint64_t first, uint64_t bytes) {
-  if (tensor >= spec.tensors.size() || array < kWeights || array >= int{kStateArrays}) return false;
-  const TensorSpec& described = spec.tensors[tensor];
-  if (has_rows(described) || described.kind == TensorKind::Local) return false;
-  const size_t size = dtype_size(wire_dtype(described));
+  return tensor < spec.tensors.size() && array >= kWeights && array < int{kStateArrays} &&
+         run_fits(spec.tensors[tensor], first, bytes);
+}
+
+bool run_fits(const TensorSpec& tensor, uint64_t first, uint64_t bytes) {
+  if (has_rows(tensor) || tensor.kind == TensorKind::Local) return false;
+  const size_t size = dtype_size(wire_dtype(tensor));
   const uint64_t count = bytes / size;
-  const uint64_t total = element_count(described);
+  const uint64_t total = element_count(tensor);
   return count > 0 && bytes % size == 0 && first % kBlockElements == 0 && first < total &&
          count <= total - first && (count % kBlockElements == 0 || first + count == total);
 }

@@ -63,7 +63,7 @@ class Key {
 
 rocksdb::Options table_options(rocksdb::Env& env);
 
-/// Whether a run of `bytes` from element `first` is one that a part with this spec may hold.
+/// The same as in part.h, for any array of a part with this spec.
 bool run_fits(const JobSpec& spec, uint32_t tensor, int array, uint64_t first, uint64_t bytes);
 
 }  // namespace shardstep

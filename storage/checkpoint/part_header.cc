@@ -175,7 +175,7 @@ void check_tensors(const PartHeader& header) {
 
 std::string encode_header(const PartHeader& header) {
   json stored = encode(header);
-  stored["format"] = kPartFormat;
+  stored["format"] = steps_on_workers(header.spec) ? 2 : 1;
   json& lengths = stored["state_bytes"] = json::array();
   for (const NamedState& state : header.progress.states) lengths.push_back(state.value.size());
   return stored.dump();

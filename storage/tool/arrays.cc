@@ -107,6 +107,7 @@ Arrays arrays_of(const CheckpointPtr& checkpoint, Include include) {
   for (uint32_t tensor = 0; tensor < checkpoint->tensors().size(); ++tensor) {
     const TensorSpec& spec = checkpoint->tensors()[tensor];
     if (spec.transient && !include.transient) continue;
+    if (spec.kind == TensorKind::State && !include.optimizer) continue;
     TensorArrays arrays = arrays_of(checkpoint, tensor);
     const auto add = [&](const std::string& name, const Array& array) {
       if (named.emplace(name, array).second) return;

@@ -12,7 +12,8 @@ namespace shardstep::ckpt {
 namespace {
 
 // In the order of TensorKind.
-constexpr std::array kKindNames = {"parameter", "frozen", "buffer", "local", "sparse", "table"};
+constexpr std::array kKindNames = {"parameter", "frozen", "buffer", "local",
+                                   "sparse",    "table",  "state"};
 
 Json element(const Array& array, Number value) {
   return is_integer(array.stored) ? Json(static_cast<int64_t>(value))
@@ -137,7 +138,9 @@ void print_show(const CheckpointReader& checkpoint, const Json& report, bool in_
   } else {
     Json rates = Json::array();
     for (const Json& group : report["groups"]) rates.push_back(group["lr"]);
-    fmt::print("{}, lr {}, {}, {}\n\n", cell(report["optimizer"]), cell(rates),
+    const bool on_workers = steps_on_workers(checkpoint.header().spec);
+    fmt::print("{}, lr {}, {}, {}\n\n",
+               on_workers ? "stepped on the workers" : cell(report["optimizer"]), cell(rates),
                cell(report["mode"]), counted(report["world_size"], "worker"));
   }
   print_table(report["tensors"],

@@ -89,6 +89,23 @@ void record_fixed_rows(Recorder& recorder) {
   }
 }
 
+void record_on_workers(Recorder& recorder) {
+  for (int run = 0; run < 2; ++run) {
+    recorder.run(2, [&](int rank) {
+      Toy toy = toy_for(rank, 2);
+      toy.optimizer = OptimizerKind::OnWorkers;
+      ToyWorker worker(toy, recorder);
+      for (int step = 0; step <= rank; ++step) {
+        worker.backward(1);
+        worker.step_here();
+        if (run == 1) worker.job().checkpoint();
+      }
+      worker.job().close();
+    });
+    if (run == 0) recorder.happen(restart_servers);
+  }
+}
+
 void record_elastic(Recorder& recorder) {
   recorder.run(2, [&](int rank) {
     Toy toy = toy_for(rank, 2);
@@ -196,7 +213,7 @@ const std::vector<Conversation>& conversations() {
   static const auto all = [] {
     std::vector<Conversation> made;
     for (const auto record : {record_fixed, record_fixed_rows, record_elastic, record_async,
-                              record_bounded, record_imported, record_remote}) {
+                              record_bounded, record_imported, record_remote, record_on_workers}) {
       Recorder recorder;
       record(recorder);
       made.push_back(recorder.take());

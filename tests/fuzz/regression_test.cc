@@ -40,9 +40,11 @@ TEST(FuzzRig, ItsConversationsGoThroughEveryPartOfTheProtocol) {
     for (const auto& [type, packets] : conversation.packets) seen.insert(type);
   }
   using enum wire::Body;
-  EXPECT_THAT(seen, ::testing::IsSupersetOf({Commit, Report, Checkpoint, Request, NextTurn, Apply,
-                                             PushRows, Lookup, Fetch, Norm, Load, Misplaced, Move,
-                                             Seal, Save, Mark, Halt, WorkerLost}));
+  EXPECT_THAT(seen, ::testing::IsSupersetOf(
+                        {Commit,   Report,  Checkpoint,    Request,  NextTurn, Apply,
+                         PushRows, Lookup,  Fetch,         Norm,     Load,     Misplaced,
+                         Move,     Seal,    Save,          Mark,     Halt,     WorkerLost,
+                         Reduce,   Abstain, SnapshotChunk, StateRun, Snapshot, AdoptSnapshot}));
 }
 
 TEST(FuzzRig, SeesHarmToAnHonestJob) {

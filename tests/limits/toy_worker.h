@@ -70,6 +70,18 @@ class ToyWorker final : private ModelAdapter {
     if (has_table()) job_.on_row_gradient(table(), sparse_gradient(table()));
   }
 
+  /// For OptimizerKind::OnWorkers: averages the gradients, and subtracts them.
+  void step_here() {
+    job_.receive_gradients();
+    job_.begin_local_step();
+    job_.prepare_gradients(std::nullopt);
+    for (size_t i = 0; i < dense_; ++i) {
+      const std::span<float> weights = floats(values_[i]);
+      std::ranges::transform(weights, floats(gradients_[i]), weights.begin(), std::minus<>());
+    }
+    job_.end_local_step(false);
+  }
+
   /// Asks for the table's rows `kIds` to come with the next step.
   void prefetch() { job_.prefetch_rows({{table(), {kIds.begin(), kIds.end()}}}); }
 
@@ -136,6 +148,9 @@ class ToyWorker final : private ModelAdapter {
   }
   void mark_written(std::span<const uint32_t> /*tensors*/) override {}
   void begin_slot(uint64_t /*seed*/) override {}
+  std::vector<StateTensor> optimizer_state() override {
+    return {{{.name = "state", .shape = {kDim}, .kind = TensorKind::State}, filled(kDim, 1)}};
+  }
 
   Hyperparameters settings_;
   size_t dense_;
