@@ -52,7 +52,7 @@ cp -rL "$package" "$root/python/"
 cp build/bin/{shardstep,shardstep-server,shardstep-ckpt,device-tests,bench-copy} "$root/bin/"
 cp deploy/bundle/{gpu-check,build-worker} "$root/"
 cp docs/gpu.md "$root/README.md"
-cp --parents tests/{fork_server,processes,ranks}.py tests/{bench,gpu,parity}/*.py examples/*.py "$root/"
+cp --parents tests/{fork_server,processes,ranks}.py tests/{backend,bench,gpu,parity}/*.py examples/*.py "$root/"
 find "$root" \( -name __pycache__ -o -name 'test_*.py' \) -prune -exec rm -r {} +
 
 # For build-worker: what does not depend on torch is compiled, and the rest is source.
@@ -60,6 +60,7 @@ find common storage worker/core worker/torch \( -name '*.h' -o -path 'worker/tor
   ! -name idx.cc ! -name reporter.cc ! -name main.cc -exec cp --parents -t "$root/sdk" {} +
 cp -r build/generated/{common,worker} "$root/sdk/include/"
 cp -r "$(pkg-config --variable=includedir flatbuffers)/flatbuffers" "$root/sdk/include/"
+cp -r "$(pkg-config --variable=prefix nlohmann_json)/include/nlohmann" "$root/sdk/include/"
 cp build/{common,worker/core,worker/cuda}/*.a build/storage/libshardstep_storage.a build/worker/torch/*trainer*.a "$root/sdk/lib/"
 if [[ $nvcc ]]; then
   rm "$root/sdk/lib/libshardstep_no_cuda.a"

@@ -45,6 +45,8 @@ CLI::App& add_run(CLI::App& app, RunPlan& plan) {
       ->check(CLI::Range(1U, limits::kWorkers));
   add_setting<std::string>(run, plan, "--mode", "SHARDSTEP_MODE", "async is Hogwild")
       ->check(CLI::IsMember({"sync", "async"}));
+  add_setting<std::string>(run, plan, "--step-on", "SHARDSTEP_STEP_ON", "Where the optimizer runs")
+      ->check(CLI::IsMember({"servers", "workers"}));
   run.add_option("--max-restarts", plan.max_restarts,
                  "How often to restart each process that fails")
       ->check(CLI::Range(0, INT32_MAX, "0 or more"))

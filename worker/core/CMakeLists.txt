@@ -6,19 +6,22 @@ add_custom_command(
   DEPENDS remote/call_messages.fbs ${PROJECT_SOURCE_DIR}/common/wire/wire.fbs)
 
 add_library(shardstep_core STATIC
-  worker_core.cc worker_core_slots.cc worker_core_steps.cc
+  worker_core.cc worker_core_replicated.cc worker_core_slots.cc worker_core_steps.cc
+  collective/communicator.cc
   device/test_device.cc
   embedding/row_client.cc embedding/row_packing.cc
   job/gradient_pusher.cc job/optimizer_state.cc job/process_registry.cc job/script_state.cc
   job/weight_guard.cc job/worker_state.cc
   model/job_checks.cc model/model_adapter.cc
   modes/async_step_mode.cc modes/data_order.cc modes/elastic_step_mode.cc modes/fixed_step_mode.cc
-  modes/pending_step.cc modes/post_step_edit_detector.cc
+  modes/pending_step.cc modes/post_step_edit_detector.cc modes/replicated_step_mode.cc
   net/client.cc net/client_calls.cc net/gradient_encoder.cc net/handshake.cc net/network.cc
-  net/push_queue.cc net/reconnecting_session.cc net/server_link.cc net/session.cc
+  net/push_queue.cc net/reconnecting_session.cc net/reduce_queue.cc net/server_link.cc
+  net/session.cc
   packing/chunk_packer.cc packing/device_packer.cc
   remote/call_message.cc remote/relay_client.cc remote/remote_module_client.cc
   remote/remote_module_weight_sync.cc remote/remote_modules.cc remote/serve.cc
+  replica/gradient_averager.cc replica/job_collectives.cc replica/snapshotter.cc
   settings/settings.cc
   tensor/bulk_copy.cc tensor/tensor_view.cc
   ${generated}/call_messages_generated.h)

@@ -7,7 +7,7 @@
 #include "common/base/text.h"
 #include "worker/core/modes/async_step_mode.h"
 #include "worker/core/modes/elastic_step_mode.h"
-#include "worker/core/modes/fixed_step_mode.h"
+#include "worker/core/modes/replicated_step_mode.h"
 
 namespace shardstep {
 namespace {
@@ -15,6 +15,7 @@ namespace {
 std::unique_ptr<StepMode> make_step_mode(WorkerState& worker) {
   if (worker.spec.mode == Mode::Async) return std::make_unique<AsyncStepMode>(worker);
   if (worker.spec.mode == Mode::Elastic) return std::make_unique<ElasticStepMode>(worker);
+  if (steps_on_workers(worker.spec)) return std::make_unique<ReplicatedStepMode>(worker);
   return std::make_unique<FixedStepMode>(worker);
 }
 
@@ -27,6 +28,7 @@ WorkerCore::WorkerCore(const Options& options, std::vector<TensorSpec> tensors,
       shares_buffers_(options.broadcast_buffers),
       discards_(worker_.spec.tensors.size()) {
   step_mode_ = make_step_mode(worker_);
+  replicated_ = dynamic_cast<ReplicatedStepMode*>(step_mode_.get());
   const Settings& settings = worker_.settings;
   if (!settings.resume_is_given) {
     const auto steps = static_cast<int64_t>(worker_.session().start().progress->steps);
@@ -35,6 +37,7 @@ WorkerCore::WorkerCore(const Options& options, std::vector<TensorSpec> tensors,
   }
   worker_.registry.set_last_model(std::nullopt);
   start();
+  if (replicated_ != nullptr && std::exchange(is_new_, false)) replicated_->begin(true);
   warn_of_siblings();
 }
 
@@ -132,6 +135,9 @@ void WorkerCore::finish_pending_step() {
 void WorkerCore::allow_overlap() {
   const auto lock = enter();
   require_whole("overlap");
+  if (replicated_ != nullptr)
+    throw UsageError(
+        "overlap hides the wait for the servers' step, and step_on=\"workers\" has none.");
   if (!worker_.rows.nothing().empty()) {
     throw UsageError("overlap is for dense parameters, and this model has sparse ones or tables.");
   }
@@ -189,7 +195,9 @@ void WorkerCore::push_weights() {
   const auto lock = enter();
   require_fixed("push_weights()");
   worker_.require_same_parameters();
+  if (replicated_ != nullptr) replicated_->averager().finish();
   worker_.set_weights(is_source());
+  if (replicated_ != nullptr) replicated_->on_weights_pushed();
 }
 
 std::vector<uint64_t> WorkerCore::read_state(const CreateState& create) {
@@ -213,6 +221,7 @@ void WorkerCore::write_state(const OptimizerState& state) {
 
 void WorkerCore::checkpoint() {
   const auto lock = enter();
+  if (replicated_ != nullptr) return replicated_->checkpoint();
   const ParameterGroups groups = worker_.groups();
   worker_.guard.warn_of_frozen_edits(worker_.unedited_values(groups), groups, worker_.referee());
   worker_.sessions->insist([&] { worker_.session().checkpoint(); });
@@ -240,8 +249,10 @@ void WorkerCore::close() {
                     "old one.",
                     job_label(worker_.spec), quote(*name)));
   }
-  worker_.guard.warn_of_last_edits(worker_.values(), worker_.groups(), worker_.referee(),
-                                   rank() == 0);
+  if (replicated_ == nullptr) {
+    worker_.guard.warn_of_last_edits(worker_.values(), worker_.groups(), worker_.referee(),
+                                     rank() == 0);
+  }
   step_mode_->close();
   worker_.guard.remember_model();
   worker_.remotes.dismiss(step());
@@ -253,8 +264,15 @@ void WorkerCore::close() {
 
 void WorkerCore::drop() noexcept {
   if (is_forked()) return;
-  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock && !worker_.session().is_over())
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock && !worker_.session().is_over()) {
     worker_.guard.remember_model();
+    if (replicated_ != nullptr && replicated_->unsaved_steps() > 0 && rank() == 0) {
+      say(
+          fmt::format("{}: warning: the optimizer was not closed, so the servers have the job only "
+                      "up to step {} of {}.",
+                      job_label(worker_.spec), step() - replicated_->unsaved_steps(), step()));
+    }
+  }
   abandon("exited without calling close()");
 }
 

@@ -20,6 +20,11 @@
 namespace shardstep {
 
 class ElasticStepMode;
+class ReplicatedStepMode;
+
+/// Whether the optimizer is to run on the workers. If the servers lack it, `unknown_optimizer` is
+/// its class. Throws UsageError if it can run nowhere.
+bool choose_workers(const Options& options, const std::string& unknown_optimizer);
 
 /// Keeps one worker's model the same as the job's. Everything that the C++ and Python front ends
 /// have in common is behind it, and docs/from-ddp.md describes the behaviour.
@@ -41,6 +46,7 @@ class WorkerCore final : public Job {
   const std::string& name() const override { return worker_.spec.name; }
   int rank() const override { return static_cast<int>(worker_.settings.rank); }
   int world_size() const override { return static_cast<int>(worker_.settings.world_size); }
+  std::string step_on() const override { return replicated_ != nullptr ? "workers" : "servers"; }
   int64_t step() const override { return worker_.steps; }
   bool resumed() const override { return resumed_; }
   bool skipped() const override { return worker_.skipped; }
@@ -99,6 +105,17 @@ class WorkerCore final : public Job {
   void finish_step();
   void average_gradients(std::optional<int64_t> samples);
 
+  // With OptimizerKind::OnWorkers, the front end calls these two when a backward is over. All jobs
+  // send before any waits, so that their order does not matter.
+  void send_gradients();
+  void receive_gradients();
+  // And these three around its optimizer's step, in place of take_step().
+  void begin_local_step();
+  /// Does what was asked of the gradients. Returns false if the step is to be skipped. A closure's
+  /// every evaluation needs it again.
+  bool prepare_gradients(std::optional<int64_t> samples);
+  void end_local_step(bool skipped);
+
   /// As fetch_state(). One rank alone may call it.
   std::vector<uint64_t> read_state(const CreateState& create);
   /// Makes rank 0's `state` the servers'. Every rank calls it.
@@ -125,6 +142,7 @@ class WorkerCore final : public Job {
     bool backward_came_after = false;
     /// A tensor whose average was not finite, whatever the script has made of it since, or -1.
     int32_t overflowed = -1;
+    bool has_no_samples = false;
   };
 
   /// Takes the lock, or throws in a forked child.
@@ -146,6 +164,10 @@ class WorkerCore final : public Job {
   void take_up(const msg::Started& started);
   void warn_of_siblings();
   void note_backward(uint32_t tensor);
+  /// Throws UsageError unless the gradients can be used as the script has asked.
+  void check_requests(std::optional<int64_t> samples) const;
+  /// For step_on="workers": makes sure that they are averaged, and divides by `samples`.
+  void settle_gradients(bool all, std::optional<int64_t> samples);
   /// Fills in the commit and the rows of `gradient`.
   void commit_gradients(Operation operation, std::span<const TensorView> gradients,
                         std::optional<int64_t> samples, StepGradient& gradient);
@@ -155,11 +177,15 @@ class WorkerCore final : public Job {
   CallMutex mutex_;
   /// Outlives `worker_`, whose packer may send to it.
   std::unique_ptr<StepMode> step_mode_;
+  /// The same, if the optimizer runs here.
+  ReplicatedStepMode* replicated_ = nullptr;
   WorkerState worker_;
   const bool shares_buffers_;
   bool is_new_ = false;
   bool resumed_ = false;
   Requests requests_;
+  /// From prepare_gradients(), as WorkerState::grad_norm.
+  double local_norm_ = -1;
   ZeroGradTracker discards_;
   std::optional<DataOrder> data_order_;
   std::unique_ptr<PendingStep> pending_step_;

@@ -7,6 +7,7 @@
 
 #include "common/base/text.h"
 #include "worker/core/model/job_checks.h"
+#include "worker/core/modes/replicated_step_mode.h"
 #include "worker/core/worker_core.h"
 
 namespace shardstep {
@@ -15,7 +16,7 @@ namespace shardstep {
 
 void WorkerCore::before_gradient(uint32_t tensor, const TensorView& gradient) {
   const auto lock = enter_quietly();
-  if (!lock) return;
+  if (!lock || replicated_ != nullptr) return;
   if (gradient) check_gradient(worker_.spec.tensors.at(tensor), gradient, worker_.device);
   if (!worker_.pusher.before_gradient(tensor, gradient)) return;
   // The script has given up a batch through the model's zero_grad().
@@ -29,6 +30,8 @@ void WorkerCore::on_gradient(uint32_t tensor, TensorView gradient) {
   if (!lock || !gradient) return;
   check_gradient(worker_.spec.tensors.at(tensor), gradient, worker_.device);
   note_backward(tensor);
+  if (replicated_ != nullptr)
+    return replicated_->averager().on_gradient(tensor, std::move(gradient), holding_);
   worker_.pusher.on_gradient(tensor, std::move(gradient), holding_ || !step_mode_->pushes_early(),
                              step());
 }
@@ -60,7 +63,10 @@ bool WorkerCore::has_run_backward() {
 }
 
 void WorkerCore::on_group_added() {
-  if (const auto lock = enter_quietly()) worker_.script.on_group_added();
+  const auto lock = enter_quietly();
+  if (!lock) return;
+  worker_.script.on_group_added();
+  if (replicated_ != nullptr) worker_.guard.claim(worker_.values(), worker_.groups());
 }
 
 void WorkerCore::note_backward(uint32_t tensor) {
@@ -78,6 +84,7 @@ void WorkerCore::forget_gradients(bool set_to_none) {
   worker_.pusher.forget();
   worker_.rows.forget_gradients();
   discards_.on_all_cleared();
+  if (replicated_ != nullptr) replicated_->averager().forget();
   requests_ = {};
 }
 
@@ -95,9 +102,12 @@ void WorkerCore::unscale(double loss_scale) {
     throw UsageError(fmt::format(
         "the loss scale is {}. The gradients have overflowed at every scale.", loss_scale));
   }
+  if (replicated_ != nullptr) settle_gradients(false, std::nullopt);
   // Once .grad holds the average, the script may look at it or edit it, so it is done for real.
   if (requests_.averaged) worker_.model.scale_gradients(1 / loss_scale);
   requests_.loss_scale = requests_.averaged ? 1 : loss_scale;
+  if (replicated_ != nullptr && !std::isfinite(worker_.model.gradient_norm()))
+    requests_.overflowed = 0;
 }
 
 void WorkerCore::read_rows(uint32_t table, std::span<const int64_t> ids, float* out) {
@@ -166,6 +176,8 @@ void WorkerCore::average_gradients(std::optional<int64_t> samples) {
   if (requests_.max_norm) {
     throw UsageError("call average_gradients() before clip_grad_norm_(), not after it.");
   }
+  if (replicated_ != nullptr)
+    return settle_gradients(!requests_.has_run_backward && !requests_.averaged, samples);
   std::vector<TensorView> gradients = worker_.model.gradients();
   StepGradient own;
   commit_gradients(Operation::Average, gradients, samples, own);
@@ -187,16 +199,21 @@ void WorkerCore::average_gradients(std::optional<int64_t> samples) {
   if (requests_.loss_scale) requests_.loss_scale = 1;
 }
 
-void WorkerCore::commit_gradients(Operation operation, std::span<const TensorView> gradients,
-                                  std::optional<int64_t> samples, StepGradient& gradient) {
+void WorkerCore::check_requests(std::optional<int64_t> samples) const {
   if (samples.value_or(0) < 0) {
     throw UsageError(fmt::format("samples is {}, and it must be 0 or more.", samples.value_or(0)));
   }
   if (requests_.backward_came_after) {
     throw UsageError(
         "backward ran after clip_grad_norm_() or unscale_(), which act on the whole averaged "
-        "gradient at the step. Call them once, after the last backward.");
+        "gradient at the step. Call them once, after the last backward. With "
+        "step_on=\"workers\", torch's own clipping and GradScaler work as under DDP.");
   }
+}
+
+void WorkerCore::commit_gradients(Operation operation, std::span<const TensorView> gradients,
+                                  std::optional<int64_t> samples, StepGradient& gradient) {
+  check_requests(samples);
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (!gradients[i]) continue;
     check_gradient(worker_.spec.tensors.at(i), gradients[i], worker_.device);

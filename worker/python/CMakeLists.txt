@@ -1,4 +1,5 @@
-nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS bindings/module.cc bindings/python_model.cc bindings/remote.cc)
+nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
+  bindings/communicator.cc bindings/module.cc bindings/python_model.cc bindings/remote.cc)
 target_link_libraries(_core PRIVATE shardstep_core)
 target_compile_definitions(_core PRIVATE SHARDSTEP_VERSION="${PROJECT_VERSION}")
 # GCC 12 wrongly gives this warning for a std::optional that nanobind passes.
@@ -8,10 +9,11 @@ if(NOT SKBUILD)
   # With build/python on its path, Python imports the package, sources and all, from here.
   set(package ${PROJECT_BINARY_DIR}/python/shardstep)
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-  file(MAKE_DIRECTORY ${package})
-  file(GLOB sources CONFIGURE_DEPENDS shardstep/*.py shardstep/*.pyi shardstep/py.typed)
+  set(folder ${CMAKE_CURRENT_SOURCE_DIR}/shardstep)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${folder} shardstep/*.py shardstep/*.pyi shardstep/py.typed)
   foreach(source ${sources})
-    cmake_path(GET source FILENAME name)
-    file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+    cmake_path(GET source PARENT_PATH subpackage)
+    file(MAKE_DIRECTORY ${package}/${subpackage})
+    file(CREATE_LINK ${folder}/${source} ${package}/${source} SYMBOLIC)
   endforeach()
 endif()

@@ -1,12 +1,13 @@
 find_package(ZLIB REQUIRED)
 
 add_library(shardstep_torch STATIC
-  distributed_optimizer.cc embedding.cc optimizer_translator.cc remote_module.cc remote_values.cc
-  safetensors_io.cc serve.cc torch_model.cc)
+  distributed_optimizer.cc embedding.cc local_optimizer.cc optimizer_translator.cc remote_module.cc
+  remote_values.cc safetensors_io.cc serve.cc torch_model.cc)
 add_library(shardstep::torch ALIAS shardstep_torch)
 target_include_directories(shardstep_torch PUBLIC include)
 target_link_libraries(shardstep_torch
-  PUBLIC ${core_for_torch} ${storage_for_torch} LibTorch::LibTorch PRIVATE ${CMAKE_DL_LIBS})
+  PUBLIC ${core_for_torch} ${storage_for_torch} LibTorch::LibTorch
+  PRIVATE ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 # LibTorch's include folder has a newer fmt than the system's, and no library for it.
 target_compile_definitions(shardstep_torch PUBLIC FMT_HEADER_ONLY)
 allow_unity_warnings(shardstep_torch)

@@ -133,12 +133,17 @@ using RmsProp = TypedTranslator<OptimizerKind::RMSprop, optim::RMSprop, optim::R
 
 }  // namespace
 
-const OptimizerTranslator& OptimizerTranslator::of(const optim::Optimizer& optimizer) {
+const OptimizerTranslator* OptimizerTranslator::find(const optim::Optimizer& optimizer) {
   for (const OptimizerTranslator* match :
        {Sgd::if_it_is(optimizer), Adam::if_it_is(optimizer), AdamW::if_it_is(optimizer),
         Adagrad::if_it_is(optimizer), RmsProp::if_it_is(optimizer)}) {
-    if (match != nullptr) return *match;
+    if (match != nullptr) return match;
   }
+  return nullptr;
+}
+
+const OptimizerTranslator& OptimizerTranslator::of(const optim::Optimizer& optimizer) {
+  if (const OptimizerTranslator* match = find(optimizer)) return *match;
   throw UsageError("the servers cannot run " + c10::demangle(typeid(optimizer).name()) +
                    ". Use torch::optim::SGD, Adam, AdamW, Adagrad or RMSprop, and not a subclass.");
 }

@@ -18,7 +18,9 @@ struct ParameterState {
 /// Translates between one of the torch::optim classes and the servers' terms.
 class OptimizerTranslator {
  public:
-  /// Throws UsageError unless `optimizer` is exactly one of the supported classes.
+  /// Null unless `optimizer` is exactly one of the supported classes.
+  static const OptimizerTranslator* find(const torch::optim::Optimizer& optimizer);
+  /// The same, but it throws UsageError.
   static const OptimizerTranslator& of(const torch::optim::Optimizer& optimizer);
 
   virtual ~OptimizerTranslator() = default;

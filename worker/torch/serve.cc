@@ -39,7 +39,7 @@ class TorchHostedModule final : public HostedModule {
       if (optimizer_ == OptimizerKind::SGD || stock.read(*state).step > 0)
         throw optimizer_has_state(name);
     }
-    model_.emplace(tensors_of(module), true, *optimizer, stock);
+    model_.emplace(tensors_of(module), true, *optimizer, &stock);
   }
 
   std::optional<Training> training() override {

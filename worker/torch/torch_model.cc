@@ -2,10 +2,14 @@
 
 #include <dlfcn.h>
 
+#include <cmath>
+
 #include <ATen/Context.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -69,13 +73,15 @@ TensorView plain_view(const at::Tensor& of) {
 }
 
 TorchModel::TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Optimizer& optimizer,
-                       const OptimizerTranslator& stock)
+                       const OptimizerTranslator* stock, LocalOptimizer* local)
     : optimizer_(optimizer),
       stock_(stock),
+      local_(local),
       list_parameters_(std::move(tensors.current_parameters)) {
   for (const auto& [name, tensor] : tensors.parameters) {
     if (add(name, tensor, tensor.requires_grad() ? TensorKind::Parameter : TensorKind::Frozen)) {
       parameters_.push_back(tensor);
+      if (local_ != nullptr) local_->name_parameter(tensor, name);
     }
   }
   unhooks_.resize(parameters_.size());
@@ -174,6 +180,10 @@ std::vector<TensorView> TorchModel::values() {
 
 std::vector<TensorView> TorchModel::gradients() {
   std::vector<TensorView> views(manifest_.size());
+  if (local_ != nullptr) {
+    for (size_t i = 0; i < parameters_.size(); ++i) views[i] = view(parameters_[i].grad(), i);
+    return views;
+  }
   for (const auto& group : optimizer_.param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
       const uint32_t tensor = index_of(parameter);
@@ -181,6 +191,12 @@ std::vector<TensorView> TorchModel::gradients() {
     }
   }
   return views;
+}
+
+Hyperparameters TorchModel::settings_of(const torch::optim::OptimizerOptions& options) const try {
+  return stock_ != nullptr ? stock_->settings(options) : Hyperparameters{.lr = options.get_lr()};
+} catch (const c10::Error&) {
+  return {};  // Options need not have a rate.
 }
 
 ParameterGroups TorchModel::groups() {
@@ -194,7 +210,7 @@ ParameterGroups TorchModel::groups() {
         hook_parameter(tensor);
       }
     }
-    groups.settings.push_back(stock_.settings(group.options()));
+    groups.settings.push_back(settings_of(group.options()));
   }
   for (size_t table = 0; table < tables_.size(); ++table) {
     const TableOptions& options = tables_[table]->options;
@@ -232,7 +248,10 @@ std::optional<std::string> TorchModel::replaced_parameter() {
 
 void TorchModel::set_group(size_t group, const Hyperparameters& settings) {
   auto& groups = optimizer_.param_groups();
-  if (group < groups.size()) return stock_.apply(settings, groups[group].options());
+  if (group < groups.size()) {
+    torch::optim::OptimizerOptions& own = groups[group].options();
+    return stock_ != nullptr ? stock_->apply(settings, own) : own.set_lr(settings.lr);
+  }
   TableOptions& options = tables_.at(group - groups.size())->options;
   std::tie(options.lr, options.eps, options.beta1, options.beta2, options.lr_decay) =
       std::tie(settings.lr, settings.eps, settings.beta1, settings.beta2, settings.lr_decay);
@@ -244,7 +263,26 @@ void TorchModel::hook(WorkerCore& core) {
     *bindings_.emplace_back(tables_[table]->core_) = &core;
     tables_[table]->index_ = index_of_table(table);
   }
+  // Frozen ones too, so that the first backward after they thaw is averaged.
+  for (uint32_t i = 0; local_ != nullptr && i < parameters_.size(); ++i) {
+    if (!parameters_[i].is_floating_point()) continue;
+    const bool was_trained = parameters_[i].requires_grad();
+    parameters_[i].set_requires_grad(true);
+    hook_parameter(i);
+    parameters_[i].set_requires_grad(was_trained);
+  }
   groups();
+}
+
+// Inside a reentrant backward this averages early, and again later, with the same result.
+void TorchModel::watch_backward() {
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (watched_task_.exchange(task) == task) return;
+  auto& engine = torch::autograd::Engine::get_default_engine();
+  engine.queue_callback([&engine, core = core_] {
+    core->send_gradients();
+    engine.queue_callback([core] { core->receive_gradients(); });
+  });
 }
 
 void TorchModel::hook_parameter(uint32_t tensor) {
@@ -256,6 +294,7 @@ void TorchModel::hook_parameter(uint32_t tensor) {
   // The parameter holds its accumulator only weakly, so the remover keeps it alive.
   const auto accumulator = torch::autograd::impl::grad_accumulator(parameter);
   const uintptr_t after = accumulator->add_post_hook(std::make_unique<AfterAccumulation>([=, this] {
+    if (local_ != nullptr) watch_backward();
     if (!is_sparse(tensor)) return core_->on_gradient(tensor, gradient());
     const at::Tensor& sparse = parameters_[tensor].grad();
     if (sparse.defined()) core_->on_sparse_gradient(tensor, sparse._version());
@@ -290,6 +329,42 @@ void TorchModel::scale_gradients(double factor) {
 
 void TorchModel::mark_written(std::span<const uint32_t> tensors) {
   for (const uint32_t tensor : tensors) torch::autograd::impl::bump_version(parameters_[tensor]);
+}
+
+double TorchModel::gradient_norm() {
+  const at::NoGradGuard no_grad;
+  at::Tensor squares;
+  for (const auto& group : optimizer_.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      if (!parameter.grad().defined()) continue;
+      const at::Tensor square = parameter.grad().norm(2, c10::kFloat).to(c10::kDouble).square();
+      squares = squares.defined() ? squares.add(square) : square;
+    }
+  }
+  return squares.defined() ? std::sqrt(squares.item<double>()) : 0;
+}
+
+std::vector<StateTensor> TorchModel::optimizer_state() {
+  local_->following(optimizer_);
+  std::vector<StateTensor> state;
+  for (const auto& [name, values] : local_->save()) {
+    state.push_back({{.name = name,
+                      .shape = values.sizes().vec(),
+                      .dtype = checked_dtype(values, name),
+                      .kind = TensorKind::State,
+                      .transient = name == LocalOptimizer::kStructure},
+                     plain_view(values)});
+  }
+  return state;
+}
+
+void TorchModel::load_optimizer_state(std::span<const TensorSpec> tensors, const FillState& fill) {
+  std::map<std::string, at::Tensor> state;
+  for (size_t i = 0; i < tensors.size(); ++i)
+    fill(i, plain_view(state[tensors[i].name] =
+                           at::empty(tensors[i].shape, to_scalar_type(tensors[i].dtype))));
+  local_->following(optimizer_);
+  local_->load(state);
 }
 
 RowGradient TorchModel::sparse_gradient(uint32_t tensor) {

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <unordered_map>
 #include <vector>
 
 #include "shardstep/distributed_optimizer.h"
 #include "worker/core/worker_core.h"
+#include "worker/torch/local_optimizer.h"
 #include "worker/torch/optimizer_translator.h"
 
 namespace shardstep {
@@ -16,9 +18,10 @@ TensorView plain_view(const at::Tensor& of);
 /// Shows the core a LibTorch model and optimizer, and hooks into autograd for it.
 class TorchModel final : public ModelAdapter {
  public:
-  /// `optimizer` must outlive it.
+  /// `optimizer` must outlive it. So must `local`, which is the one that steps if the servers do
+  /// not. `stock` is null for a class that they lack.
   TorchModel(ModelTensors tensors, bool with_buffers, torch::optim::Optimizer& optimizer,
-             const OptimizerTranslator& stock);
+             const OptimizerTranslator* stock, LocalOptimizer* local = nullptr);
   ~TorchModel() override { unhook(); }
 
   const std::vector<TensorSpec>& manifest() const { return manifest_; }
@@ -44,6 +47,9 @@ class TorchModel final : public ModelAdapter {
   TensorView create_gradient(uint32_t tensor) override;
   void scale_gradients(double factor) override;
   void mark_written(std::span<const uint32_t> tensors) override;
+  double gradient_norm() override;
+  std::vector<StateTensor> optimizer_state() override;
+  void load_optimizer_state(std::span<const TensorSpec> tensors, const FillState& fill) override;
   RowGradient sparse_gradient(uint32_t tensor) override;
   void write_rows(const RowBlock& rows) override;
   void begin_slot(uint64_t seed) override;
@@ -52,13 +58,19 @@ class TorchModel final : public ModelAdapter {
   /// Returns false for a further name of a tensor that is already there.
   bool add(const std::string& name, const at::Tensor& tensor, TensorKind kind);
   void hook_parameter(uint32_t tensor);
+  /// Has the core average the gradients before this backward returns.
+  void watch_backward();
+  Hyperparameters settings_of(const torch::optim::OptimizerOptions& options) const;
   bool is_sparse(uint32_t tensor) const { return manifest_[tensor].kind == TensorKind::Sparse; }
   uint32_t index_of_table(size_t table) const {
     return static_cast<uint32_t>(manifest_.size() - tables_.size() + table);
   }
 
   torch::optim::Optimizer& optimizer_;
-  const OptimizerTranslator& stock_;
+  const OptimizerTranslator* stock_;
+  LocalOptimizer* local_;
+  /// The backward whose end is awaited.
+  std::atomic<int> watched_task_ = -1;
   std::function<NamedTensors()> list_buffers_;
   std::function<std::vector<at::Tensor>()> list_parameters_;
   std::vector<TensorSpec> manifest_;

@@ -87,7 +87,8 @@ std::vector<uint32_t> GradientPusher::complete(std::span<const TensorView> gradi
       throw UsageError(fmt::format(
           "the gradient of {} was edited after backward. Under DDP that would edit the average, "
           "and here .grad is only this worker's. To clip, call optimizer.clip_grad_norm_(). For "
-          "any other edit, call optimizer.average_gradients() first.",
+          "any other edit, call optimizer.average_gradients() first. With step_on=\"workers\", "
+          ".grad is the average, as under DDP.",
           quote(spec_.tensors[tensor].name)));
     }
     changed.push_back(tensor);

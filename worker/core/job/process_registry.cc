@@ -17,6 +17,7 @@ namespace {
 struct List {
   std::mutex mutex;
   std::set<const ProcessRegistry*> entries;
+  std::atomic<uint64_t> generation = 0;
   /// By place().
   std::map<std::string, LastModel> last_models;
 };
@@ -55,17 +56,33 @@ ProcessRegistry::ProcessRegistry(const Settings& settings, const std::atomic<int
   }
   const std::lock_guard lock(list().mutex);
   list().entries.insert(this);
+  born_ = ++list().generation;
 }
 
 void ProcessRegistry::leave() {
   const std::lock_guard lock(list().mutex);
-  list().entries.erase(this);
+  list().generation += list().entries.erase(this);
 }
 
 void ProcessRegistry::set_trained(std::set<const void*> parameters) {
   const std::lock_guard lock(list().mutex);
   trained_ = std::move(parameters);
+  ++list().generation;
 }
+
+void ProcessRegistry::set_offered(std::set<const void*> parameters) {
+  const std::lock_guard lock(list().mutex);
+  offered_ = std::move(parameters);
+}
+
+bool ProcessRegistry::is_to_average(const void* parameter) const {
+  return !any_other([&](const ProcessRegistry& other) {
+    return other.trained_.contains(parameter) ||
+           (other.born_ < born_ && other.offered_.contains(parameter));
+  });
+}
+
+uint64_t ProcessRegistry::generation() { return list().generation; }
 
 bool ProcessRegistry::another_trains(const void* parameter) const {
   return any_other(

@@ -34,6 +34,13 @@ class ProcessRegistry {
   /// The addresses of the parameters that this WorkerCore trains.
   void set_trained(std::set<const void*> parameters);
   bool another_trains(const void* parameter) const;
+  /// Offers to average the gradients of these parameters, which this WorkerCore does not train.
+  void set_offered(std::set<const void*> parameters);
+  /// Whether it is this one's to do: no other trains it, and no older one has offered.
+  bool is_to_average(const void* parameter) const;
+  /// Rises whenever the answer to that may have changed.
+  static uint64_t generation();
+
   /// The other optimizers of the same run, as Options::name makes: each one's job and step.
   std::vector<std::pair<std::string, int64_t>> siblings() const;
 
@@ -49,7 +56,10 @@ class ProcessRegistry {
 
   const Settings& settings_;
   const std::atomic<int64_t>& steps_;
+  /// The generation in which it was entered.
+  uint64_t born_ = 0;
   std::set<const void*> trained_;
+  std::set<const void*> offered_;
 };
 
 }  // namespace shardstep

@@ -91,9 +91,11 @@ void WeightGuard::check(std::span<const TensorView> values, const ParameterGroup
       (groups.of_tensor[*edited] >= 0
            ? " was edited after the optimizer was made, and the servers' weights would overwrite "
              "the edit. Load weights before making the optimizer, or call "
-             "optimizer.job.push_weights() on every rank after editing them."
+             "optimizer.job.push_weights() on every rank after editing them. With "
+             "step_on=\"workers\" edits simply work."
            : " has a gradient and is being changed, but not by a DistributedOptimizer, so its "
-             "gradient is not averaged and the ranks would drift apart. Put it in one."));
+             "gradient is not averaged and the ranks would drift apart. Put it in one, or pass "
+             "step_on=\"workers\"."));
 }
 
 void WeightGuard::warn_of_frozen_edits(std::span<const TensorView> values,

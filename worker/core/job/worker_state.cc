@@ -81,7 +81,9 @@ std::vector<TensorView> WorkerState::values() {
 ParameterGroups WorkerState::groups() {
   ParameterGroups now = model.groups();
   now.of_tensor.resize(spec.tensors.size(), -1);  // Those of remote modules come with each step.
-  for (const Hyperparameters& group : now.settings) validate(group);
+  for (const Hyperparameters& group : now.settings) {
+    if (!steps_on_workers(spec)) validate(group);
+  }
   for (size_t i = 0; i < spec.tensors.size(); ++i) {
     if (spec.tensors[i].kind == TensorKind::Local) now.of_tensor.at(i) = -1;
     if (now.of_tensor[i] >= 0) validate_for(spec.tensors[i], now.settings[now.of_tensor[i]]);
@@ -92,7 +94,7 @@ ParameterGroups WorkerState::groups() {
 std::vector<TensorView> WorkerState::unedited_values(const ParameterGroups& now) {
   require_same_parameters();
   std::vector<TensorView> all = values();
-  guard.check(all, now, referee());
+  if (!steps_on_workers(spec)) guard.check(all, now, referee());
   return all;
 }
 
@@ -264,6 +266,7 @@ void WorkerState::set_weights(bool source) {
 void WorkerState::record_step(const msg::Done& done, bool overflow_is_expected) {
   skipped = !done.skipped.empty();
   grad_norm = done.grad_norm;
+  owes_snapshot = done.wants_snapshot;
   if (!done.resized_buffers.empty()) {
     script.keep(ScriptState::kResizedBuffers, done.resized_buffers);
     model.unpack_resized_buffers(done.resized_buffers, false);

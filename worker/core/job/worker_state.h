@@ -26,7 +26,7 @@ struct WorkerState {
   /// These two throw UsageError if the script has changed what it may not.
   std::vector<TensorView> values();
   ParameterGroups groups();
-  /// The values, once it is sure that only the job has changed them.
+  /// The values, once it is sure that the script has made no edit that the servers would undo.
   std::vector<TensorView> unedited_values(const ParameterGroups& now);
   /// Throws UsageError if the model no longer has a parameter that the job trains for it.
   void require_same_parameters();
@@ -83,6 +83,8 @@ struct WorkerState {
   RowClient rows;
   /// Whether the script may go on while chunks are leaving, so that they must be copies.
   bool overlaps = false;
+  /// Whether the servers want one before the next step.
+  bool owes_snapshot = false;
   /// Set while a state array is being fetched.
   std::function<void(const RowBlock&)> on_state_rows;
 

@@ -71,7 +71,7 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
                .scale_by_staleness = settings.scale_by_staleness,
                .seed = settings.seed,
                .bf16_gradients = settings.bf16_gradients,
-               .bf16_weights = settings.bf16_weights};
+               .bf16_weights = settings.bf16_weights && optimizer != OptimizerKind::OnWorkers};
   for (const Address& server : settings.servers) spec.addresses.push_back(server.str());
   for (size_t i = 0; i < spec.tensors.size() && spec.tensors[i].host.empty(); ++i) {
     if (has_rows(spec.tensors[i]))
@@ -79,7 +79,8 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
     TensorKind& kind = spec.tensors[i].kind;
     if (kind == TensorKind::Frozen && local_frozen) kind = TensorKind::Local;
     // Another optimizer may train it, so it cannot be local; but this job is unlikely to.
-    if (kind == TensorKind::Parameter && groups.of_tensor[i] < 0) kind = TensorKind::Frozen;
+    if (kind == TensorKind::Parameter && groups.of_tensor[i] < 0 && !steps_on_workers(spec))
+      kind = TensorKind::Frozen;
   }
   validate(spec);
   return spec;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -34,6 +35,14 @@ struct RowGradient {
   int64_t version = 0;
 };
 
+/// One tensor of the state of an optimizer that runs on the workers.
+struct StateTensor {
+  /// Of the kind State.
+  TensorSpec spec;
+  /// On the host, or on the model's device.
+  TensorView values;
+};
+
 class RemoteModuleClient;
 
 /// A remote module in a model. `prefix` goes before the names of its tensors.
@@ -50,7 +59,8 @@ class ModelAdapter {
 
   /// Every parameter and buffer. Tables come last in the manifest, and are left out.
   virtual std::vector<TensorView> values() = 0;
-  /// One for every tensor: the gradients of the optimizer's dense parameters, and nulls.
+  /// One for every tensor: the gradients of the optimizer's dense parameters, and nulls. With
+  /// step_on="workers", those of all parameters.
   virtual std::vector<TensorView> gradients() = 0;
   virtual ParameterGroups groups() = 0;
   /// Gives one of the optimizer's parameter groups these settings.
@@ -72,6 +82,16 @@ class ModelAdapter {
   virtual void scale_gradients(double factor) = 0;
   /// The core has written to these parameters: raises their version counts, as an optimizer does.
   virtual void mark_written(std::span<const uint32_t> tensors) = 0;
+
+  // For step_on="workers".
+  /// Of the gradients of the optimizer's parameters, all together.
+  virtual double gradient_norm() { return 0; }
+  /// All of it, in an order that depends only on what it holds.
+  virtual std::vector<StateTensor> optimizer_state() { return {}; }
+  /// Takes up such a state. `fill` writes tensor `i` into new, flat memory on the host.
+  using FillState = std::function<void(size_t i, const TensorView&)>;
+  virtual void load_optimizer_state(std::span<const TensorSpec> /*tensors*/,
+                                    const FillState& /*fill*/) {}
 
   // For Sparse tensors. The ids are null if there is no gradient.
   virtual RowGradient sparse_gradient(uint32_t tensor) = 0;

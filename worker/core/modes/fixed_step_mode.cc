@@ -34,13 +34,17 @@ float FixedStepMode::step(StepGradient gradient) {
 }
 
 void FixedStepMode::join() {
+  refuse_siblings();
+  follow_others(Operation::Join);
+}
+
+void FixedStepMode::refuse_siblings() const {
   if (worker_.settings.world_size > 1 && !worker_.registry.siblings().empty()) {
     throw UsageError(
         "join() cannot follow two optimizers at once: the other ranks would wait for the second "
         "for ever. Give every rank the same number of steps, or close() the other optimizer "
         "first.");
   }
-  follow_others(Operation::Join);
 }
 
 void FixedStepMode::follow_others(Operation until) {

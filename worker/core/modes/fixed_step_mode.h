@@ -5,7 +5,7 @@
 namespace shardstep {
 
 /// Every rank takes part in every round, as under DDP.
-class FixedStepMode final : public StepMode {
+class FixedStepMode : public StepMode {
  public:
   explicit FixedStepMode(WorkerState& worker) : worker_(worker) {}
 
@@ -14,9 +14,14 @@ class FixedStepMode final : public StepMode {
   void join() override;
   void close() override { follow_others(Operation::Close); }
 
- private:
+ protected:
+  WorkerState& worker() const { return worker_; }
+  /// Adds nothing to the others' rounds, until every rank has said the same.
   void follow_others(Operation until);
+  /// Throws UsageError if this process has another optimizer in the same run.
+  void refuse_siblings() const;
 
+ private:
   WorkerState& worker_;
 };
 

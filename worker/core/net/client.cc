@@ -28,6 +28,7 @@ Client::Client(msg::Attach request, std::shared_ptr<const Placement> placement, 
       links_(spec_.addresses.size() + 1),
       handshake_(links_.size()),
       queues_(spec_.addresses.size(), PushQueue(spec_.chunk_bytes)),
+      reductions_(spec_),
       encoder_(spec_.mode == Mode::Sync),
       timer_(now),
       now_(now),
@@ -54,9 +55,10 @@ void Client::on_disconnected(size_t link, const std::string& why, Time now) {
 
 void Client::on_server_lost(size_t link, const std::string& what, Time now) {
   if (stopped()) return;
-  abort(PeerLostError(fmt::format("{}: at step {}, server {} {}", job_label(spec_), steps_,
-                                  address(link), what)),
-        now);
+  const std::string when = is_process_group(spec_) ? "" : fmt::format(" at step {},", steps_);
+  abort(
+      PeerLostError(fmt::format("{}:{} server {} {}", job_label(spec_), when, address(link), what)),
+      now);
   // With the coordinator gone there is nobody to tell.
   if (link == control_link() && leaving_because_ && !stopped()) stop(*leaving_because_);
 }
@@ -66,7 +68,7 @@ void Client::on_message(size_t link, Message message, Time now) {
   links_[link].last_heard = now_ = now;
   try {
     handle(link, message, now);
-    timer_.set(phase_ != Phase::kIdle, steps_, now);
+    timer_.set(phase_ != Phase::kIdle || !reductions_.empty(), steps_, now);
   } catch (const ProtocolError& error) {
     on_bad_message(link, error, now);
   } catch (const Error& error) {
@@ -136,8 +138,8 @@ void Client::on_control_message(Message& message, Time now) {
   } else if (const auto* notice = message.as<msg::Notice>()) {
     effects_.notes.push_back(printable(notice->text));
   } else if (const auto* question = message.as<msg::AskReport>()) {
-    if (question->round == round_ && phase_ == Phase::kInRound)
-      effects_.events.emplace_back(*question);
+    question_ = *question;
+    pass_on_question();
   } else if (auto* saved = message.as<msg::Checkpointed>()) {
     on_answer(std::move(*saved));
   } else if (auto* lease = message.as<msg::Lease>()) {
@@ -167,6 +169,12 @@ void Client::on_control_message(Message& message, Time now) {
   }
 }
 
+void Client::pass_on_question() {
+  if (question_ && question_->round == round_ &&
+      (phase_ == Phase::kInRound || !reductions_.empty()))
+    effects_.events.emplace_back(*std::exchange(question_, std::nullopt));
+}
+
 void Client::on_answer(ClientEvent answer) {
   expect(phase_ == Phase::kAsking, "an answer is out of turn");
   phase_ = Phase::kIdle;
@@ -179,6 +187,13 @@ void Client::on_shard_message(size_t shard, Message& message) {
     drain(shard);
   } else if (auto* data = message.as<msg::Data>()) {
     on_data(shard, std::move(*data), message.payload());
+  } else if (const auto* result = message.as<msg::Reduced>()) {
+    reductions_.on_result(shard, key_of(*result), message.payload().size());
+    effects_.events.emplace_back(IncomingPiece{key_of(*result), message.payload()});
+    send_pieces(shard);
+  } else if (const auto* run = message.as<msg::StateRun>()) {
+    expect(links_[shard].owes_done, "optimizer state is out of turn");
+    effects_.events.emplace_back(IncomingStateRun{*run, message.payload()});
   } else if (const auto* rows = message.as<msg::Rows>()) {
     expect(links_[shard].owes_done && rows->round == round_, "rows are out of turn");
     effects_.events.emplace_back(IncomingRows{
@@ -216,6 +231,7 @@ void Client::on_done(size_t shard, msg::Done done) {
   done.gone = done.gone || outcome_.gone;
   done.staleness = std::max(done.staleness, outcome_.staleness);
   if (done.resized_buffers.empty()) done.resized_buffers = std::move(outcome_.resized_buffers);
+  if (done.state.empty()) done.state = std::move(outcome_.state);
   // In an asynchronous job each shard counts only the steps of its own tensors.
   for (size_t i = 0; done.index && outcome_.index && i < spec_.tensors.size(); ++i) {
     done.index->steps[i] = std::max(done.index->steps[i], outcome_.index->steps[i]);
@@ -225,6 +241,7 @@ void Client::on_done(size_t shard, msg::Done done) {
   if (std::any_of(links_.begin(), links_.end(), [](const Link& l) { return l.owes_done; })) return;
   if (phase_ == Phase::kInRound) {
     ++round_;
+    reductions_.end_round();
     if (outcome_.operation == Operation::Step) ++steps_;
     if (!outcome_.skipped.empty()) committed_.clear();
     encoder_.end_round(std::exchange(committed_, {}));
@@ -263,13 +280,19 @@ void Client::on_tick(Time now) {
                                         format_duration(timeout)),
                             now);
     }
-    msg::Heartbeat heartbeat;
-    if (link == control_link()) {
-      heartbeat.activity = std::make_unique<msg::Activity>(timer_.tell(now));
-      heartbeat.activity->process = process_;
-    }
-    send(link, std::move(heartbeat));
+    send(link, link == control_link() ? heartbeat_for_coordinator(now) : msg::Heartbeat());
   }
+}
+
+msg::Heartbeat Client::heartbeat_for_coordinator(Time now) {
+  msg::Heartbeat heartbeat;
+  heartbeat.activity = std::make_unique<msg::Activity>(timer_.tell(now));
+  heartbeat.activity->process = process_;
+  if (reduces(spec_)) {
+    heartbeat.collectives = std::make_unique<msg::CollectiveActivity>(reductions_.activity(now));
+    heartbeat.collectives->round = round_;
+  }
+  return heartbeat;
 }
 
 void Client::abort(const Error& error, Time now) {
@@ -303,13 +326,20 @@ void Client::begin_waiting(Phase phase, Time now) {
 }
 
 void Client::report_waiting(Time now) {
-  if (phase_ == Phase::kIdle || now < next_report_) return;
+  if (now < next_report_ || (phase_ == Phase::kIdle && reductions_.empty())) return;
+  Duration waited = now - waiting_since_;
+  std::string where =
+      phase_ <= Phase::kStarting ? "for the start" : fmt::format("at step {}", steps_);
+  if (phase_ == Phase::kIdle) {
+    const msg::CollectiveCall oldest = reductions_.activity(now).unfinished.front();
+    waited = std::chrono::milliseconds(oldest.age_ms);
+    if (waited < std::min(kFirstRoundReport, timeout_of(spec_) / 2)) return;
+    if (is_process_group(spec_)) where = "in a collective";
+  }
   next_report_ = now + kLaterReports;
-  effects_.notes.push_back(
-      fmt::format("{}: rank {} has waited {} {}: {}.", job_label(spec_), request_.rank,
-                  format_duration(now - waiting_since_),
-                  phase_ <= Phase::kStarting ? "for the start" : fmt::format("at step {}", steps_),
-                  waiting_for()));
+  effects_.notes.push_back(fmt::format("{}: rank {} has waited {} {}: {}.", job_label(spec_),
+                                       request_.rank, format_duration(waited), where,
+                                       waiting_for()));
 }
 
 std::string Client::waiting_for() const {

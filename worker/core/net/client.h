@@ -14,6 +14,7 @@
 #include "worker/core/net/handshake.h"
 #include "worker/core/net/link_listener.h"
 #include "worker/core/net/push_queue.h"
+#include "worker/core/net/reduce_queue.h"
 
 namespace shardstep {
 
@@ -49,7 +50,14 @@ class Client final : public LinkListener {
   // From the training thread. These have no answer.
   void push(OutgoingChunk chunk);
   void push_rows(const OutgoingRows& rows);
-  /// Answers AskReport.
+  /// Its result comes as an IncomingPiece, whatever the worker is then waiting for.
+  void reduce(OutgoingPiece piece, Time now);
+  /// For Abstain, SnapshotChunk and StateRun.
+  template <typename Body>
+  void tell_shard(size_t shard, Body body, Bytes payload = {}) {
+    if (phase_ < Phase::kLeaving) send(shard, std::move(body), std::move(payload));
+  }
+  /// Answers AskReport, and has its round.
   void report(msg::Report report);
   /// For Computing and GiveBack.
   template <typename News>
@@ -64,13 +72,17 @@ class Client final : public LinkListener {
   void commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now);
   /// Commits the leased slot, once every shard holds what was pushed for it.
   void deliver(msg::Commit commit, Time now);
+  /// Waits until every shard holds what was sent to it.
+  void flush(Time now);
+  /// Follows a flush().
+  void finish_snapshot(msg::Snapshot share, Time now);
   /// Begins the asynchronous push that is number `commit.round`. Its chunks and rows follow.
   void apply(const msg::Commit& commit, Time now);
   void fetch(int array, Time now);
   /// Deferred lookups have no answer of their own.
   void look_up(Lookups lookups, Time now);
   /// Answered by Checkpointed.
-  void checkpoint(msg::Report report, Time now);
+  void checkpoint(msg::Report report, uint64_t digest, Time now);
   /// For Request, Accept, NextTurn and Leave.
   template <typename Question>
   void ask(Question question, Time now) {
@@ -118,6 +130,10 @@ class Client final : public LinkListener {
   void on_done(size_t shard, msg::Done done);
   void on_server_lost(size_t link, const std::string& what, Time now);
   void drain(size_t shard);
+  void send_pieces(size_t shard);
+  /// Passes on an AskReport, once the training thread is in a wait of its round.
+  void pass_on_question();
+  msg::Heartbeat heartbeat_for_coordinator(Time now);
   void begin_waiting(Phase phase, Time now);
   void report_waiting(Time now);
   std::string waiting_for() const;
@@ -138,6 +154,7 @@ class Client final : public LinkListener {
   std::vector<Link> links_;
   Handshake handshake_;
   std::vector<PushQueue> queues_;
+  ReduceQueue reductions_;
   GradientEncoder encoder_;
   /// The revisions of this round's commit, if they may be applied.
   std::vector<uint32_t> committed_;
@@ -153,6 +170,7 @@ class Client final : public LinkListener {
   uint32_t attempt_ = 1;
   uint64_t steps_ = 0;
   std::vector<OutgoingChunk> buffers_;
+  std::optional<msg::AskReport> question_;
   /// To be sent when the shards have answered.
   std::optional<msg::Commit> undelivered_;
   /// What they have answered so far.

@@ -41,15 +41,29 @@ void Client::push_rows(const OutgoingRows& rows) {
   }
 }
 
+void Client::reduce(OutgoingPiece piece, Time now) {
+  if (phase_ >= Phase::kLeaving) return;
+  const size_t shard = piece.shard;
+  reductions_.add(std::move(piece), now);
+  timer_.set(true, steps_, now);
+  send_pieces(shard);
+  pass_on_question();
+}
+
+void Client::send_pieces(size_t shard) {
+  while (auto piece = reductions_.take(shard))
+    send(shard, std::move(piece->header), std::move(piece->payload));
+}
+
 void Client::report(msg::Report report) {
-  report.round = round_;
-  if (phase_ == Phase::kInRound) send(control_link(), std::move(report));
+  if (report.round == round_ && phase_ < Phase::kLeaving) send(control_link(), std::move(report));
 }
 
 void Client::commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now) {
   if (phase_ >= Phase::kLeaving) return;
   commit.round = round_;
   commit.attempt = attempt_;
+  commit.pieces = reductions_.pieces();
   if (commit.report) commit.report->round = round_;
   buffers_ = std::move(buffers);
   if (spec_.bf16_gradients && commit.non_finite < 0) committed_ = commit.revisions;
@@ -63,11 +77,23 @@ void Client::deliver(msg::Commit commit, Time now) {
   commit.attempt = attempt_;
   commit.slot = slot_;
   undelivered_ = std::move(commit);
+  flush(now);
+}
+
+void Client::flush(Time now) {
+  if (phase_ >= Phase::kLeaving) return;
   begin_waiting(Phase::kFetching, now);
   for (size_t shard = 0; shard < control_link(); ++shard) {
     links_[shard].flushing = true;
     drain(shard);
   }
+}
+
+void Client::finish_snapshot(msg::Snapshot share, Time now) {
+  if (phase_ >= Phase::kLeaving) return;
+  share.report->round = round_;
+  send(control_link(), std::move(share));
+  begin_waiting(Phase::kFetching, now);
 }
 
 void Client::apply(const msg::Commit& commit, Time now) {
@@ -98,10 +124,11 @@ void Client::look_up(Lookups lookups, Time now) {
   }
 }
 
-void Client::checkpoint(msg::Report report, Time now) {
+void Client::checkpoint(msg::Report report, uint64_t digest, Time now) {
   report.round = round_;
   msg::Checkpoint request;
   request.report = std::make_unique<msg::Report>(std::move(report));
+  request.digest = digest;
   ask(std::move(request), now);
 }
 

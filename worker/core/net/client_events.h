@@ -3,7 +3,7 @@
 #include <variant>
 
 #include "common/job/row_block.h"
-#include "common/wire/message.h"
+#include "common/wire/reduce.h"
 
 // What passes between a Client and the training thread.
 
@@ -16,12 +16,21 @@ struct OutgoingChunk {
   bool is_gradient = false;
 };
 
+/// This worker's share of a piece of a collective.
+struct OutgoingPiece {
+  uint32_t shard = 0;
+  msg::Reduce header;
+  Bytes payload;
+  /// The job fails if the collective takes longer.
+  Duration timeout = Duration::max();
+};
+
 /// One list for each shard, in the order of tensors and ids. No lists in a job without rows.
 using OutgoingRows = std::vector<std::vector<RowBlock>>;
 /// One request for each shard, with its ids.
 using Lookups = std::vector<std::pair<msg::Lookup, Bytes>>;
 
-/// These two come from a shard, and have been checked against the job.
+/// These three come from a shard, and have been checked against the job.
 struct IncomingChunk {
   msg::Data data;
   Bytes payload;
@@ -29,6 +38,16 @@ struct IncomingChunk {
 struct IncomingRows {
   int array;
   RowBlock block;
+};
+struct IncomingPiece {
+  PieceKey key;
+  Bytes payload;
+};
+
+/// Only the Done that follows says what it must fit.
+struct IncomingStateRun {
+  msg::StateRun place;
+  Bytes payload;
 };
 
 /// What the hosts of remote modules need to find the run. Only a job with some has this event.
@@ -38,8 +57,8 @@ struct Admission {
 };
 
 /// Done comes once every shard has answered. Nothing follows an Error or Closed.
-using ClientEvent =
-    std::variant<IncomingChunk, IncomingRows, msg::Done, msg::Started, msg::AskReport,
-                 msg::Checkpointed, msg::Lease, msg::Turn, msg::Closed, Admission, Error>;
+using ClientEvent = std::variant<IncomingChunk, IncomingRows, IncomingPiece, IncomingStateRun,
+                                 msg::Done, msg::Started, msg::AskReport, msg::Checkpointed,
+                                 msg::Lease, msg::Turn, msg::Closed, Admission, Error>;
 
 }  // namespace shardstep

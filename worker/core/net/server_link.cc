@@ -1,5 +1,7 @@
 #include "worker/core/net/server_link.h"
 
+#include <algorithm>
+
 namespace shardstep {
 
 ServerLink::ServerLink(zmq::context_t& context, const Settings& settings, size_t index,
@@ -82,9 +84,11 @@ void ServerLink::send(Message message) {
   if (channel_) {
     const Bytes& payload = message.payload();
     // One copy here, for what was not packed there in the first place, saves the two of TCP.
-    if (channel_->shares() && type == Push && payload.size() >= kSmallestShmRef &&
-        !pool_.has(payload)) {
-      message.exchange_payload(pool_.take_copy(payload));
+    if (channel_->shares() && (type == Push || type == Reduce) &&
+        payload.size() >= kSmallestShmRef && !pool_.has(payload)) {
+      Bytes shared = type == Push ? pool_.take(payload.size()) : pool_.take_rounded(payload.size());
+      std::copy_n(payload.data(), payload.size(), shared.data());
+      message.exchange_payload(std::move(shared));
     }
     connection = channel_->dispatch(message, links_.size());
   }

@@ -24,12 +24,20 @@ msg::Done Session::fetch(int array, const OnChunk& on_chunk) {
   return call([array](Client& client, Time now) { client.fetch(array, now); }, on_chunk);
 }
 
-void Session::checkpoint() {
-  const auto answer =
-      call<msg::Checkpointed>([report = hooks_.full_report()](Client& client, Time now) mutable {
-        client.checkpoint(std::move(report), now);
+Bytes Session::take_result(const PieceKey& key) {
+  check_open();
+  const auto has_come = [&] { return results_.contains(key); };
+  if (!has_come()) expect_answer<IncomingPiece>(await({}, has_come));
+  return std::move(results_.extract(key).mapped());
+}
+
+bool Session::checkpoint(uint64_t digest) {
+  const auto answer = call<msg::Checkpointed>(
+      [report = hooks_.full_report(), digest](Client& client, Time now) mutable {
+        client.checkpoint(std::move(report), digest, now);
       });
   if (!answer.error.empty()) throw DataError(fmt::format("{}: {}", who_, printable(answer.error)));
+  return !answer.needs_snapshot;
 }
 
 std::optional<msg::Done> Session::follow(const OnChunk& on_chunk,
@@ -55,10 +63,17 @@ ClientEvent Session::await(const OnChunk& on_chunk, const std::function<bool()>&
       if (enough && enough()) return std::move(*event);
     } else if (const auto* rows = std::get_if<IncomingRows>(&*event)) {
       hooks_.on_rows(*rows);
+    } else if (auto* piece = std::get_if<IncomingPiece>(&*event)) {
+      results_[piece->key] = std::move(piece->payload);
+      if (enough && enough()) return std::move(*event);
+    } else if (auto* run = std::get_if<IncomingStateRun>(&*event)) {
+      state_runs_.push_back(std::move(*run));
     } else if (auto* admission = std::get_if<Admission>(&*event)) {
       admission_ = std::move(*admission);
-    } else if (std::holds_alternative<msg::AskReport>(*event)) {
-      post([report = hooks_.full_report()](Client& client, Time) mutable {
+    } else if (const auto* question = std::get_if<msg::AskReport>(&*event)) {
+      msg::Report report = hooks_.full_report();
+      report.round = question->round;
+      post([report = std::move(report)](Client& client, Time) mutable {
         client.report(std::move(report));
       });
     } else if (const auto* error = std::get_if<Error>(&*event)) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -57,8 +58,13 @@ class Session {
 
   /// `array` is a state array's number, or -1 for the weights.
   msg::Done fetch(int array, const OnChunk& on_chunk);
-  /// Returns once the step is durable. If that fails it throws DataError, and the job goes on.
-  void checkpoint();
+  /// Those that a fetch() has brought.
+  std::vector<IncomingStateRun> take_state_runs() { return std::exchange(state_runs_, {}); }
+  /// Waits for the result of a piece that was post()ed.
+  Bytes take_result(const PieceKey& key);
+  /// Returns true once the step is durable. If that fails it throws DataError, and the job goes on.
+  /// It returns false at once if there is a `digest`, and no snapshot has that.
+  bool checkpoint(uint64_t digest = 0);
 
   /// Leaves, and tells the others that this rank `did` something, unless the job is over already.
   void abandon(const std::string& did) noexcept;
@@ -69,7 +75,7 @@ class Session {
 
  private:
   /// Handles what comes in on the way, and returns the event that ends the wait. That is a chunk
-  /// if there is `enough` after it.
+  /// or a piece if there is `enough` after it.
   ClientEvent await(const OnChunk& on_chunk, const std::function<bool()>& enough = {});
   void end(const Error& error);
 
@@ -86,6 +92,8 @@ class Session {
   std::unique_ptr<ClientHandle> connection_;
   std::optional<Error> ended_by_;
   Admission admission_;
+  std::map<PieceKey, Bytes> results_;
+  std::vector<IncomingStateRun> state_runs_;
   msg::Started start_;
 };
 

@@ -152,6 +152,10 @@ Settings::Settings(const Options& options) {
   rank = place.rank;
   world_size = place.world_size;
   choose_mode(options, *this);
+  if (options.step_on || trimmed_environment("SHARDSTEP_STEP_ON")) {
+    steps_on_workers =
+        choice(options.step_on, "step_on", "SHARDSTEP_STEP_ON", {"servers", "workers"}) == 1;
+  }
   const double timeout = setting<double>(options.timeout, "timeout", {"SHARDSTEP_TIMEOUT"},
                                          limits::kMinTimeoutMs / 1000.0, UINT32_MAX / 1000)
                              .value_or(kDefaultTimeout);

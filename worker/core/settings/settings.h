@@ -34,6 +34,8 @@ struct Settings {
   uint64_t checkpoint_every = 0;
   double checkpoint_seconds = 0;
   uint32_t checkpoint_keep = 0;
+  /// Nothing if the optimizer's class is to decide.
+  std::optional<bool> steps_on_workers;
   Mode mode = Mode::Sync;
   /// The gradients in a step.
   uint32_t slots = 1;

@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "worker/core/worker_core.h"
+#include "worker/python/bindings/communicator.h"
 #include "worker/python/bindings/python_model.h"
 #include "worker/python/bindings/remote.h"
 
@@ -154,6 +155,7 @@ void define(nb::module_& module) {
   module.attr("version") = SHARDSTEP_VERSION;
   module.def("rank", rank);
   module.def("world_size", world_size);
+  module.def("choose_workers", choose_workers);
   module.def("state_array_names", [](std::string_view optimizer) {
     return state_array_names(optimizer_named(optimizer));
   });
@@ -178,6 +180,7 @@ void define(nb::module_& module) {
   field("chunk_bytes", &Options::chunk_bytes);
   field("broadcast_buffers", &Options::broadcast_buffers);
   field("local_frozen", &Options::local_frozen);
+  field("step_on", &Options::step_on);
   field("resume", &Options::resume);
   field("checkpoint_every", &Options::checkpoint_every);
   field("checkpoint_seconds", &Options::checkpoint_seconds);
@@ -198,6 +201,7 @@ void define(nb::module_& module) {
       .def_prop_ro("name", forward(&WorkerCore::name))
       .def_prop_ro("rank", forward(&WorkerCore::rank))
       .def_prop_ro("world_size", forward(&WorkerCore::world_size))
+      .def_prop_ro("step_on", forward(&WorkerCore::step_on))
       .def_prop_ro("step", forward(&WorkerCore::step))
       .def_prop_ro("resumed", forward(&WorkerCore::resumed))
       .def_prop_ro("is_new", forward(&WorkerCore::is_new))
@@ -243,11 +247,17 @@ void define(nb::module_& module) {
       .def("need", forward(&WorkerCore::need))
       .def("finish_step", forward(&WorkerCore::finish_step))
       .def("average_gradients", forward(&WorkerCore::average_gradients), nb::arg("samples").none())
+      .def("send_gradients", forward(&WorkerCore::send_gradients))
+      .def("receive_gradients", forward(&WorkerCore::receive_gradients))
+      .def("begin_local_step", forward(&WorkerCore::begin_local_step))
+      .def("prepare_gradients", forward(&WorkerCore::prepare_gradients), nb::arg("samples").none())
+      .def("end_local_step", forward(&WorkerCore::end_local_step))
       .def("read_state", &PythonWorkerCore::read_state)
       .def("write_state", &PythonWorkerCore::write_state)
       .def("close", forward(&WorkerCore::close))
       .def("drop", forward(&WorkerCore::drop))
       .def("abandon", forward(&WorkerCore::abandon));
+  define_communicator(module);
   define_remote(module);
 }
 

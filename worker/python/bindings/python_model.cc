@@ -94,11 +94,13 @@ DType PythonModel::checked_dtype(nb::handle tensor, const std::string& name) con
 }
 
 TensorView PythonModel::view(nb::handle of, size_t tensor) const {
-  if (of.is_none()) return {};
-  const TensorSpec& spec = manifest_.at(tensor);
+  return of.is_none() ? TensorView() : view_as(of, manifest_.at(tensor));
+}
+
+TensorView PythonModel::view_as(nb::handle of, const TensorSpec& spec) const {
   const DType dtype = checked_dtype(of, spec.name);
   // A buffer may have been rebound under inference_mode, and then has no version to read.
-  const bool versioned = spec.kind != TensorKind::Buffer;
+  const bool versioned = spec.kind != TensorKind::Buffer && spec.kind != TensorKind::State;
   TensorView view{
       .owner = share(of.attr(names_.storage)()),
       .data = PyLong_AsVoidPtr(of.attr(names_.data_ptr)().ptr()),
@@ -158,7 +160,7 @@ ParameterGroups PythonModel::groups() {
       const auto number = nb::cast<double>(value);
       if (!set_hyperparameter(settings, option, number) && number != 0) {
         throw UsageError("the servers do not support the optimizer option \"" + option +
-                         "\". Leave it off.");
+                         "\". Leave it off, or pass step_on=\"workers\".");
       }
     }
   }
@@ -213,6 +215,41 @@ void PythonModel::mark_written(std::span<const uint32_t> tensors) {
   model_.attr("mark_written")(std::vector(tensors.begin(), tensors.end()));
 }
 
+double PythonModel::gradient_norm() {
+  const nb::gil_scoped_acquire gil;
+  return nb::cast<double>(model_.attr("gradient_norm")());
+}
+
+std::vector<StateTensor> PythonModel::optimizer_state() {
+  const nb::gil_scoped_acquire gil;
+  std::vector<StateTensor> state;
+  for (const nb::handle entry : model_.attr("snapshots").attr("save")()) {
+    const nb::object tensor = entry.attr("tensor");
+    TensorSpec spec{.name = nb::cast<std::string>(entry.attr("name")),
+                    .shape = nb::cast<std::vector<int64_t>>(tensor.attr("shape")),
+                    .kind = TensorKind::State,
+                    .transient = nb::cast<bool>(entry.attr("transient"))};
+    TensorView values = view_as(tensor, spec);
+    spec.dtype = values.dtype;
+    state.push_back({std::move(spec), std::move(values)});
+  }
+  return state;
+}
+
+void PythonModel::load_optimizer_state(std::span<const TensorSpec> tensors, const FillState& fill) {
+  const nb::gil_scoped_acquire gil;
+  const nb::object snapshots = model_.attr("snapshots");
+  const nb::dict state;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const TensorSpec& spec = tensors[i];
+    const nb::object tensor =
+        snapshots.attr("allocate")(spec.shape, dtypes_.at(static_cast<size_t>(spec.dtype)));
+    fill(i, view_as(tensor, spec));
+    state[nb::cast(spec.name)] = tensor;
+  }
+  snapshots.attr("load")(state);
+}
+
 void PythonModel::stop_guarding() {
   const nb::gil_scoped_acquire gil;
   model_.attr("overlap").attr("stop_guarding")();
@@ -241,7 +278,7 @@ void PythonModel::begin_slot(uint64_t seed) {
   model_.attr("begin_slot")(seed);
 }
 
-void PythonModel::check_interrupt() {
+void check_python_signals() {
   const nb::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }

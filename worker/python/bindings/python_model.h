@@ -11,6 +11,9 @@ namespace shardstep {
 
 namespace nb = nanobind;
 
+/// Takes the GIL, runs any signal handlers, and throws what they raise.
+void check_python_signals();
+
 /// Shows the core a shardstep._model_adapter.ModelAdapter. It reads tensors through their Python
 /// attributes, so it needs no LibTorch and works with any version of torch. The ModelAdapter calls
 /// take the GIL themselves; the others need it held.
@@ -37,13 +40,17 @@ class PythonModel final : public ModelAdapter {
   TensorView create_gradient(uint32_t tensor) override;
   void scale_gradients(double factor) override;
   void mark_written(std::span<const uint32_t> tensors) override;
+  double gradient_norm() override;
+  std::vector<StateTensor> optimizer_state() override;
+  void load_optimizer_state(std::span<const TensorSpec> tensors, const FillState& fill) override;
   void stop_guarding() override;
   RowGradient sparse_gradient(uint32_t tensor) override;
   void write_rows(const RowBlock& rows) override;
   void begin_slot(uint64_t seed) override;
-  void check_interrupt() override;
+  void check_interrupt() override { check_python_signals(); }
 
  private:
+  TensorView view_as(nb::handle of, const TensorSpec& spec) const;
   DType checked_dtype(nb::handle tensor, const std::string& name) const;
 
   nb::object model_;

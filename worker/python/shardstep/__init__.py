@@ -1,5 +1,7 @@
 """Parameter-server training for PyTorch, with the weights that DDP would give."""
 
+import torch.distributed
+
 from . import _core
 from ._errors import (
     AccessError,
@@ -45,3 +47,8 @@ __all__ = [
 
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+if torch.distributed.is_available():
+    from ._process_group import register as _register_backend
+
+    _register_backend()

@@ -1,5 +1,6 @@
 """The errors that Shardstep raises, and the exit codes that go with them."""
 
+import functools
 import sys
 from collections.abc import Callable
 from types import TracebackType
@@ -71,6 +72,22 @@ class RemoteError(Error):
 def type_for(exit_code: int) -> type[Error]:
     """The class that the core's error with this code becomes."""
     return next((cls for cls in Error.__subclasses__() if cls.exit_code == exit_code), Error)
+
+
+@functools.cache
+def _with_runtime_error(cls: type[Error]) -> type[Error]:
+    def reduce(error: Error) -> Any:
+        return as_runtime_error, (cls(*error.args),)
+
+    return type(
+        cls.__name__, (cls, RuntimeError), {"__module__": "shardstep", "__reduce__": reduce}
+    )
+
+
+def as_runtime_error(error: Error) -> Error:
+    """The same error, and also a RuntimeError, which is what scripts expect of a backend."""
+    cls: type = type(error)
+    return error if isinstance(error, RuntimeError) else _with_runtime_error(cls)(*error.args)
 
 
 class _ExitWithCode:

@@ -26,7 +26,7 @@ class GradScaler(torch.amp.GradScaler):
     """
 
     def unscale_(self, optimizer: optim.Optimizer) -> None:
-        """The servers unscale, so ``.grad`` changes only after ``average_gradients()``."""
+        """If the servers step, ``.grad`` changes only after ``average_gradients()``."""
         if not self.is_enabled():
             return
         record = self._per_optimizer_states[id(optimizer)]

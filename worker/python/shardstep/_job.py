@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from torch import nn, optim
@@ -31,8 +31,14 @@ def world_size() -> int:
 class Job:
     """One worker's view of the job that it trains in. It is ``DistributedOptimizer.job``."""
 
-    def __init__(self, core: _core.WorkerCore, state: StateBridge) -> None:
+    def __init__(
+        self,
+        core: _core.WorkerCore,
+        optimizers: Sequence[optim.Optimizer],
+        state: StateBridge | None,
+    ) -> None:
         self._worker_core = core
+        self._optimizers = optimizers
         self._state = state
         self._registered: dict[str, Stateful] = {}
         self._scheduler: Any = None
@@ -50,6 +56,11 @@ class Job:
     @property
     def world_size(self) -> int:
         return self._worker_core.world_size
+
+    @property
+    def step_on(self) -> str:
+        """Where the optimizer runs: "servers" or "workers"."""
+        return self._worker_core.step_on
 
     @property
     def step(self) -> int:
@@ -94,7 +105,7 @@ class Job:
 
         One rank alone may call it. With registered state it then waits for the others' next call.
         """
-        if self._state.is_edited():
+        if self._state is not None and self._state.is_edited():
             warnings.warn(UNSENT_EDIT, stacklevel=2)
         self._worker_core.checkpoint()
 
@@ -109,7 +120,7 @@ class Job:
                 f'"{name}" is a {type(obj).__name__}, which has no state_dict() and '
                 "load_state_dict(). Wrap it in an object that has both."
             )
-        if isinstance(obj, optim.Optimizer):
+        if isinstance(getattr(obj, "job", None), Job) or any(obj is o for o in self._optimizers):
             raise UsageError(f'"{name}" is an optimizer, whose state is in checkpoints already.')
         if isinstance(obj, Iterable) and not isinstance(obj, nn.Module):
             warnings.warn(

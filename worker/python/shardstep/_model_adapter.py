@@ -16,6 +16,7 @@ from . import _core
 from ._buffers import Buffers, plain_name
 from ._errors import UsageError
 from ._module_hooks import reach_parts
+from ._optimizer_list import OptimizerList
 from ._overlap import Overlap
 from ._remote import RemoteModule
 from ._tables import Table
@@ -42,15 +43,22 @@ class Group(NamedTuple):
     settings: dict[str, float]
 
 
-def optimizer_name(optimizer: optim.Optimizer) -> str:
-    """The servers' name for the optimizer. A subclass may step differently, so it is refused."""
+def unknown_class(optimizer: optim.Optimizer) -> str:
+    """Empty if the servers have this optimizer. A subclass may step differently, so they do not."""
     cls = type(optimizer)
-    if cls not in _OPTIMIZERS:
+    if isinstance(optimizer, OptimizerList):
+        return "a list of optimizers"
+    return "" if cls in _OPTIMIZERS else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def optimizer_name(optimizer: optim.Optimizer) -> str:
+    """The servers' name for the optimizer."""
+    if unknown := unknown_class(optimizer):
         raise UsageError(
-            f"the servers cannot run {cls.__module__}.{cls.__qualname__}. Use torch.optim.SGD, "
-            "Adam, AdamW, Adagrad, RMSprop or SparseAdam, and not a subclass."
+            f"the servers cannot run {unknown}. Use torch.optim.SGD, Adam, AdamW, Adagrad, RMSprop "
+            "or SparseAdam, and not a subclass."
         )
-    return cls.__name__
+    return type(optimizer).__name__
 
 
 def _check_modules(model: nn.Module) -> None:
@@ -239,6 +247,9 @@ class ModelAdapter:
             parameter.register_hook(unserializable_hook(before)),
             parameter.register_post_accumulate_grad_hook(after),
         ]
+
+    def on_group_added(self) -> None:
+        """The optimizer has one more parameter group, which the core has yet to hear of."""
 
     def unhook(self) -> None:
         self.overlap.stop_guarding()

@@ -14,46 +14,55 @@ from torch import Tensor, nn, optim
 
 from . import _core
 from ._errors import Error, UsageError
+from ._frameworks import require_adapter
 from ._job import Job
-from ._model_adapter import ModelAdapter, optimizer_name
-from ._optimizer_state import UNSENT_EDIT, StateBridge, StateDict
+from ._model_adapter import ModelAdapter, optimizer_name, unknown_class
+from ._optimizer_list import OptimizerList, members_of
+from ._optimizer_state import UNSENT_EDIT, StateBridge, StateDict, is_only_initializing
 from ._options import make_options
 from ._overlap import check_for_overlap
+from ._replica import Replica
 from ._tables import Table
 
 
 def _leave(
-    core: _core.WorkerCore, stock: optim.Optimizer, model: ModelAdapter, state: StateBridge
+    core: _core.WorkerCore, stock: optim.Optimizer, model: ModelAdapter, state: StateBridge | None
 ) -> None:
     if model.overlap.is_guarding():  # The script may go on to use the model.
         with contextlib.suppress(Error):
             core.finish_step()
     core.drop()
     model.unhook()
-    state.unhook()
-    vars(stock).pop("add_param_group", None)
+    if state is not None:
+        state.unhook()
+    for each in members_of(stock):
+        vars(each).pop("add_param_group", None)
 
 
 def _add_param_group(
-    stock: optim.Optimizer, core: _core.WorkerCore, param_group: dict[str, Any]
+    stock: optim.Optimizer, model: ModelAdapter, core: _core.WorkerCore, param_group: dict[str, Any]
 ) -> None:
     type(stock).add_param_group(stock, param_group)
+    model.on_group_added()
     core.on_group_added()
 
 
 class DistributedOptimizer(optim.Optimizer):
     """Trains a model with the other workers of a job, with the results that DDP would give.
 
-    The servers run ``optimizer`` and hold its state. The model is not wrapped. The constructor
-    returns once every rank has arrived, with rank 0's weights, buffers and optimizer state in
-    force, or a checkpoint's. Every rank makes the same calls in the same order, except where one
-    says otherwise.
+    The model is not wrapped. The constructor returns once every rank has arrived, with rank 0's
+    weights and buffers in force, or a checkpoint's. Every rank makes the same calls in the same
+    order, except where one says otherwise.
 
     Args:
         model: Holds every parameter that ``optimizer`` has or will have.
-        optimizer: A ``torch.optim.SGD``, ``Adam``, ``AdamW``, ``Adagrad``, ``RMSprop`` or
-            ``SparseAdam``. The two share their ``param_groups``, so a scheduler may be built on
-            either. It may be left out for a model that has only tables and remote modules.
+        optimizer: Any ``torch.optim.Optimizer``, or a list of them that step together. The two
+            share their ``param_groups``, so a scheduler may be built on either. It may be left out
+            for a model that has only tables and remote modules.
+        step_on: With "servers" they run the optimizer and hold its state, starting from rank 0's.
+            They have ``SGD``, ``Adam``, ``AdamW``, ``Adagrad``, ``RMSprop`` and ``SparseAdam``.
+            With "workers" every rank runs it, and ``.grad`` is the average when ``backward()``
+            returns. Default: SHARDSTEP_STEP_ON, or "servers" if they have that optimizer.
         name: Tells apart two optimizers of one script. Each is a job of its own, "JOB/NAME".
         servers: "host:port,host:port" or a list, in the same order on every worker.
             Default: SHARDSTEP_SERVERS.
@@ -94,14 +103,15 @@ class DistributedOptimizer(optim.Optimizer):
             parameter waits for it. Results do not change. For fixed jobs and eager models.
     """
 
-    # Makes a stock GradScaler call step() even after an overflow, so that step() can refuse it.
+    # Makes a stock GradScaler call step() even after an overflow, so that the job hears of it.
     _step_supports_amp_scaling = True
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: optim.Optimizer | None = None,
+        optimizer: optim.Optimizer | Sequence[optim.Optimizer] | None = None,
         *,
+        step_on: str | None = None,
         name: str = "",
         servers: str | Sequence[str] | None = None,
         job: str | None = None,
@@ -127,35 +137,51 @@ class DistributedOptimizer(optim.Optimizer):
         wire: str | None = None,
         overlap: bool = False,
     ) -> None:
+        require_adapter(self)
         if optimizer is None:
             if any(parameter.requires_grad for parameter in model.parameters()):
                 raise UsageError("the model has parameters to train, so it needs an optimizer.")
             optimizer = optim.SGD([{"params": []}])
-        adapter = ModelAdapter(model, optimizer, with_buffers=broadcast_buffers)
-        kind = optimizer_name(optimizer)
+        if not isinstance(optimizer, optim.Optimizer):
+            members = list(optimizer) if isinstance(optimizer, list | tuple) else []
+            optimizer = OptimizerList(members)
+        options = make_options(locals())
+        on_workers = _core.choose_workers(options, unknown_class(optimizer))
+        adapter = (Replica if on_workers else ModelAdapter)(model, optimizer, broadcast_buffers)
         if overlap:
             check_for_overlap(model)
         # The base class insists on making groups of its own, which are then dropped.
         self._stock: Any = SimpleNamespace()
-        super().__init__([{"params": []}], optimizer.defaults)
+        super().__init__([{"params": []}], {})
+        self.defaults = optimizer.defaults
         self._stock = optimizer
         # One set of hooks, so that it does not matter on which of the two a script puts one.
-        vars(self).update({k: v for k, v in vars(optimizer).items() if k.endswith("_hooks")})
+        # Where both step, each keeps its own for that.
+        shared = ("state_dict_pre_hooks", "state_dict_post_hooks") if on_workers else "_hooks"
+        vars(self).update({k: v for k, v in vars(optimizer).items() if k.endswith(shared)})
 
-        options = make_options(locals())
+        kind = "OnWorkers" if on_workers else optimizer_name(optimizer)
         self._worker_core = _core.WorkerCore(options, kind, adapter)
-        self._state = StateBridge(optimizer, adapter, self._worker_core)
-        self.job = Job(self._worker_core, self._state)
+        self._state = None if on_workers else StateBridge(optimizer, adapter, self._worker_core)
+        self.job = Job(self._worker_core, members_of(optimizer), self._state)
         """This worker's view of the job."""
         adapter.hook(self._worker_core)
-        add = functools.partial(_add_param_group, optimizer, self._worker_core)
-        vars(self)["add_param_group"] = vars(optimizer)["add_param_group"] = add
+        for each in members_of(optimizer):
+            add = functools.partial(_add_param_group, each, adapter, self._worker_core)
+            vars(each)["add_param_group"] = add
+        vars(self)["add_param_group"] = optimizer.add_param_group
         self._leave = weakref.finalize(
             self, _leave, self._worker_core, optimizer, adapter, self._state
         )
         self._adapter = adapter
         if overlap:
             self._worker_core.allow_overlap()
+
+    def __getattr__(self, name: str) -> Any:
+        """What else the wrapped optimizer has, such as a schedule-free one's train() and eval()."""
+        if name.startswith("_") or not hasattr(self._stock, name):
+            raise AttributeError(f"'DistributedOptimizer' object has no attribute {name!r}")
+        return getattr(self._stock, name)
 
     # A property, because load_state_dict() rebinds the wrapped optimizer's list.
     @property
@@ -169,9 +195,9 @@ class DistributedOptimizer(optim.Optimizer):
 
     @property
     def state(self) -> Any:
-        """The servers' state, fetched when it is first read in a step.
+        """If the servers have it, it is fetched when it is first read in a step.
 
-        The next step sends an edit to the servers, so every rank must make it.
+        The next step sends them any edit. Either way, every rank must make the same edits.
         """
         return self._stock.state
 
@@ -182,31 +208,45 @@ class DistributedOptimizer(optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, *, samples: int | None = None) -> Any:
         """Steps with the gradients averaged over all ranks, and installs the new weights.
 
-        Each ``.grad`` stays this rank's own. With ``samples=n`` the loss is a sum over n items,
-        and the step divides by the total over all ranks. Returns what ``closure`` returns.
+        If the servers step, each ``.grad`` stays this rank's own. With ``samples=n`` the loss is a
+        sum over n items, and the step divides by the total over all ranks. Returns what
+        ``closure`` returns.
         """
+        require_adapter(self)
+        samples = None if samples is None else int(samples)
+        if isinstance(self._adapter, Replica):
+            scaling = vars(self).get("found_inf"), vars(self).get("grad_scale")
+            loss = self._adapter.step(self._worker_core, closure, samples, *scaling)
+        elif self._state is not None:
+            loss = self._step_on_servers(self._state, closure, samples)
+        for each in members_of(self._stock):
+            vars(each)["_opt_called"] = True  # Or a scheduler on it warns that it never stepped.
+        return loss
+
+    def _step_on_servers(
+        self, state: StateBridge, closure: Callable[[], Any] | None, samples: int | None
+    ) -> Any:
         if hasattr(self, "found_inf"):
             del self.found_inf
             raise UsageError(
                 "torch.amp.GradScaler sees only this rank's gradients, so ranks would disagree on "
-                "overflows and on the scale. Use shardstep.GradScaler."
+                'overflows and on the scale. Use shardstep.GradScaler, or step_on="workers".'
             )
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._state.is_only_initializing():
-            self._state.initialize()
+        if is_only_initializing(self._stock, self._adapter, self._worker_core):
+            state.initialize()
             return loss
-        self._state.send_edits()
+        state.send_edits()
         with self._blaming_ddp():
-            stays_open = self._worker_core.take_step(None if samples is None else int(samples))
+            stays_open = self._worker_core.take_step(samples)
         if stays_open:
             model = self._adapter
             model.overlap.guard(
                 self._worker_core, ((model.index_of(p), p) for p in model.optimized())
             )
-        self._stock._opt_called = True  # Or a scheduler built on it warns that it never stepped.
         return loss
 
     @contextlib.contextmanager
@@ -264,24 +304,24 @@ class DistributedOptimizer(optim.Optimizer):
         return {table._binding.index: table._on_host(ids[table]) for table in ids}
 
     def state_dict(self) -> StateDict:
-        """The servers' state in the wrapped optimizer's format. One rank alone may call it."""
+        """In the wrapped optimizer's format. One rank alone may call it."""
         self._refuse_after_close()
         state: StateDict = self._stock.state_dict()
         return state
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Takes the settings of ``state_dict``, and makes rank 0's state the servers'."""
+        """Every rank calls it. If the servers step, rank 0's state becomes theirs."""
         self._refuse_after_close()
         self._stock.load_state_dict(state_dict)
 
     def _refuse_after_close(self) -> None:
-        if not self._leave.alive:
+        if self._state is not None and not self._leave.alive:
             raise UsageError("the optimizer's state ended with its job. Use it before close().")
 
     def close(self) -> None:
         """Returns once the final weights are saved and in the model. In a fixed job it joins."""
         if self._leave.alive:
-            if self._state.is_edited():
+            if self._state is not None and self._state.is_edited():
                 warnings.warn(UNSENT_EDIT, stacklevel=2)
             self._worker_core.close()
             self._leave()

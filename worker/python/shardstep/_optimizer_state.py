@@ -82,6 +82,31 @@ def _is_same(state: StateDict, copy: dict[str, Tensor]) -> bool:
     return now.keys() == copy.keys() and all(torch.equal(now[key], copy[key]) for key in now)
 
 
+def is_only_initializing(
+    optimizer: optim.Optimizer, model: ModelAdapter, core: _core.WorkerCore
+) -> bool:
+    """Whether a step would be the empty one by which torch.distributed.checkpoint makes state.
+
+    It has a rate of zero, and gradients of zeros that no backward made.
+    """
+    if any(group.get("lr") != 0 for group in optimizer.param_groups):
+        return False
+    gradients = [p.grad for p in model.optimized() if p.requires_grad]
+    return (
+        bool(gradients)
+        and not core.has_run_backward()
+        and all(each is not None and not each.is_sparse and not each.any() for each in gradients)
+        and not optimizer.state
+    )
+
+
+def wrapped_step_error() -> UsageError:
+    return UsageError(
+        "step() was called on the wrapped optimizer, which would leave the job out of it. Call it "
+        "on the DistributedOptimizer."
+    )
+
+
 class StateBridge:
     """Makes the wrapped optimizer's state, state_dict() and load_state_dict() reach the servers.
 
@@ -145,25 +170,8 @@ class StateBridge:
             self._upload(states)
         self.forget()
 
-    def is_only_initializing(self) -> bool:
-        """Whether a step would be the empty one by which torch.distributed.checkpoint makes state.
-
-        It has a rate of zero, and gradients of zeros that no backward made.
-        """
-        if any(group["lr"] != 0 for group in self._optimizer.param_groups):
-            return False
-        gradients = [p.grad for p in self._model.optimized() if p.requires_grad]
-        return (
-            bool(gradients)
-            and not self._worker_core.has_run_backward()
-            and all(
-                each is not None and not each.is_sparse and not each.any() for each in gradients
-            )
-            and not self._optimizer.state
-        )
-
     def initialize(self) -> None:
-        """Leaves the state as such a step would, without counting one or touching a weight."""
+        """Stands in for a step that is_only_initializing(). It is not counted."""
         twins = {p: p.detach().to("cpu", torch.float32, copy=True) for p in self._model.optimized()}
         for parameter, twin in twins.items():
             twin.grad = None if parameter.grad is None else torch.zeros_like(twin)
@@ -238,7 +246,8 @@ class StateBridge:
             for key, value in states.get(parameter, {}).items():
                 if key != "step" and key not in self._names:
                     raise UsageError(
-                        f'the state of "{name}" has "{key}", so it is another optimizer\'s.'
+                        f'the state of "{name}" has "{key}", so it is another optimizer\'s. To '
+                        'keep entries of your own there, pass step_on="workers".'
                     )
                 if key != "step" and value is not None and value.shape != parameter.shape:
                     raise UsageError(
@@ -259,9 +268,5 @@ class StateBridge:
         self._worker_core.write_state(steps, arrays)
 
     def _refuse_step(self, stepping: optim.Optimizer, *_: object) -> None:
-        if stepping is not self._optimizer:  # The DistributedOptimizer runs the same hooks.
-            return
-        raise UsageError(
-            "step() was called on the wrapped optimizer, which would train this rank alone. Call "
-            "it on the DistributedOptimizer."
-        )
+        if stepping is self._optimizer:  # The DistributedOptimizer runs the same hooks.
+            raise wrapped_step_error()

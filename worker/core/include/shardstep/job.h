@@ -20,6 +20,9 @@ class Job {
   virtual int rank() const = 0;
   virtual int world_size() const = 0;
 
+  /// Where the optimizer runs: "servers" or "workers".
+  virtual std::string step_on() const { return "servers"; }
+
   /// Steps done so far, restored and skipped ones included.
   virtual int64_t step() const = 0;
   /// Whether this run began from a checkpoint of an earlier one.

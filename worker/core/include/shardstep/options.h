@@ -30,6 +30,9 @@ struct Options {
   /// Keeps the parameters that are frozen at the start off the servers. Workers then only compare
   /// hashes of them, and they can never be trained.
   bool local_frozen = false;
+  /// Where the optimizer runs. On "workers" it may be of any class, and each gradient is the
+  /// average when backward returns. SHARDSTEP_STEP_ON, else "servers" if they have that optimizer.
+  std::optional<std::string> step_on;
 
   /// What to do if the servers have a checkpoint of the job: "allow" resumes from it and says so,
   /// "never" refuses to, and "must" refuses to start without one. SHARDSTEP_RESUME, else "allow".

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <type_traits>
+#include <typeinfo>
 #include <utility>
 #include <vector>
 
@@ -41,7 +44,7 @@ struct ModelTensors {
 ModelTensors tensors_of(const torch::nn::Module& model);
 
 /// Trains a model together with the other workers of a job, with the results that
-/// DistributedDataParallel would give. The servers run the optimizer and hold its state.
+/// DistributedDataParallel would give. Options::step_on says where the optimizer runs.
 ///
 ///     shardstep::DistributedOptimizer optimizer(*model, torch::optim::AdamW(model->parameters()));
 ///     for (const auto& batch : *loader) {
@@ -55,19 +58,30 @@ ModelTensors tensors_of(const torch::nn::Module& model);
 /// where one says otherwise.
 class DistributedOptimizer final : public torch::optim::Optimizer {
  public:
-  /// Takes over the parameter groups of `optimizer`, which is exactly a torch::optim::SGD, Adam,
-  /// AdamW, Adagrad or RMSprop; build schedulers on the DistributedOptimizer. Returns once every
-  /// rank has arrived, with rank 0's weights, buffers and optimizer state in force, or a
+  /// Takes over the parameter groups of `optimizer`; build schedulers on the DistributedOptimizer.
+  /// The servers run a torch::optim::SGD, Adam, AdamW, Adagrad or RMSprop, starting from rank 0's
+  /// state. Returns once every rank has arrived, with rank 0's weights and buffers in force, or a
   /// checkpoint's. `model` must outlive it.
   DistributedOptimizer(const torch::nn::Module& model, torch::optim::Optimizer&& optimizer,
                        const Options& options = {});
   DistributedOptimizer(ModelTensors model, torch::optim::Optimizer&& optimizer,
                        const Options& options = {});
+  /// Given as its own type, an optimizer may be of any class, and is then moved here to run on the
+  /// workers. Checkpoints have what its save() writes.
+  template <typename Any>
+  requires std::derived_from<Any, torch::optim::Optimizer> && std::move_constructible<Any>
+  DistributedOptimizer(const torch::nn::Module& model, Any&& optimizer, const Options& options = {})
+      : DistributedOptimizer(tensors_of(model), std::forward<Any>(optimizer), options) {}
+  template <typename Any>
+  requires std::derived_from<Any, torch::optim::Optimizer> && std::move_constructible<Any>
+  DistributedOptimizer(ModelTensors model, Any&& optimizer, const Options& options = {})
+      : DistributedOptimizer(std::move(model), optimizer, options,
+                             typeid(optimizer) == typeid(Any) ? &move_to_heap<Any> : nullptr) {}
   /// Without close() this is a failure of the job, which the other ranks hear of.
   ~DistributedOptimizer() override;
 
   /// Steps with the gradients averaged over all ranks, and returns with the new weights in the
-  /// model. Each gradient stays this rank's own.
+  /// model. If the servers step, each gradient stays this rank's own.
   at::Tensor step(LossClosure closure = nullptr) override;
   /// For a loss that is a sum over `samples` items: divides by the total over all ranks.
   void step(int64_t samples);
@@ -92,7 +106,8 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   void prefetch_rows(const TableIds& ids);
 
   /// A stock optimizer over the same parameters, with the servers' state in float32 on the CPU.
-  /// One rank alone may call this, or save().
+  /// If the workers step, it has a copy of this rank's. One rank alone may call this, or save().
+  /// It and load_state_dict() are only for the classes that the servers have.
   std::unique_ptr<torch::optim::Optimizer> state_dict() const;
   /// Takes the settings of `stock`, and makes rank 0's state the servers'.
   void load_state_dict(const torch::optim::Optimizer& stock);
@@ -108,6 +123,15 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
  private:
   friend class GradScaler;
   void unscale(double loss_scale);
+
+  using Mover = std::unique_ptr<torch::optim::Optimizer> (*)(torch::optim::Optimizer&);
+  template <typename Any>
+  static std::unique_ptr<torch::optim::Optimizer> move_to_heap(torch::optim::Optimizer& optimizer) {
+    return std::make_unique<Any>(std::move(static_cast<Any&>(optimizer)));
+  }
+  /// `mover` is null if the optimizer's class is not known.
+  DistributedOptimizer(ModelTensors model, torch::optim::Optimizer& optimizer,
+                       const Options& options, Mover mover);
 
   struct Parts;
   std::unique_ptr<Parts> parts_;

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "worker/core/net/client_events.h"
+
+namespace shardstep {
+
+/// A worker's pieces of collectives, from when they are handed over until they are answered. Only
+/// a result makes room in a shard's window, so a rank that is ahead cannot fill a server's memory.
+class ReduceQueue {
+ public:
+  explicit ReduceQueue(const JobSpec& spec);
+
+  void add(OutgoingPiece piece, Time now);
+  /// The next piece that may go to this shard.
+  std::optional<OutgoingPiece> take(size_t shard);
+  /// Throws ProtocolError unless it fits a piece that was sent there.
+  void on_result(size_t shard, const PieceKey& key, size_t bytes);
+  /// Returns how many pieces were added since it was last called.
+  uint64_t end_round() { return std::exchange(pieces_, 0); }
+
+  bool empty() const { return calls_.empty(); }
+  uint64_t pieces() const { return pieces_; }
+  /// All but the round.
+  msg::CollectiveActivity activity(Time now) const;
+
+ private:
+  struct Sent {
+    uint64_t cost = 0;
+    uint32_t result_bytes = 0;
+  };
+  struct Lane {
+    /// By group. None is empty.
+    std::map<uint64_t, std::deque<OutgoingPiece>> waiting;
+    std::map<PieceKey, Sent> sent;
+    uint64_t cost = 0;
+  };
+  struct Call {
+    msg::CollectiveCall description;
+    Time began;
+    Duration timeout{};
+    uint64_t unanswered = 0;
+  };
+
+  uint64_t window_;
+  uint64_t limit_;
+  /// By shard.
+  std::vector<Lane> lanes_;
+  /// By group and sequence.
+  std::map<std::pair<uint64_t, uint64_t>, Call> calls_;
+  std::optional<msg::CollectiveCall> last_call_;
+  uint64_t call_count_ = 0;
+  uint64_t pieces_ = 0;
+};
+
+}  // namespace shardstep

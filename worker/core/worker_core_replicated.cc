@@ -1,0 +1,91 @@
+// The part of WorkerCore that is only for step_on="workers".
+
+#include <cmath>
+
+#include <fmt/format.h>
+
+#include "worker/core/modes/replicated_step_mode.h"
+#include "worker/core/worker_core.h"
+
+namespace shardstep {
+
+bool choose_workers(const Options& options, const std::string& unknown_optimizer) {
+  const Settings settings(options);
+  if (unknown_optimizer.empty()) return settings.steps_on_workers.value_or(false);
+  if (settings.mode != Mode::Sync || settings.steps_on_workers == false) {
+    throw UsageError(fmt::format(
+        "the servers cannot run {}. They have SGD, Adam, AdamW, Adagrad, RMSprop and SparseAdam, "
+        "and no subclass. {}",
+        unknown_optimizer,
+        settings.mode == Mode::Sync
+            ? "Pass step_on=\"workers\", or leave step_on out."
+            : fmt::format(
+                  "Any other needs step_on=\"workers\", which a job that is {} cannot have.",
+                  mode_name(settings.mode))));
+  }
+  if (!settings.steps_on_workers && settings.rank == 0) {
+    say(fmt::format("the servers do not have {}, so it runs with step_on=\"workers\".",
+                    unknown_optimizer));
+  }
+  return true;
+}
+
+void WorkerCore::send_gradients() {
+  if (const auto lock = enter_quietly()) replicated_->averager().send_rest();
+}
+
+void WorkerCore::receive_gradients() {
+  if (const auto lock = enter_quietly()) replicated_->averager().finish();
+}
+
+void WorkerCore::begin_local_step() {
+  const auto lock = enter();
+  const ParameterGroups groups = worker_.groups();
+  worker_.require_same_parameters();
+  worker_.script.end_resumption(groups);
+  step_mode_->prepare_step();
+}
+
+void WorkerCore::settle_gradients(bool all, std::optional<int64_t> samples) {
+  check_requests(samples);
+  replicated_->averager().settle(all);
+  requests_.averaged = true;
+  if (!samples) return;
+  const int64_t total = replicated_->sum_over_ranks("step(samples=)", *samples);
+  requests_.has_no_samples = total == 0;
+  worker_.model.scale_gradients(total == 0 ? 0 : world_size() / static_cast<double>(total));
+}
+
+bool WorkerCore::prepare_gradients(std::optional<int64_t> samples) {
+  const auto lock = enter();
+  settle_gradients(false, samples);
+  const Requests requests = std::exchange(requests_, {});
+  const bool is_skipped = requests.has_no_samples || requests.overflowed >= 0;
+  local_norm_ = !requests.max_norm ? -1 : is_skipped ? INFINITY : worker_.model.gradient_norm();
+  if (requests.max_norm && !is_skipped) {
+    // The formula of torch.nn.utils.clip_grad_norm_.
+    const double factor = *requests.max_norm / (local_norm_ + 1e-6);
+    if (!(factor >= 1)) worker_.model.scale_gradients(factor);
+  }
+  return !is_skipped;
+}
+
+void WorkerCore::end_local_step(bool skipped) {
+  const auto lock = enter();
+  ParameterGroups groups = worker_.groups();
+  StepGradient step_end{.commit = worker_.new_commit(Operation::Step),
+                        .values = worker_.values(),
+                        .overflow_is_expected = true};
+  worker_.guard.claim(step_end.values, groups);
+  msg::Commit& commit = step_end.commit;
+  share_resized_buffers(commit);
+  commit.report = std::make_unique<msg::Report>(worker_.script.report(groups, step()));
+  commit.groups = std::move(groups.settings);
+  commit.group_of = std::move(groups.of_tensor);
+  if (skipped) commit.non_finite = 0;  // Which tensor is not known, and is shown nowhere.
+  requests_ = {};
+  step_mode_->step(std::move(step_end));
+  worker_.grad_norm = std::exchange(local_norm_, -1);
+}
+
+}  // namespace shardstep
