@@ -3,6 +3,7 @@
 import multiprocessing.connection
 import os
 import pickle
+import secrets
 import traceback
 
 import torch.distributed as dist
@@ -11,9 +12,9 @@ from tests.fork_server import CONTEXT, become_a_worker
 from tests.processes import PATIENCE, clean_environment
 
 
-def _serve(connection, rank, world_size, store, variables):
+def _serve(connection, backend, rank, world_size, store, variables):
     become_a_worker(variables | {"RANK": str(rank), "WORLD_SIZE": str(world_size)})
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world_size)
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=world_size)
     # Plain pickle throughout: multiprocessing's own would put tensors in shared memory.
     while True:
         try:
@@ -28,20 +29,24 @@ def _serve(connection, rank, world_size, store, variables):
 
 
 class Ranks:
-    """`size` processes in one Gloo group, with the environment that `shardstep run` gives."""
+    """`size` processes in one process group, with the environment that `shardstep run` gives."""
 
-    def __init__(self, size, servers, folder):
+    def __init__(self, size, servers, folder, backend="gloo", **variables):
         self.size = size
         self._folder = folder
-        self._variables = clean_environment(SHARDSTEP_SERVERS=servers, GLOO_SOCKET_IFNAME="lo")
+        self._backend = backend
+        self._variables = clean_environment(
+            SHARDSTEP_SERVERS=servers, GLOO_SOCKET_IFNAME="lo", **variables
+        )
+        self._name = secrets.token_hex(4)
         self._calls = 0
         self._members = []
 
     def _start(self):
-        store = self._folder / f"store-{self.size}-{self._calls}"
+        store = self._folder / f"store-{self._name}-{self._calls}"
         for rank in range(self.size):
             ours, theirs = CONTEXT.Pipe()
-            arguments = (theirs, rank, self.size, store, self._variables)
+            arguments = (theirs, self._backend, rank, self.size, store, self._variables)
             process = CONTEXT.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
@@ -53,7 +58,7 @@ class Ranks:
         if not self._members:
             self._start()
         try:
-            request = pickle.dumps((f"job-{self.size}-{self._calls}", function, arguments))
+            request = pickle.dumps((f"job-{self._name}-{self._calls}", function, arguments))
             for _, connection in self._members:
                 connection.send_bytes(request)
             return self._collect()
@@ -72,6 +77,12 @@ class Ranks:
                 results[rank], failure = pickle.loads(connection.recv_bytes())
                 assert failure is None, f"on rank {rank}:\n{failure}"
         return results
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
 
     def close(self, patience=PATIENCE):
         for _, connection in self._members:

@@ -29,6 +29,8 @@ PAGE = ROOT / "docs" / "performance.md"
 TAKING_TURNS = {
     "dense": speed.dense,
     "links": speed.links,
+    "dense-clipped": speed.dense_clipped,
+    "links-clipped": speed.links_clipped,
     "resnet-18": partial(speed.compute_bound, "resnet-18", "ResNet-18"),
     "gpt": partial(speed.compute_bound, "gpt", "4-layer GPT"),
     "latency": speed.latency,

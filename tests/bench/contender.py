@@ -20,10 +20,12 @@ from tests.bench.workloads import WORKLOADS
 DEVICE = os.environ.get("BENCH_DEVICE", "cpu")
 
 
-def stepper(workload, model, optimizer):
+def stepper(workload, model, optimizer, clips=False):
     def step():
         optimizer.zero_grad()
         workload.loss(model, DEVICE).backward()
+        if clips:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
 
     return step
@@ -44,12 +46,12 @@ def one_process(workload, measure):
     measure(stepper(workload, model, torch.optim.Adam(model.parameters(), fused=True)))
 
 
-def ddp(workload, measure, fused=None, hook=None, **settings):
-    dist.init_process_group("gloo")
+def ddp(workload, measure, fused=None, hook=None, backend="gloo", clips=False, **settings):
+    dist.init_process_group(backend)
     model = DistributedDataParallel(workload.model().to(DEVICE), **settings)
     if hook:
         model.register_comm_hook(None, hook)
-    measure(stepper(workload, model, torch.optim.Adam(model.parameters(), fused=fused)))
+    measure(stepper(workload, model, torch.optim.Adam(model.parameters(), fused=fused), clips))
     dist.barrier()
     dist.destroy_process_group()
 
@@ -77,6 +79,14 @@ def with_shardstep(workload, measure, kind="Adam", **settings):
             measure(step, settle=lambda: workload.loss(model, DEVICE))
         else:
             measure(step)
+
+
+def on_workers(workload, measure):
+    model = workload.model().to(DEVICE)
+    local = torch.optim.Adam(model.parameters(), fused=True)
+    with shardstep.DistributedOptimizer(model, local, step_on="workers") as optimizer:
+        optimizer.job.checkpoint()
+        measure(stepper(workload, model, optimizer, clips=True))
 
 
 KINDS = {

@@ -1,5 +1,6 @@
 """Synchronous training from Python against DDP and an RPC server, on one host and on slow links."""
 
+import dataclasses
 import re
 from functools import partial
 from pathlib import Path
@@ -79,6 +80,36 @@ def links(plan):
     results.compare("links, overlap", OVERLAP, "tuned DDP", TUNED)
     results.compare("links, bf16", "Shardstep, bf16", "DDP with a 16-bit hook", half, 1.25)
     results.compare("links, servers on worker hosts", beside, "tuned DDP", TUNED, 0.95)
+
+
+def _with_stock_clipping(
+    name, label, setting, plan, workload, bucket_sizes, target, servers, **how
+):
+    backend, workers = "Shardstep's backend", 'Shardstep, step_on="workers"'
+    contenders = list(_tuned_ddp(workload, bucket_sizes, clips=True))
+    same_script = _tuned_ddp(workload, bucket_sizes, backend, clips=True, backend="shardstep")
+    contenders += [dataclasses.replace(each, servers=servers) for each in same_script]
+    contenders.append(Contender(workers, contender.on_workers, workload, servers))
+    results = _race(name, f"{setting}, fused Adam, stock clipping", plan, contenders, **how)
+    results.compare(f"{label}, the backend", backend, "tuned DDP", TUNED, target)
+    results.compare(f"{label}, on workers", workers, "tuned DDP", TUNED, target)
+
+
+def dense_clipped(plan):
+    described = "dense-clipped", "dense, clipped", f"{WORKERS} workers, 1 server"
+    _with_stock_clipping(*described, plan, WORKLOADS["dense"], (16, 100), 1.0, (HERE,), steps=6)
+
+
+def links_clipped(plan):
+    setting = f"4 worker hosts and 4 server hosts at {MEGABITS} Mbit/s each way"
+    with Network() as network:
+        workers, servers = ([network.slow_host() for _ in range(4)] for _ in range(2))
+        _with_stock_clipping(
+            *("links-clipped", "links, clipped", setting, plan, WORKLOADS["links"], (4, 25), 1.1),
+            servers,
+            steps=3,
+            workers=workers,
+        )
 
 
 def connections(plan):

@@ -65,9 +65,9 @@ class Standings(dict):
         return min(medians, default=None)
 
     def compare(self, workload, ours, peer, theirs, target=None):
-        """Reports `ours` against the fastest whose label starts with `theirs`, if both ran."""
-        if ours in self and (best := self.best(theirs)):
-            report.speed(workload, peer, best / self[ours].median, target)
+        """`ours` and `theirs` each stand for the fastest whose label starts so, if any ran."""
+        if (own := self.best(ours)) and (best := self.best(theirs)):
+            report.speed(workload, peer, best / own, target)
 
 
 def take_turns(plan, contenders, steps, workers=(HERE,) * WORKERS):

@@ -4,6 +4,7 @@ It needs nothing but torch, so that it runs from the bundle.
 """
 
 import collections
+import functools
 import re
 import shutil
 import sys
@@ -15,9 +16,20 @@ from pathlib import Path
 import torch
 
 import shardstep
+from tests.backend.contract import CHECKS, run_check
+from tests.backend.scripts import SCRIPTS
+from tests.backend.sync_batch_norm import check_against_one_large_batch
 from tests.bench.race import numbers, race
 from tests.bench.report import verdict
-from tests.parity.backends import Ddp, Shardstep, assert_all_match, run_case
+from tests.parity.backends import (
+    Ddp,
+    DdpWithoutMasters,
+    OnWorkers,
+    Shardstep,
+    assert_all_match,
+    assert_close,
+    run_case,
+)
 from tests.parity.cases import CASES, TOLERANCES
 from tests.processes import BIN, ROOT, Host
 from tests.ranks import Ranks
@@ -38,20 +50,36 @@ def device_tests(host, suite, *wrapper):
     assert re.search(r"PASSED  \] [1-9]", output) and "SKIPPED" not in output, output
 
 
-def parity(ranks, *devices):
+def parity(ranks, *devices, ours=Shardstep, theirs=Ddp):
     oracle = "cuda" if devices == ("cuda",) else "cpu"
     names = ["clipping"] if len(devices) > 1 else CASES
     failures = []
     for name in names:
         try:
-            expected = ranks.run(run_case, Ddp, CASES[name], oracle)[0]
-            results = ranks.run(run_case, Shardstep, CASES[name], *devices)
+            expected = ranks.run(run_case, theirs, CASES[name], oracle)[0]
+            results = ranks.run(run_case, ours, CASES[name], *devices)
             assert_all_match(results, expected, TOLERANCES[name])
         except AssertionError as failure:
             failures.append(f"{name}: {failure}")
             if len(failures) == 5:  # Each may have cost a restart of the ranks.
                 break
     assert not failures, "\n\n".join(failures)
+
+
+def on_workers(ranks, device):
+    parity(ranks, device, ours=OnWorkers, theirs=DdpWithoutMasters)
+
+
+def backend(gloo, make_ranks, device):
+    variables = {"SHARDSTEP_TEST_DEVICE": 1} if device == "test" else {}
+    device = "cpu" if device == "test" else device
+    with make_ranks("shardstep", **variables) as ours:
+        for name in CHECKS:
+            ours.run(run_check, name, device)
+        ours.run(check_against_one_large_batch, device)
+        for script in (CASES["clipping"], *SCRIPTS.values()):
+            actual, expected = (each.run(run_case, Ddp, script, device)[0] for each in (ours, gloo))
+            assert_close(actual, expected, 1e-5)
 
 
 def sanitize(host):
@@ -86,14 +114,18 @@ def step_times():
         race(name, ["alone", "tuned-ddp", "shardstep"], rounds=1, steps=10, device="cuda")
 
 
-def checks(host, ranks):
+def checks(host, ranks, make_ranks):
     """What to call each, whether it needs a GPU, and the check."""
     yield "staging on the test device", False, lambda: device_tests(host, "OnTheTestDevice")
     yield "parity with DDP on the test device", False, lambda: parity(ranks, "test")
+    yield "stepping on workers, on the test device", False, lambda: on_workers(ranks, "test")
+    yield "the backend on the test device", False, lambda: backend(ranks, make_ranks, "test")
     yield "kernels against the host's results", True, lambda: device_tests(host, "OnTheGpu")
     yield "compute-sanitizer", True, lambda: sanitize(host)
     yield "parity with DDP, two workers on one GPU", True, lambda: parity(ranks, "cuda")
     yield "a GPU and a CPU worker in one job", True, lambda: parity(ranks, "cuda", "cpu")
+    yield "stepping on workers, on the GPU", True, lambda: on_workers(ranks, "cuda")
+    yield "the backend on the GPU", True, lambda: backend(ranks, make_ranks, "cuda")
     yield "shardstep-worker on the GPU", True, lambda: trainer(host)
     yield "measuring copy rates", True, lambda: copy_rates(host)
     yield "measuring step times", True, step_times
@@ -103,9 +135,9 @@ def main():
     print(f"torch {torch.__version__}, shardstep from {Path(shardstep.__file__).parent}")
     counts = collections.Counter()
     with tempfile.TemporaryDirectory() as folder, Host(folder) as host:
-        ranks = Ranks(2, host.cluster(2), Path(folder))
-        host.callback(ranks.close)
-        for name, needs_gpu, check in checks(host, ranks):
+        make_ranks = functools.partial(Ranks, 2, host.cluster(2), Path(folder))
+        ranks = host.enter_context(make_ranks())
+        for name, needs_gpu, check in checks(host, ranks, make_ranks):
             began = time.monotonic()
             try:
                 if needs_gpu:

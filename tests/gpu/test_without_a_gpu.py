@@ -104,7 +104,7 @@ def test_the_bundle_runs_gpu_check_and_calls_the_gpu_cases_skipped(host, bundle)
     output = host.start(bundle / "gpu-check", PYTHON=sys.executable, PYTHONPATH=None).succeeds(600)
     assert f"shardstep from {bundle}" in output
     assert "SKIPPED  kernels against the host's results (torch sees no GPU)" in output
-    assert output.endswith("2 passed, 0 failed, 7 skipped\n")
+    assert output.endswith("4 passed, 0 failed, 9 skipped\n")
 
 
 @pytest.mark.slow

@@ -175,6 +175,23 @@ class Shardstep(Run):
         return result
 
 
+class DdpWithoutMasters(Ddp):
+    def start_low_precision(self, model, make_optimizer):
+        return self.start(model, make_optimizer(model.parameters()))
+
+
+class OnWorkers(Shardstep):
+    """It uses torch's own tools, and its oracle is DdpWithoutMasters."""
+
+    def __init__(self, device, **placement):
+        super().__init__(device, step_on="workers", **placement)
+
+    clip = Ddp.clip
+    grad_norm = Ddp.grad_norm
+    grad_scaler = Ddp.grad_scaler
+    average_gradients = Ddp.average_gradients
+
+
 class Unsynchronised(Shardstep):
     """The control: every rank is a job of its own."""
 

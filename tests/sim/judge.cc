@@ -58,7 +58,11 @@ void Judge::check_shards(const Node& node) {
       const Bytes& block = contents.values[index].weights;
       const Chunk& chunk = share.chunk(index);
       if (block.empty() || chunk.is_buffer) continue;
-      const uint64_t step = contents.index.steps[chunk.segments[0].tensor];
+      // A snapshot does not count updates. A worker that resumes from it checks the step.
+      const uint64_t step =
+          plan_.steps_on_workers
+              ? std::ranges::find(expected_, *block.at<float>()) - expected_.begin()
+              : contents.index.steps[chunk.segments[0].tensor];
       auto& [sound_block, sound_step] = checked_[{epoch, share.chunk_ids()[index]}];
       if (block.data() == sound_block.data() && step == sound_step) continue;
       if (!is_sound(static_cast<int64_t>(step), {block.at<float>(), kElements})) {

@@ -46,6 +46,7 @@ struct Plan {
   std::optional<int> max_staleness;
   bool has_table = false;
   bool clips = false;
+  bool steps_on_workers = false;
   uint32_t faults = 0;
   /// How many times at most each server's disk fails some reads in a row.
   uint32_t read_faults = 0;

@@ -42,6 +42,13 @@ class ToyModel final : public ModelAdapter {
   void set_group(size_t, const Hyperparameters& given) override { settings = given; }
   void mark_written(std::span<const uint32_t>) override {}
   void begin_slot(uint64_t) override {}
+  std::vector<StateTensor> optimizer_state() override {
+    const auto size = static_cast<int64_t>(state.elements);
+    return {{{.name = "state", .shape = {size}, .kind = TensorKind::State}, state}};
+  }
+  void load_optimizer_state(std::span<const TensorSpec>, const FillState& fill) override {
+    fill(0, state);
+  }
   // The script gives no cause for these.
   TensorView create_gradient(uint32_t) override { throw Violation("a gradient was created"); }
   void scale_gradients(double) override { throw Violation("gradients were scaled"); }
@@ -54,6 +61,8 @@ class ToyModel final : public ModelAdapter {
   std::vector<TensorView> tensors;
   std::vector<TensorView> grads;
   Hyperparameters settings{.lr = 1};
+  /// Of an optimizer on the workers. It goes in several runs, and always equals the weights.
+  TensorView state = make_host_tensor(DType::Float32, 3 * kBlockElements);
 };
 
 Options options_for(const Plan& plan, uint32_t rank) {
@@ -82,7 +91,9 @@ class Script {
         judge_(judge),
         connections_(connections),
         model_(plan),
-        job_(options_for(plan, rank), model_.manifest, OptimizerKind::SGD, model_, network) {
+        job_(options_for(plan, rank), model_.manifest,
+             plan.steps_on_workers ? OptimizerKind::OnWorkers : OptimizerKind::SGD, model_,
+             network) {
     if (job_.is_new()) job_.write_state(OptimizerState(model_.manifest.size()));
   }
 
@@ -103,6 +114,7 @@ class Script {
   void check_weights(int64_t step) {
     for (uint32_t i = 0; i < plan_.tensors; ++i)
       judge_.check_read(step, floats(model_.tensors[i]), "weights");
+    if (plan_.steps_on_workers) judge_.check_read(step, floats(model_.state), "optimizer state");
     if (plan_.mode != Mode::Async && counter() != static_cast<float>(step)) {
       judge_.require(false, fmt::format("a worker has a wrong buffer at step {}", step));
     }
@@ -126,7 +138,20 @@ class Script {
       job_.on_row_gradient(table(), rows);
     }
     if (plan_.clips) job_.clip(1e30);
-    job_.take_step(std::nullopt);
+    plan_.steps_on_workers ? step_here() : void(job_.take_step(std::nullopt));
+  }
+
+  void step_here() {
+    job_.send_gradients();
+    job_.receive_gradients();
+    job_.begin_local_step();
+    job_.prepare_gradients(std::nullopt);
+    for (uint32_t i = 0; i < plan_.tensors; ++i) {
+      const std::span<float> weights = floats(model_.tensors[i]);
+      std::ranges::transform(weights, floats(model_.grads[i]), weights.begin(), std::minus<>());
+    }
+    for (float& value : floats(model_.state)) value -= floats(model_.grads[0])[0];
+    job_.end_local_step(false);
   }
 
   void compute(int64_t step, int slot) {

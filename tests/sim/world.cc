@@ -134,6 +134,7 @@ Plan plan_for(uint64_t seed, Bug bug) {
   plan.clips = from_1_to(3) == 1;
   plan.faults = from_1_to(4);  // Five could pass for a slot that kills its workers.
   plan.read_faults = from_1_to(3) - 1;
+  plan.steps_on_workers = plan.mode == Mode::Sync && !plan.has_table && from_1_to(2) == 1;
   return plan;
 }
 

@@ -1,5 +1,6 @@
 // modes-worker STEPS OUT: trains a model with tables through the C++ front end, in whichever kind
 // of job the environment asks for. test_cpp_modes.py has the same model in Python.
+// modes-worker lion|lbfgs STEPS OUT: trains a layer with an optimizer that the servers lack.
 // modes-worker serve|call: one end of some remote modules. They share a program to save build time.
 
 #include <iostream>
@@ -9,6 +10,9 @@
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/adagrad.h>
+#include <torch/optim/lbfgs.h>
+#include <torch/optim/serialize.h>
+#include <torch/optim/sgd.h>
 #include <torch/utils.h>
 
 #include "tests/remote/cpp_ends.h"
@@ -19,13 +23,15 @@ namespace {
 namespace nn = torch::nn;
 constexpr int64_t kExamples = 64;
 
-struct Net : nn::Module {
-  Net() {
-    const at::NoGradGuard no_grad;
-    for (at::Tensor& parameter : parameters()) {
-      parameter.copy_(at::arange(parameter.numel()).sin().view_as(parameter));
-    }
+void initialize(const nn::Module& model) {
+  const at::NoGradGuard no_grad;
+  for (at::Tensor& parameter : model.parameters()) {
+    parameter.copy_(at::arange(parameter.numel()).sin().view_as(parameter));
   }
+}
+
+struct Net : nn::Module {
+  Net() { initialize(*this); }
 
   at::Tensor loss(const at::Tensor& ids) {
     const at::Tensor bags = at::stack({ids * -3, ids.remainder(5) * (int64_t{1} << 60U)}, 1);
@@ -92,12 +98,67 @@ void train(int64_t steps, const std::string& out) {
   if (job.rank() == 0) shardstep::save_tensors(out, results);
 }
 
+/// An optimizer as a user would write one.
+class Lion final : public torch::optim::Optimizer {
+ public:
+  explicit Lion(const std::vector<at::Tensor>& parameters)
+      : Optimizer(parameters, std::make_unique<torch::optim::SGDOptions>(0.01)) {
+    for (const at::Tensor& parameter : parameters) averages_.push_back(at::zeros_like(parameter));
+  }
+
+  at::Tensor step(LossClosure closure) override {
+    at::Tensor loss = closure();
+    const at::NoGradGuard no_grad;
+    const torch::optim::OptimizerParamGroup& group = param_groups().front();
+    for (size_t i = 0; i < averages_.size(); ++i) {
+      const at::Tensor& parameter = group.params()[i];
+      parameter.sub_(averages_[i].lerp(parameter.grad(), 0.1).sign(), group.options().get_lr());
+      averages_[i].lerp_(parameter.grad(), 0.01);
+    }
+    return loss;
+  }
+  void save(torch::serialize::OutputArchive& archive) const override {
+    torch::optim::serialize(archive, "averages", averages_);
+  }
+  void load(torch::serialize::InputArchive& archive) override {
+    torch::optim::serialize(archive, "averages", averages_);
+  }
+
+ private:
+  std::vector<at::Tensor> averages_;
+};
+
+template <typename Any>
+void train_on_workers(int64_t steps, const std::string& out, const auto&... settings) {
+  nn::Linear layer(4, 3);
+  initialize(*layer);
+  shardstep::DistributedOptimizer optimizer(*layer, Any(layer->parameters(), settings...));
+  const shardstep::Job& job = optimizer.job();
+  while (job.step() < steps) {
+    optimizer.step([&] {
+      optimizer.zero_grad();
+      const at::Tensor inputs = (at::arange(32) * (job.rank() + 2)).cos().view({8, 4});
+      layer(inputs).tanh().sub(0.5).square().mean().backward();
+      return at::full({}, -static_cast<double>(job.step()));  // Every rank must see the same.
+    });
+  }
+  optimizer.close();
+  if (job.rank() == 0)
+    shardstep::save_tensors(out, {{"weight", layer->weight}, {"bias", layer->bias}});
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
   if (argc == 2) run_remote_end(argv[1]);
   if (argc == 3) train(std::stoll(argv[1]), argv[2]);
-  return argc == 2 || argc == 3 ? 0 : 1;
+  if (argc == 4 && std::string_view(argv[1]) == "lion") {
+    train_on_workers<Lion>(std::stoll(argv[2]), argv[3]);
+  } else if (argc == 4) {
+    const auto settings = torch::optim::LBFGSOptions(0.1).max_iter(1).max_eval(2);
+    train_on_workers<torch::optim::LBFGS>(std::stoll(argv[2]), argv[3], settings);
+  }
+  return argc >= 2 && argc <= 4 ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;
