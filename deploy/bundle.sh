@@ -60,7 +60,7 @@ find common storage worker/core worker/torch \( -name '*.h' -o -path 'worker/tor
   ! -name idx.cc ! -name reporter.cc ! -name main.cc -exec cp --parents -t "$root/sdk" {} +
 cp -r build/generated/{common,worker} "$root/sdk/include/"
 cp -r "$(pkg-config --variable=includedir flatbuffers)/flatbuffers" "$root/sdk/include/"
-cp -r "$(pkg-config --variable=prefix nlohmann_json)/include/nlohmann" "$root/sdk/include/"
+cp -r /usr/include/nlohmann "$root/sdk/include/"
 cp build/{common,worker/core,worker/cuda}/*.a build/storage/libshardstep_storage.a build/worker/torch/*trainer*.a "$root/sdk/lib/"
 if [[ $nvcc ]]; then
   rm "$root/sdk/lib/libshardstep_no_cuda.a"
