@@ -372,7 +372,7 @@ def with_unknown_option(parameters):
 )
 def test_an_unsupported_optimizer_is_refused_by_name_at_construction(wrap, model, make, pattern):
     with refused(pattern):
-        wrap(model, make(model.parameters()))
+        wrap(model, make(model.parameters()), step_on="servers")
 
 
 @pytest.mark.parametrize(
