@@ -363,7 +363,7 @@ def with_unknown_option(parameters):
     ("make", "pattern"),
     [
         (optim.LBFGS, "LBFGS"),
-        (MySgd, "MySgd.*not a subclass"),
+        (MySgd, "MySgd.*no subclass"),
         (lambda p: optim.Adam(p, differentiable=True), "differentiable"),
         (with_unknown_option, "cautious"),
         (lambda p: optim.SGD([*p, torch.ones(3, requires_grad=True)]), r"shape \[3\]"),
