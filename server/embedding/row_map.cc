@@ -43,7 +43,9 @@ void RowMap::load(std::span<const int64_t> ids, Use use, Slot* slots) {
     ++misses_;
     Slot& slot = *targets[i] = index_.find(absent[i]);  // The id may be there twice.
     if (slot != kNoSlot) return;
-    slot = append(absent[i], {.credit = grace_, .read = use == Use::kRead});
+    // A row that is read is about to be stepped, and should not have to be loaded again for that.
+    slot = append(absent[i], {.credit = std::max<uint8_t>(grace_, use == Use::kRead ? 1 : 0),
+                              .read = use == Use::kRead});
     std::memcpy(rows_[slot], row, rows_.row_bytes());
   });
 }

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <bit>
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <vector>
 
@@ -55,6 +56,25 @@ class RowMemory {
     return {page, page->bytes.data(), size};
   }
 
+  /// Has another thread fault in as many pages as `used` has grown by since the last call. A fresh
+  /// page costs more than stepping its rows, and one thread does all that. Not thread-safe.
+  void prepare_for_growth() {
+    constexpr uint64_t kFewest = uint64_t{1} << 20U;
+    constexpr uint64_t kMost = uint64_t{64} << 20U;
+    const uint64_t now = std::min<uint64_t>(used, budget_);
+    const uint64_t growth = now - std::min(now, std::exchange(last_used_, now));
+    const uint64_t bytes = std::min({growth, budget_ - now, kMost});
+    if (bytes < kFewest) return;
+    preparation_ = std::async(std::launch::async, [this, bytes] {
+      constexpr size_t kSystemPage = 4096;
+      std::vector<Bytes> pages(bytes / page_bytes_);
+      for (Bytes& page : pages) {
+        page = pool_.take(page_bytes_);
+        for (size_t at = 0; at < page.size(); at += kSystemPage) page.data()[at] = {};
+      }
+    });
+  }
+
   std::atomic<uint64_t> used = 0;
   /// The part of `used` that is copies of rows which changed under a snapshot.
   std::atomic<uint64_t> preserved = 0;
@@ -63,6 +83,8 @@ class RowMemory {
   uint64_t budget_;
   size_t page_bytes_;
   BytePool pool_;
+  uint64_t last_used_ = 0;
+  std::future<void> preparation_;
 };
 
 /// An array of rows that never moves them. A copy shares the rows.

@@ -134,6 +134,8 @@ void TableSet::step(uint32_t tensor, const Hyperparameters& settings, uint64_t c
   });
 }
 
+void TableSet::prepare_for_growth() { state_->storage->memory.prepare_for_growth(); }
+
 void TableSet::keep_version() {
   for (auto& [tensor, table] : state_->tables) table.undo().clear();
   state_->keeping = true;

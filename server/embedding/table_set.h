@@ -69,6 +69,8 @@ class TableSet {
   /// From now on remembers what each row was before it first changes, and forgets what it
   /// remembered before.
   void keep_version();
+  /// After a step: readies memory, in the background, for as many new rows as that one made.
+  void prepare_for_growth();
   /// The rows as they are, or with `kept` as they were at keep_version(). It copies the ids in
   /// memory, and a row only when it is about to change.
   std::unique_ptr<RowSnapshot> snapshot(bool kept);

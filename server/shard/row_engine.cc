@@ -77,6 +77,7 @@ void RowEngine::step(const RowUpdate& update, float clip_factor, uint64_t clock)
                   update.index.steps[tensor] + 1, sums.ids(), sums.values().data(), nullptr);
     if (layout_.spec->tensors[tensor].kind == TensorKind::Sparse) log(clock, sums);
   }
+  tables().prepare_for_growth();
 }
 
 void RowEngine::log(uint64_t clock, const RowBlock& changed) {
