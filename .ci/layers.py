@@ -12,7 +12,7 @@ BASE = "common/base common/os common/memory common/job common/wire common/net st
 STACKS = [
     f"{BASE} storage/checkpoint server/optim server/protocol server/embedding|server/monitoring"
     " server/coordinator|server/shard|server/relay server/node server/runtime",
-    f"{BASE} worker/core/tensor|worker/core/settings|worker/core/device"
+    f"{BASE} worker/core/tensor|worker/core/settings|worker/core/device|worker/core/host"
     " worker/core/model|worker/core/net worker/core/packing"
     " worker/core/collective|worker/core/embedding worker/core/remote worker/core/job"
     " worker/core/replica worker/core/modes worker/core"

@@ -12,7 +12,7 @@ add_library(shardstep_common STATIC
   net/access.cc net/address.cc net/channel.cc net/host_lookup.cc net/reconnecting_socket.cc
   net/shm_link.cc net/transport.cc
   os/cgroup.cc os/output_queue.cc os/posix.cc os/signals.cc
-  wire/bf16_payload.cc wire/message.cc wire/wire_checks.cc
+  wire/bf16_payload.cc wire/combine.cc wire/message.cc wire/wire_checks.cc
   ${generated}/common/wire/wire_generated.h)
 target_include_directories(shardstep_common PUBLIC include ${PROJECT_SOURCE_DIR})
 target_include_directories(shardstep_common SYSTEM PUBLIC ${generated})

@@ -5,15 +5,17 @@ add_library(shardstep_server STATIC
   coordinator/async_rounds.cc coordinator/checkpoint_scheduler.cc
   coordinator/collective_monitor.cc coordinator/coordinator.cc
   coordinator/decision_broadcaster.cc coordinator/elastic_rounds.cc coordinator/fixed_rounds.cc
+  coordinator/host_survey.cc coordinator/step_time_meter.cc
   coordinator/open_job_rounds.cc coordinator/restore_coordinator.cc coordinator/run_stats.cc
   coordinator/save_coordinator.cc coordinator/snapshot_collector.cc
   node/job_admin.cc node/node.cc node/node_status.cc
-  optim/chunk_task.cc optim/combine.cc optim/exact_sum.cc optim/kernels.cc optim/update_rule.cc
+  optim/chunk_task.cc optim/exact_sum.cc optim/kernels.cc optim/update_rule.cc
   protocol/decision.cc protocol/message_checks.cc
   relay/module_relay.cc
   shard/async_store.cc shard/checkpoint_loader.cc shard/fetch_queue.cc shard/push_staging.cc
   shard/reducer.cc shard/row_engine.cc shard/row_store.cc shard/shard.cc shard/shard_checkpointer.cc
-  shard/snapshot_staging.cc shard/sync_store.cc shard/tensor_match.cc shard/weight_store.cc)
+  shard/shard_budget.cc shard/slot_folder.cc shard/snapshot_staging.cc
+  shard/sync_store.cc shard/tensor_match.cc shard/weight_store.cc)
 target_link_libraries(shardstep_server PUBLIC shardstep_checkpoints shardstep_tables hwy::hwy)
 
 add_executable(shardstep-server

@@ -108,22 +108,40 @@ std::optional<wire::ShmRef> ShmLink::lend(const Bytes& block) {
                       block.size());
 }
 
+int ShmLink::fd() const { return counter_->socket.get(); }
+
+bool ShmLink::send(const Bytes& packet) const {
+  return ::send(fd(), packet.data(), packet.size(), MSG_NOSIGNAL) > 0;
+}
+
+ShmLink::Status ShmLink::receive(Bytes& packet) {
+  for (;;) {
+    SegmentPacket segment;
+    segment.data = {packet.data(), packet.size()};
+    const ssize_t size = recvmsg(fd(), &segment.header, MSG_CMSG_CLOEXEC);
+    // A peer that closes with packets unread causes one reset, ahead of what it had sent.
+    if (size < 0 && errno == ECONNRESET) continue;
+    if (size <= 0) return size == 0 ? Status::kClosed : Status::kWouldBlock;
+    const cmsghdr* rights = CMSG_FIRSTHDR(&segment.header);
+    if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) {
+      if ((segment.header.msg_flags & MSG_CTRUNC) != 0)
+        throw UnavailableError("cannot take a peer's shared memory: too many files are open.");
+      packet = packet.slice(0, size);
+      return Status::kDone;
+    }
+    int descriptor = -1;
+    std::memcpy(&descriptor, CMSG_DATA(rights), sizeof descriptor);
+    const Descriptor file(descriptor, "take shared memory");
+    expect(segments_received_.size() < kMostSegments && size == sizeof segment.number,
+           "a peer shares too many segments");
+    segments_received_[*packet.at<uint64_t>()] = SharedSegment::open(file);
+  }
+}
+
 // A segment is sent before the message that names it, so it is here by then.
 void ShmLink::receive_segments() {
-  for (;;) {
-    SegmentPacket packet;
-    const ssize_t size = recvmsg(counter_->socket.get(), &packet.header, MSG_CMSG_CLOEXEC);
-    if (size <= 0) return;
-    const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);
-    if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) {
-      throw UnavailableError("cannot take a peer's shared memory: too many files are open.");
-    }
-    int fd = -1;
-    std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
-    const Descriptor file(fd, "take shared memory");
-    expect(segments_received_.size() < kMostSegments, "a peer shares too many segments");
-    segments_received_[packet.number] = SharedSegment::open(file);
-  }
+  Bytes room = Bytes::allocate(sizeof(uint64_t));
+  expect(receive(room) != Status::kDone, "a peer sent something that is no shared memory");
 }
 
 Bytes ShmLink::borrow(const wire::ShmRef& shm_ref) {
@@ -148,9 +166,12 @@ std::vector<uint64_t> ShmLink::take_returns() {
   return std::exchange(counter_->returns, {});
 }
 
-ShmListener::ShmListener()
-    : name_(fmt::format("{}{:016x}", kShmListenerPrefix, random_id())),
-      socket_(socket(AF_UNIX, kPacketSocket, 0), "make a Unix socket") {
+std::string ShmListener::name_for(uint64_t number) {
+  return fmt::format("{}{:016x}", kShmListenerPrefix, number);
+}
+
+ShmListener::ShmListener(std::string name)
+    : name_(std::move(name)), socket_(socket(AF_UNIX, kPacketSocket, 0), "make a Unix socket") {
   if (!at_shm_listener(bind, socket_, name_) || ::listen(fd(), SOMAXCONN) != 0) {
     throw UnavailableError(fmt::format("cannot listen on a Unix socket: {}.", errno_text()));
   }

@@ -36,6 +36,15 @@ class ShmLink {
   Bytes borrow(const wire::ShmRef& shm_ref);
   std::vector<uint64_t> take_returns();
 
+  // Two workers have no other connection, so their messages travel on the socket too, in packets.
+  static constexpr size_t kPacketBytes = size_t{32} << 10U;
+  enum class Status { kDone, kWouldBlock, kClosed };
+  int fd() const;
+  /// False if the socket is full or closed.
+  bool send(const Bytes& packet) const;
+  /// Shrinks `packet`, which has kPacketBytes, to what has come. Throws Error.
+  Status receive(Bytes& packet);
+
  private:
   /// What borrowed blocks hold on to, on any thread.
   struct Counter;
@@ -54,7 +63,8 @@ class ShmLink {
 class ShmListener {
  public:
   /// Throws UnavailableError.
-  ShmListener();
+  explicit ShmListener(std::string name = name_for(random_id()));
+  static std::string name_for(uint64_t number);
 
   const std::string& name() const { return name_; }
   int fd() const { return socket_.get(); }

@@ -13,6 +13,9 @@
 namespace shardstep {
 
 constexpr uint32_t kWireVersion = 1;
+/// Rises when workers gain something that an older server would refuse. 1 has early commits and
+/// sums on hosts.
+constexpr uint32_t kWireRevision = 1;
 
 using wire::Combiner;
 using wire::GradientFate;
@@ -49,7 +52,8 @@ enum MessageTrait : unsigned {
   X(Jobs, 0) X(DeleteJob, kQuestion) X(Deleted, 0) X(AskStatus, kQuestion) X(Status, 0) \
   X(Offer, 0) X(Seek, kQuestion) X(Absent, 0) X(Paired, 0) X(Unpaired, 0) X(Relay, kLendable) \
   X(Reduce, kLendable) X(Reduced, kLendable) X(Abstain, 0) X(SnapshotChunk, 0) X(StateRun, 0) \
-  X(Snapshot, kForCoordinator | kQuestion) X(AdoptSnapshot, 0)
+  X(Snapshot, kForCoordinator | kQuestion) X(AdoptSnapshot, 0) \
+  X(Delivered, kForCoordinator) X(Fold, 0) X(Committed, 0) X(Carried, 0)
 // clang-format on
 
 /// The bodies of messages, as plain structs. wire.fbs describes them.

@@ -17,6 +17,11 @@ using PieceKey = std::tuple<uint64_t, uint64_t, uint32_t>;
 /// Of a Reduce or a Reduced.
 PieceKey key_of(const auto& message) { return {message.group, message.sequence, message.piece}; }
 
+inline bool is_same_call(const msg::Reduce& a, const msg::Reduce& b) {
+  return std::tie(a.what, a.members, a.combiner, a.dtype, a.scale, a.bytes) ==
+         std::tie(b.what, b.members, b.combiner, b.dtype, b.scale, b.bytes);
+}
+
 /// What a piece counts for in a window, from when it is sent until it is answered.
 inline uint64_t cost_of(const msg::Reduce& piece) {
   constexpr uint64_t kBookkeeping = 512;

@@ -89,12 +89,14 @@ void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
     add_strings(spec->addresses());
     add_tensors(spec->tensors());
   }
-  if (const auto* decision = envelope.body_as_Decision()) {
-    for (size_t i = 0; i < length_of(decision->contributions()); ++i) {
-      const wire::Contribution* contribution = decision->contributions()->Get(i);
+  const auto add_contributions = [&](const auto* holder) {
+    for (size_t i = 0; holder != nullptr && i < length_of(holder->contributions()); ++i) {
+      const wire::Contribution* contribution = holder->contributions()->Get(i);
       add(length_of(contribution->revisions()) + length_of(contribution->present()));
     }
-  }
+  };
+  add_contributions(envelope.body_as_Decision());
+  add_contributions(envelope.body_as_Fold());
 }
 
 void expect_aligned(const wire::JobSpec* spec) {

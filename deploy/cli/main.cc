@@ -47,6 +47,9 @@ CLI::App& add_run(CLI::App& app, RunPlan& plan) {
       ->check(CLI::IsMember({"sync", "async"}));
   add_setting<std::string>(run, plan, "--step-on", "SHARDSTEP_STEP_ON", "Where the optimizer runs")
       ->check(CLI::IsMember({"servers", "workers"}));
+  add_setting<std::string>(run, plan, "--host-sums", "SHARDSTEP_HOST_SUMS",
+                           "Whether workers sum their gradients before they send them")
+      ->check(CLI::IsMember({"auto", "on", "off"}));
   run.add_option("--max-restarts", plan.max_restarts,
                  "How often to restart each process that fails")
       ->check(CLI::Range(0, INT32_MAX, "0 or more"))

@@ -150,6 +150,19 @@ std::string checkpoint_words(const Report& job) {
   return words + "; the last attempt FAILED: " + text_at(job, "checkpoint_error");
 }
 
+std::string step_time_words(const Report& time) {
+  const auto milliseconds = [&](const char* field) {
+    const double value = 1e3 * time.at(field).get<double>();
+    return fmt::format("{:.{}f} ms", value, value < 10 ? 1 : 0);
+  };
+  const bool is_one = !time.at("slow_rank").is_null();
+  return fmt::format("compute {}, link {}, servers {}, {} {}, checkpoints {}",
+                     milliseconds("compute_seconds"), milliseconds("link_seconds"),
+                     milliseconds("servers_seconds"),
+                     is_one ? "slow rank " + text_at(time, "slow_rank") + ":" : "other workers",
+                     milliseconds("other_workers_seconds"), milliseconds("checkpoints_seconds"));
+}
+
 std::string worker_table(const Report& workers) {
   if (workers.empty()) return "";
   constexpr std::string_view kColumns = "  {:>4}  {:>4}  {:9}  {:>9}  {:>9}  {:>5}  {:>8}  {}\n";
@@ -198,6 +211,10 @@ std::string job_lines(const Report& job, const Report* before, double elapsed) {
         fmt::format("{}, {:.2f} steps/s, the last {} ago, {} skipped", text_at(job, "step"),
                     job.at("steps_per_second").get<double>(),
                     time_span(job.at("seconds_since_step")), text_at(job, "skipped_steps")));
+  }
+  if (const Report time = job.value("step_time", Report()); !time.is_null()) {
+    add("time:", step_time_words(time));
+    if (!time.at("advice").is_null()) add("advice:", text_at(time, "advice"));
   }
   add("bytes:", traffic_words(job, before, elapsed));
   if (!whole) return lines;

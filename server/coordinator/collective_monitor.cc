@@ -25,11 +25,12 @@ void CollectiveMonitor::on_activity(uint32_t rank, const msg::CollectiveActivity
     check_members(context_.spec, call.members);
   activities_[rank] = activity;
   if (activity.calls > calls_ && is_process_group(context_.spec))
-    context_.stats.on_step(calls_, false, context_.out.now());
+    context_.stats.on_step(calls_, false, context_.out.now(), activity.calls - calls_);
   calls_ = std::max(calls_, activity.calls);
   if (activity.round == round) check_for_skipped_calls(rank, activity);
 
   for (const msg::CollectiveCall& call : activity.unfinished) {
+    if (!context_.host_sizes.empty()) check_for_other_calls(rank, call);
     if (!call.overdue) continue;
     const std::string text = fmt::format("a collective has timed out after {}: {}.",
                                          format_duration(age_of(call)), describe(rank, call));
@@ -49,6 +50,17 @@ void CollectiveMonitor::check_for_skipped_calls(uint32_t rank,
         "rank {} is in {} where rank {} called {}. Every rank must make these calls in the same "
         "order. Run a backward that only some ranks make inside optimizer.no_sync().",
         rank, name_of(activity.unfinished.front()), other, call_name(commit.operation)));
+  }
+}
+
+// A piece that waits for the rest of its host never reaches the shard that would have noticed.
+void CollectiveMonitor::check_for_other_calls(uint32_t rank, const msg::CollectiveCall& call) {
+  if (age_of(call) < heartbeat_interval(context_.spec)) return;
+  for (const auto& [other, activity] : activities_) {
+    for (const msg::CollectiveCall& its : activity.unfinished) {
+      if (its.group == call.group && its.sequence == call.sequence && its.what != call.what)
+        return context_.fail_with<MismatchError>(different_calls(rank, call.what, other, its.what));
+    }
   }
 }
 

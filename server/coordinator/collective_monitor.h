@@ -33,6 +33,7 @@ class CollectiveMonitor {
   /// The oldest that it has yet to finish, or null.
   const msg::CollectiveCall* present_call_of(uint32_t rank) const;
   std::string describe(uint32_t rank, const msg::CollectiveCall& call) const;
+  void check_for_other_calls(uint32_t rank, const msg::CollectiveCall& call);
   void check_for_skipped_calls(uint32_t rank, const msg::CollectiveActivity& activity);
 
   CoordinatorContext& context_;

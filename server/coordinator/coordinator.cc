@@ -65,6 +65,7 @@ void Coordinator::attach(Peer worker, const msg::Attach& request) {
   }
   const uint32_t seat = is_open(spec()) ? 0 : request.rank;
   context_.workers.seat(seat, worker);
+  hosts_.add(request);
   context_.stats.on_worker(seat, request.rank, out().now());
   out().send(worker, msg::Admitted{.seat = seat});
 }
@@ -81,6 +82,7 @@ void Coordinator::on_register(Peer from, const msg::Register& request) {
         from, to_failure(PeerLostError(out().labelled("this server was cut off at its start."))));
   }
   if (context_.shards.seat_of(from) != request.shard) context_.shards.seat(request.shard, from);
+  context_.window = std::min(context_.window, request.window);
   if (request.workers == context_.founders()) ready_shards_.insert(request.shard);
   if (context_.workers.seated() < context_.founders() ||
       ready_shards_.size() < context_.shard_count())
@@ -93,6 +95,7 @@ void Coordinator::start(const RestoredJob& restored) {
   phase_ = Phase::kRunning;
   scheduler_ = std::make_unique<CheckpointScheduler>(context_, restored);
   origin_ = restored.origin;
+  context_.host_sizes = hosts_.choose(context_, restored);
   fixed_rounds_ = std::make_unique<FixedRounds>(context_, *scheduler_, first_.groups);
   if (is_open(spec()) && scheduler_->created()) open_up();
   out().note(fmt::format("{}: {}, with {} slots, {} tensors and {}",
@@ -105,6 +108,7 @@ void Coordinator::start(const RestoredJob& restored) {
   msg::Started started;
   started.origin = restored.origin;
   started.progress = std::make_unique<Progress>(restored.progress);
+  started.progress->host_sizes = context_.host_sizes;
   for (const auto& [rank, peer] : context_.workers.by_seat()) {
     started.progress->states.clear();
     for (const NamedState& state : restored.progress.states) {
@@ -205,6 +209,10 @@ void Coordinator::on_worker_lost(uint32_t rank, const std::string& what) {
 
 void Coordinator::on_tick() {
   if (phase_ == Phase::kRunning || phase_ == Phase::kSaving) scheduler_->on_tick();
+  if (const auto time = step_time(out().now()); time && time->is_clip_bound && !has_advised_) {
+    has_advised_ = true;
+    context_.alert(time->advice);
+  }
   advance();
 }
 
@@ -282,8 +290,15 @@ msg::Heartbeat Coordinator::heartbeat() const {
 
 void Coordinator::on_heartbeat(Peer from, const msg::Heartbeat& heartbeat) {
   const auto seat = context_.workers.seat_of(from);
-  if (seat && heartbeat.activity)
+  if (seat && heartbeat.activity) {
     context_.stats.on_activity(*seat, *heartbeat.activity, out().now());
+    if (phase_ == Phase::kRunning && steps() > 0) {
+      context_.step_time.on_activity(*seat, context_.stats.rank_of(*seat), *heartbeat.activity,
+                                     out().now());
+    }
+  }
+  if (const auto shard = context_.shards.seat_of(from))
+    context_.step_time.on_shard_busy(*shard, heartbeat.busy_us, out().now());
   if (!seat || !heartbeat.collectives || phase_ != Phase::kRunning || !reduces(spec())) return;
   fixed_rounds_->on_collectives(*seat, *heartbeat.collectives);
   if (context_.failure) advance();
@@ -303,6 +318,7 @@ CoordinatorStatus Coordinator::status(bool with_timeline, Time now) const {
   } else if (phase_ == Phase::kRunning) {
     describe_as("running", deserted() ? "no worker is left" : "every worker is computing");
     status.staleness = rounds().staleness();
+    status.step_time = step_time(now);
   } else {
     describe_as("saving", "the servers are ending the run");
   }
@@ -319,6 +335,17 @@ CoordinatorStatus Coordinator::status(bool with_timeline, Time now) const {
     break;
   }
   return status;
+}
+
+std::optional<StepTime> Coordinator::step_time(Time now) const {
+  if (phase_ != Phase::kRunning) return std::nullopt;
+  const size_t workers = context_.workers.seated();
+  // Each worker of an asynchronous job takes only some of its steps.
+  const double sharers =
+      spec().mode == Mode::Async ? std::max(static_cast<double>(workers), 1.0) : 1;
+  return context_.step_time.measure(
+      spec(), context_.host_sizes.empty() ? workers : context_.host_sizes.size(),
+      context_.stats.steps_per_second(now) / sharers, now);
 }
 
 std::string Coordinator::waiting_for_start() const {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "server/coordinator/fixed_rounds.h"
+#include "server/coordinator/host_survey.h"
 #include "server/coordinator/open_job_rounds.h"
 #include "server/coordinator/restore_coordinator.h"
 #include "server/protocol/job_state_machine.h"
@@ -64,6 +65,7 @@ class Coordinator final : public JobStateMachine {
   /// From the start on. A process group counts its collectives.
   uint64_t steps() const;
   std::string when() const;
+  std::optional<StepTime> step_time(Time now) const;
 
   CoordinatorContext context_;
   /// Without its job.
@@ -71,6 +73,7 @@ class Coordinator final : public JobStateMachine {
   Phase phase_ = Phase::kGathering;
   /// The shards that every worker has opened.
   std::set<uint32_t> ready_shards_;
+  HostSurvey hosts_;
   RestoreCoordinator restorer_;
   // From the start on.
   std::unique_ptr<CheckpointScheduler> scheduler_;
@@ -82,6 +85,7 @@ class Coordinator final : public JobStateMachine {
   std::optional<std::pair<Error, Time>> stopping_;
   /// The newest version that each halted shard has whole.
   std::map<uint32_t, uint64_t> halted_;
+  bool has_advised_ = false;
 };
 
 }  // namespace shardstep

@@ -6,6 +6,7 @@
 #include "common/base/text.h"
 #include "common/job/placement.h"
 #include "server/coordinator/run_stats.h"
+#include "server/coordinator/step_time_meter.h"
 #include "server/protocol/peer_table.h"
 #include "server/protocol/run_context.h"
 
@@ -19,7 +20,8 @@ struct CoordinatorContext {
         placement(spec),
         workers(PeerTable::for_workers(spec)),
         shards(shard_count()),
-        stats(run.now()) {}
+        stats(run.now()),
+        window(spec.world_size) {}
 
   uint32_t shard_count() const { return static_cast<uint32_t>(spec.addresses.size()); }
   /// How many workers the start needs. One alone creates or restores an open job.
@@ -57,6 +59,11 @@ struct CoordinatorContext {
   PeerTable workers;
   PeerTable shards;
   RunStats stats;
+  StepTimeMeter step_time;
+  /// The least of the shards' Register::window.
+  uint32_t window;
+  /// As in Progress, for this run.
+  std::vector<uint32_t> host_sizes;
   std::optional<Error> failure;
 };
 

@@ -6,12 +6,18 @@
 
 namespace shardstep {
 
-void DecisionBroadcaster::announce(const msg::Decision& decision) {
+void DecisionBroadcaster::announce(msg::Decision decision) {
   round_ = decision.round;
   squares_ = {};
   norms_due_.clear();
+  max_norm_ = decision.max_norm;
+  auto split = split_by_shard(std::exchange(decision.contributions, {}), context_.placement,
+                              context_.shard_count());
   for (uint32_t shard = 0; shard < context_.shard_count(); ++shard) {
-    context_.tell(context_.shards, shard, narrow_to_shard(decision, context_.placement, shard));
+    msg::Decision own = decision;
+    own.contributions = std::move(split[shard]);
+    context_.tell(context_.shards, shard, std::move(own));
+    decision.resized_buffers.clear();
     if (decision.max_norm >= 0) norms_due_.insert(shard);
   }
 }
@@ -22,8 +28,9 @@ void DecisionBroadcaster::on_shard_message(uint32_t shard, Message& message) {
   if (norm->round != round_ || norms_due_.erase(shard) == 0) return;
   squares_.add(ExactSum(norm->digits));
   if (!norms_due_.empty()) return;
-  context_.tell_all(context_.shards,
-                    msg::Norm{.round = round_, .value = std::sqrt(squares_.value())});
+  const double total = std::sqrt(squares_.value());
+  context_.step_time.on_clip(total > max_norm_);
+  context_.tell_all(context_.shards, msg::Norm{.round = round_, .value = total});
 }
 
 }  // namespace shardstep

@@ -44,7 +44,12 @@ void FixedRounds::on_commit(uint32_t rank, msg::Commit commit) {
   if (departure_) return context_.fail(*departure_);
   check_commit(context_.spec, context_.placement, commit);
   on_report(rank, std::exchange(commit.report, nullptr).get());
+  const Time now = context_.out.now();
+  waited_seconds_ += static_cast<double>(commits_.size()) * seconds(now - last_commit_);
+  last_commit_ = now;
   commits_.emplace(rank, std::move(commit));
+  if (commits_.size() == context_.founders())
+    context_.step_time.on_wait_for_others(std::exchange(waited_seconds_, 0), rank, now);
 }
 
 void FixedRounds::on_report(uint32_t rank, msg::Report* report) {
@@ -129,6 +134,11 @@ void FixedRounds::describe_version() {
     }
     return scheduler_.doubt_description();
   }
+  if (withholds_state_ && !has_all_state()) return scheduler_.doubt_description();
+  if (std::exchange(has_new_reports_, false)) scheduler_.describe(merged_reports());
+}
+
+bool FixedRounds::has_all_state() {
   const bool closing = commits_.size() == context_.founders() &&
                        std::all_of(commits_.begin(), commits_.end(), [](const auto& entry) {
                          return entry.second.operation == Operation::Close;
@@ -139,8 +149,7 @@ void FixedRounds::describe_version() {
     complete = false;
     if (closing || scheduler_.holds_back()) ask_for_report(rank);
   }
-  if (!complete) return scheduler_.doubt_description();
-  if (std::exchange(has_new_reports_, false)) scheduler_.describe(merged_reports());
+  return complete;
 }
 
 void FixedRounds::ask_for_report(uint32_t rank) {
@@ -158,7 +167,9 @@ Progress FixedRounds::merged_reports() const {
   Progress progress{.groups = lead.groups,
                     .first_groups = first_groups_,
                     .group_of = lead.group_of,
-                    .scheduled = lead.scheduled};
+                    .scheduled = lead.scheduled,
+                    .host_sizes = context_.host_sizes};
+  if (!stateful_) return progress;
   for (const auto& [rank, report] : reports_) {
     progress.states.insert(progress.states.end(), report.states.begin(), report.states.end());
   }
@@ -172,6 +183,9 @@ void FixedRounds::decide_round() {
   for (auto& [rank, commit] : std::exchange(commits_, {})) commits.push_back(std::move(commit));
   reports_.clear();
   msg::Decision decision = decide(context_.spec, context_.placement, commits);
+  if (!reduces(context_.spec))
+    use_host_sums(context_.placement, context_.host_sizes, commits, decision);
+  context_.step_time.on_held_back(seconds(context_.out.now() - last_commit_), context_.out.now());
   ++round_;
   if (decision.operation == Operation::Close) {
     closed_ = true;
@@ -182,11 +196,11 @@ void FixedRounds::decide_round() {
     snapshots_.outdate();
   }
   decision.wants_snapshot = steps_on_workers(context_.spec) && scheduler_.is_due();
-  broadcaster_.announce(decision);
   if (decision.operation == Operation::Step && decision.contributions.front().slot != 0) {
     context_.tell(context_.workers, decision.contributions.front().slot,
                   msg::SendBuffers{.round = decision.round});
   }
+  broadcaster_.announce(std::move(decision));
 }
 
 std::string FixedRounds::waiting_for() const {

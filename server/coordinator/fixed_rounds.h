@@ -48,6 +48,8 @@ class FixedRounds final : public Rounds {
   void on_checkpoint(uint32_t rank, const msg::Checkpoint& request);
   void ask_for_report(uint32_t rank);
   void describe_version();
+  /// Whether no report withholds any. It asks for the rest if a checkpoint is waiting.
+  bool has_all_state();
   Progress merged_reports() const;
   void decide_round();
 
@@ -62,6 +64,9 @@ class FixedRounds final : public Rounds {
   std::map<uint32_t, msg::Report> reports_;
   std::set<uint32_t> asked_;
   bool has_new_reports_ = false;
+  /// When the round's last commit so far came, and how long the others have waited for it in all.
+  Time last_commit_;
+  double waited_seconds_ = 0;
   /// Whether any rank has registered state.
   bool stateful_ = false;
   bool withholds_state_ = false;

@@ -78,6 +78,7 @@ void OpenJobRounds::remove(uint32_t worker, bool is_lost) {
   context_.workers.vacate(worker);
   members_.erase(worker);
   context_.stats.on_worker_gone(worker, is_lost);
+  context_.step_time.on_worker_gone(worker);
 }
 
 void OpenJobRounds::advance() {

@@ -41,11 +41,11 @@ void RunStats::on_activity(uint32_t seat, const msg::Activity& activity, Time no
   }
 }
 
-void RunStats::on_step(uint64_t step, bool skipped, Time now) {
+void RunStats::on_step(uint64_t step, bool skipped, Time now, uint64_t count) {
   add({Span::Kind::kStep, 0, step, microseconds(last_step_),
        microseconds(now) - microseconds(last_step_)});
   last_step_ = now;
-  ++steps_;
+  steps_ += count;
   if (skipped) ++totals_.skipped_steps;
   if (marks_.empty() || now - marks_.back().first >= kMarkInterval)
     marks_.emplace_back(now, steps_);
@@ -59,17 +59,20 @@ void RunStats::on_checkpoint(const CheckpointStatus& checkpoint, Time now) {
   add({Span::Kind::kCheckpoint, 0, checkpoint.step, microseconds(now) - duration, duration});
 }
 
+double RunStats::steps_per_second(Time now) const {
+  if (marks_.empty() || last_step_ <= marks_.front().first) return 0;
+  const auto steps = static_cast<double>(steps_ - marks_.front().second);
+  const double taken = seconds(last_step_ - marks_.front().first);
+  // Once a step is overdue the rate falls, and it is 0 when that is long past doubt.
+  const double overdue = std::max(0.0, seconds(now - last_step_) - taken / steps);
+  const bool stalled = overdue > std::max(seconds(kRateWindow), 2 * taken / steps);
+  return stalled ? 0 : steps / (taken + overdue);
+}
+
 CoordinatorStatus RunStats::status(const PeerTable& workers, bool with_timeline, Time now) const {
   CoordinatorStatus status = totals_;
   status.seconds_since_step = seconds(now - last_step_);
-  if (!marks_.empty() && last_step_ > marks_.front().first) {
-    const auto steps = static_cast<double>(steps_ - marks_.front().second);
-    const double taken = seconds(last_step_ - marks_.front().first);
-    // Once a step is overdue the rate falls, and it is 0 when that is long past doubt.
-    const double overdue = std::max(0.0, status.seconds_since_step - taken / steps);
-    const bool stalled = overdue > std::max(seconds(kRateWindow), 2 * taken / steps);
-    status.steps_per_second = stalled ? 0 : steps / (taken + overdue);
-  }
+  status.steps_per_second = steps_per_second(now);
   for (const auto& [seat, worker] : workers_) {
     if (!workers.at(seat)) continue;
     status.workers.emplace_back(worker.first).silent_seconds = seconds(now - worker.second);

@@ -17,12 +17,16 @@ class RunStats {
   void on_worker(uint32_t seat, uint32_t rank, Time now);
   void on_worker_gone(uint32_t seat, bool is_lost);
   void on_activity(uint32_t seat, const msg::Activity& activity, Time now);
-  /// Step number `step` has been decided.
-  void on_step(uint64_t step, bool skipped, Time now);
+  /// Step number `step` has been decided, or `count` from that one on have.
+  void on_step(uint64_t step, bool skipped, Time now, uint64_t count = 1);
   void on_checkpoint(const CheckpointStatus& checkpoint, Time now);
   void on_checkpoint_failure() { ++totals_.checkpoint_failures; }
 
-  /// All but the state, the step, what it waits for, the checkpoint's error and the staleness.
+  /// Over the last ten seconds or so.
+  double steps_per_second(Time now) const;
+  uint32_t rank_of(uint32_t seat) { return workers_[seat].first.rank; }
+  /// All but the step's time, the state, the step, what it waits for, the checkpoint's error and
+  /// the staleness.
   CoordinatorStatus status(const PeerTable& workers, bool with_timeline, Time now) const;
 
  private:

@@ -21,6 +21,16 @@ StatusJson checkpoint_entry(const CheckpointStatus& checkpoint) {
           {"duration_seconds", resumed ? StatusJson() : StatusJson(checkpoint.seconds)}};
 }
 
+StatusJson step_time_entry(const StepTime& time) {
+  return {{"compute_seconds", time.compute},
+          {"link_seconds", time.link},
+          {"servers_seconds", time.servers},
+          {"other_workers_seconds", time.other_workers},
+          {"checkpoints_seconds", time.checkpoints},
+          {"slow_rank", time.slow_rank ? StatusJson(*time.slow_rank) : StatusJson()},
+          {"advice", text_or_null(time.advice)}};
+}
+
 StatusJson coordinator_fields(const CoordinatorStatus& job) {
   auto staleness = StatusJson::array();
   for (const auto& [versions, pushes] : job.staleness) {
@@ -40,6 +50,7 @@ StatusJson coordinator_fields(const CoordinatorStatus& job) {
           {"step", job.step},
           {"steps_per_second", job.steps_per_second},
           {"seconds_since_step", job.seconds_since_step},
+          {"step_time", job.step_time ? step_time_entry(*job.step_time) : StatusJson()},
           {"skipped_steps", job.skipped_steps},
           {"checkpoint", job.checkpoint ? checkpoint_entry(*job.checkpoint) : StatusJson()},
           {"checkpoint_error", text_or_null(job.checkpoint_error)},

@@ -57,7 +57,8 @@ void Node::dispatch(Peer from, Message& message) try {
   if (message.as<msg::Hello>() != nullptr) {
     server_.effects.sends.push_back(
         {from, Message({}, msg::Welcome{.server_id = options_.server_id,
-                                        .shm_listener = options_.shm_listener})});
+                                        .shm_listener = options_.shm_listener,
+                                        .revision = kWireRevision})});
     return;
   }
   if (const auto* attach = message.as<msg::Attach>()) return on_attach(from, *attach);
@@ -179,16 +180,15 @@ std::unique_ptr<Shard> Node::make_shard(Epoch epoch, const msg::Open& request) {
   const JobSpec& spec = *request.spec;
   check_job_limit(spec, request.shard);
   auto placement = std::make_shared<const Placement>(spec);
-  const uint64_t table_memory = options_.table_memory.value_or(free_bytes() / 4);
-  check_memory(spec, request.shard,
-               Shard::bytes_needed(spec, *placement, request.shard, table_memory));
+  const ShardBudget budget(spec, *placement, request.shard, free_bytes(), options_.table_memory);
+  check_memory(spec, request.shard, budget.total);
   Peer coordinator = kLocalCoordinator;
   if (request.shard != 0) {
     coordinator = next_dialled_peer_++;
     server_.effects.dials.push_back({coordinator, parse_address(spec.addresses[0])});
   }
   return std::make_unique<Shard>(server_, epoch, spec, std::move(placement), request.shard,
-                                 coordinator, table_memory);
+                                 coordinator, budget);
 }
 
 void Node::on_bad_message(Peer from, const Error& error) {
@@ -219,7 +219,8 @@ void Node::lose(Peer peer, const std::string& what) {
   relay_.on_peer_lost(peer, what);
 }
 
-void Node::on_task_done(ChunkTask task) {
+void Node::on_task_done(ChunkTask task, Time now) {
+  server_.now = now;
   if (Shard* shard = find_role(shards_, task.epoch)) shard->on_task_done(std::move(task));
   settle();
 }

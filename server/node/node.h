@@ -45,7 +45,7 @@ class Node {
   void on_disconnect(Peer peer);
   /// Some connection has closed, and the shell cannot tell which.
   void suspect_disconnect();
-  void on_task_done(ChunkTask task);
+  void on_task_done(ChunkTask task, Time now);
   void on_io_task_done(const IoTask& io_task, Time now);
   /// Does what is due at `now`. Calling it early is harmless.
   void on_tick(Time now);

@@ -38,8 +38,7 @@ void Node::check_job_limit(const JobSpec& spec, size_t shard) const {
   // Even to place a vast job takes time and memory, so one that cannot fit is refused before that.
   constexpr uint64_t kCheapToPlace = uint64_t{4} << 20U;
   const uint64_t placing = Placement::size_for(spec);
-  check_memory(spec, shard,
-               placing <= kCheapToPlace ? 0 : placing + SyncStore::mean_bytes_needed(spec));
+  check_memory(spec, shard, placing <= kCheapToPlace ? 0 : placing + ShardBudget::estimate(spec));
 }
 
 void Node::check_memory(const JobSpec& spec, size_t shard, uint64_t needed) const {

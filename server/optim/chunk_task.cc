@@ -6,7 +6,7 @@
 
 #include "common/base/text.h"
 #include "common/wire/bf16_payload.h"
-#include "server/optim/combine.h"
+#include "common/wire/combine.h"
 #include "server/optim/kernels.h"
 
 namespace shardstep {
@@ -22,6 +22,10 @@ std::vector<const float*> gradients_of(const ChunkTask& task, const Segment& seg
     }
   }
   return gradients;
+}
+
+const float* folded_for(const ChunkTask& task, const Segment& segment) {
+  return task.folded.empty() ? nullptr : task.folded.at<float>(segment.offset);
 }
 
 /// Pooled blocks hold old data, and the gaps between packed segments go out on the wire too.
@@ -51,13 +55,15 @@ void average(ChunkTask& task) {
   for (const Segment& segment : task.layout().segments) {
     const auto gradients = gradients_of(task, segment);
     auto* out = task.average.at<float>(segment.offset);
-    if (gradients.empty()) {
-      std::fill_n(out, segment.count, 0.0F);
+    const float* folded = folded_for(task, segment);
+    if (gradients.empty() && folded == nullptr) {
+      // Only -0 leaves the bits of whatever is added to it.
+      std::fill_n(out, segment.count, task.kind == ChunkTask::Kind::kFold ? -0.0F : 0.0F);
       task.unchanged.push_back(segment.tensor);
       continue;
     }
-    kernels::sum({gradients, decision.slot_scale, decision.unscale}, out, segment.count);
-    if (task.kind != ChunkTask::Kind::kMeasure) continue;
+    kernels::sum({gradients, decision.slot_scale, decision.unscale, folded}, out, segment.count);
+    if (!task.measures()) continue;
     for (size_t first = 0; first < segment.count; first += kBlockElements) {
       const double squares =
           kernels::sum_of_squares(out + first, std::min(kBlockElements, segment.count - first));
@@ -94,6 +100,7 @@ kernels::Parameters prepare(const ChunkValues& from, const ChunkValues& to, cons
 void step(ChunkTask& task) {
   const msg::Decision& decision = task.plan->decision;
   const bool clipped = !task.average.empty();
+  task.unchanged.clear();
   ChunkValues next{new_block(task, pool_for_weights(task)), task.values.state};
   for (size_t array = 0; array < kStateArrays; ++array) {
     const auto uses = [&](const auto& rule) { return rule && has_array(rule->arrays, array); };
@@ -106,20 +113,32 @@ void step(ChunkTask& task) {
     const auto gradients = clipped
                                ? std::vector<const float*>{task.average.at<float>(segment.offset)}
                                : gradients_of(task, segment);
-    if (!rule || gradients.empty()) {
+    const float* folded = clipped ? nullptr : folded_for(task, segment);
+    if (!rule || (gradients.empty() && folded == nullptr)) {
       prepare(task.values, next, segment, nullptr);
       task.unchanged.push_back(segment.tensor);
       continue;
     }
     const kernels::GradientSum sum{gradients, clipped ? 1 : decision.slot_scale,
-                                   clipped ? task.clip_factor : decision.unscale};
+                                   clipped ? task.clip_factor : decision.unscale, folded};
     if (!kernels::step(*rule, sum, prepare(task.values, next, segment, &*rule), segment.count)) {
       task.non_finite = segment.tensor;
       return;
     }
   }
-  task.average = {};
+  if (!task.measures()) task.average = {};
   task.values = std::move(next);
+}
+
+void reduce(ChunkTask& task) {
+  const msg::Reduce& piece = task.piece;
+  task.average = task.plan->outbound.take_rounded(piece.bytes);
+  if (piece.dtype != DType::Float32 || piece.combiner != Combiner::Sum)
+    return combine(piece, task.inputs, task.average);
+  std::vector<const float*> shares;
+  shares.reserve(task.inputs.size());
+  for (const Bytes& share : task.inputs) shares.push_back(share.at<float>());
+  kernels::sum({shares, piece.scale}, task.average.at<float>(), piece.bytes / sizeof(float));
 }
 
 }  // namespace
@@ -131,20 +150,19 @@ void ChunkTask::run() noexcept {
         input = from_bf16(input, plan->pool);
     }
     if (kind == Kind::kReduce) {
-      average = plan->outbound.take_rounded(piece.bytes);
-      combine(piece, inputs, average);
+      reduce(*this);
     } else if (kind == Kind::kAdopt) {
       adopt(*this);
-    } else if (kind == Kind::kStep) {
-      step(*this);
     } else {
-      shardstep::average(*this);
+      if (kind != Kind::kStep) shardstep::average(*this);
+      if (steps() && !non_finite) step(*this);
     }
     if (narrows && values.narrow.empty()) values.narrow = to_bf16(values.weights, plan->outbound);
   } catch (const std::bad_alloc&) {
     out_of_memory = true;
   }
   inputs.clear();
+  folded = {};
 }
 
 void ChunkTask::check(const JobSpec& spec) const {

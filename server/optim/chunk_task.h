@@ -43,6 +43,10 @@ struct ChunkTask {
     kMeasure,
     /// Steps `values`: with `average` times `clip_factor` if there is one, else with the inputs.
     kStep,
+    /// kMeasure, and then kStep as if the clip did not bind. It keeps `average`, in case it does.
+    kMeasureAndStep,
+    /// As kAverage, for the next task's `folded`.
+    kFold,
     /// Combines the inputs into `average`, as `piece` says. It has no chunk.
     kReduce,
   };
@@ -53,6 +57,8 @@ struct ChunkTask {
   std::shared_ptr<const RoundPlan> plan;
   /// One for each of the decision's contributions. Empty where the slot pushed nothing.
   std::vector<Bytes> inputs;
+  /// The scaled sum of the slots before the inputs. Empty if there are none.
+  Bytes folded;
   ChunkValues values;
   /// For kStep, per segment. Nothing where no slot has a gradient.
   std::vector<std::optional<UpdateRule>> rules;
@@ -70,6 +76,8 @@ struct ChunkTask {
   std::optional<uint32_t> non_finite;
   bool out_of_memory = false;
 
+  bool measures() const { return kind == Kind::kMeasure || kind == Kind::kMeasureAndStep; }
+  bool steps() const { return kind == Kind::kStep || kind == Kind::kMeasureAndStep; }
   const Chunk& layout() const { return plan->placement->chunks()[chunk]; }
   size_t bytes() const { return kind == Kind::kReduce ? piece.bytes : layout().bytes; }
   void run() noexcept;

@@ -154,8 +154,10 @@ struct RmsProp {
 template <class D>
 HWY_INLINE hn::Vec<D> sum_at(D d, const GradientSum& gradient, size_t i) {
   const auto scale = hn::Set(d, gradient.slot_scale);
-  auto total = hn::Mul(load(d, gradient.slots[0] + i), scale);
-  for (const float* slot : gradient.slots.subspan(1)) {
+  const bool continues = gradient.folded != nullptr;
+  auto total =
+      continues ? load(d, gradient.folded + i) : hn::Mul(load(d, gradient.slots[0] + i), scale);
+  for (const float* slot : gradient.slots.subspan(continues ? 0 : 1)) {
     total = hn::Add(total, hn::Mul(load(d, slot + i), scale));
   }
   return hn::Mul(total, hn::Set(d, gradient.sum_scale));

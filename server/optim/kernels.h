@@ -12,11 +12,13 @@
 
 namespace shardstep::kernels {
 
-/// (slots[0] * slot_scale + slots[1] * slot_scale + ...) * sum_scale, in that order.
+/// (folded + slots[0] * slot_scale + slots[1] * slot_scale + ...) * sum_scale, in that order.
 struct GradientSum {
   std::span<const float* const> slots;
   float slot_scale = 1;
   float sum_scale = 1;
+  /// The sum of earlier slots, if any. With it, `slots` may be empty.
+  const float* folded = nullptr;
 };
 
 struct Parameters {

@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
+#include "common/job/host_group.h"
 #include "server/protocol/message_checks.h"
 
 namespace shardstep {
@@ -130,8 +131,13 @@ void weigh(const JobSpec& spec, std::span<const msg::Commit> commits, const msg:
   // Each active slot holds the same mean over all slots, so it is sent `active` times over.
   if (lead.averaged) divisor *= active / spec.world_size;
   if (divisor == 0 && lead.operation == Operation::Step) decision.skip = "no rank had any samples";
-  decision.slot_scale = divisor == 0 ? 0 : static_cast<float>(1 / divisor);
-  decision.unscale = static_cast<float>(1 / lead.loss_scale);
+  // Samples are counted after the sum, so that slots can be summed before the last has told its
+  // own.
+  const bool counts_later = lead.samples >= 0 && divisor != 0 && spec.mode != Mode::Async;
+  const double before_sum = counts_later ? spec.world_size : divisor;
+  decision.slot_scale = divisor == 0 ? 0 : static_cast<float>(1 / before_sum);
+  decision.unscale =
+      static_cast<float>((counts_later ? before_sum / divisor : 1) / lead.loss_scale);
   if (spec.mode == Mode::Async) decision.unscale *= lead.clip_factor;
 }
 
@@ -159,6 +165,8 @@ msg::Decision decide(const JobSpec& spec, const Placement& placement,
   decision.group_of = lead.group_of;
   decision.groups = lead.groups;
   decision.max_norm = lead.max_norm;
+  decision.may_guess =
+      std::all_of(commits.begin(), commits.end(), std::mem_fn(&msg::Commit::takes_guesses));
   decision.array = lead.array;
   decision.resized_buffers = lead.resized_buffers;
   if (lead.index) decision.index = std::make_unique<StateIndex>(*lead.index);
@@ -181,18 +189,55 @@ msg::Decision decide(const JobSpec& spec, const Placement& placement,
   return decision;
 }
 
-msg::Decision narrow_to_shard(const msg::Decision& decision, const Placement& placement,
-                              uint32_t shard) {
-  msg::Decision narrowed = decision;
-  if (shard != 0) narrowed.resized_buffers = {};
-  for (msg::Contribution& contribution : narrowed.contributions) {
-    std::vector<uint32_t> revisions;
-    for (const uint32_t chunk : placement.of_shard(shard)) {
-      revisions.push_back(contribution.revisions[chunk]);
+void use_host_sums(const Placement& placement, std::span<const uint32_t> host_sizes,
+                   std::span<const msg::Commit> commits, msg::Decision& decision) {
+  if (host_sizes.empty() || !sends_gradients(decision.operation)) return;
+  decision.host_sizes.assign(host_sizes.begin(), host_sizes.end());
+  const std::vector<Chunk>& chunks = placement.chunks();
+  const auto world_size = static_cast<uint32_t>(commits.size());
+  const size_t tensors = decision.contributions.front().present.size();
+  std::vector<msg::Contribution> sums;
+  auto own = decision.contributions.begin();
+  for (const HostGroup& host : host_groups(host_sizes, world_size)) {
+    msg::Contribution sum{.slot = world_size + host.index,
+                          .attempt = 1,
+                          .revisions = std::vector<uint32_t>(chunks.size()),
+                          .present = std::vector<uint8_t>(tensors)};
+    uint32_t all_void = 0;
+    for (const msg::Commit& commit : commits.subspan(host.first, host.size))
+      all_void += commit.void_revision;
+    for (; own != decision.contributions.end() && host.has(own->slot); ++own) {
+      for (size_t i = 0; i < sum.present.size(); ++i) sum.present[i] |= own->present[i];
+      for (size_t i = 0; i < chunks.size(); ++i) {
+        if (chunks[i].is_buffer || own->revisions[i] == 0) continue;
+        if (sum.revisions[i] == 0) sum.revisions[i] = all_void;
+        sum.revisions[i] -= commits[own->slot].void_revision - std::exchange(own->revisions[i], 0);
+      }
     }
-    contribution.revisions = std::move(revisions);
+    sums.push_back(std::move(sum));
   }
+  std::move(sums.begin(), sums.end(), std::back_inserter(decision.contributions));
+}
+
+msg::Contribution narrow_to_shard(const msg::Contribution& whole, const Placement& placement,
+                                  uint32_t shard) {
+  msg::Contribution narrowed{
+      .slot = whole.slot, .attempt = whole.attempt, .present = whole.present};
+  narrowed.revisions.reserve(placement.of_shard(shard).size());
+  for (const uint32_t chunk : placement.of_shard(shard))
+    narrowed.revisions.push_back(whole.revisions[chunk]);
   return narrowed;
+}
+
+std::vector<std::vector<msg::Contribution>> split_by_shard(std::span<const msg::Contribution> all,
+                                                           const Placement& placement,
+                                                           uint32_t shards) {
+  std::vector<std::vector<msg::Contribution>> split(shards);
+  for (const msg::Contribution& whole : all) {
+    for (uint32_t shard = 0; shard < shards; ++shard)
+      split[shard].push_back(narrow_to_shard(whole, placement, shard));
+  }
+  return split;
 }
 
 const Hyperparameters* settings_for(const msg::Decision& decision, size_t tensor) {

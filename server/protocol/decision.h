@@ -16,9 +16,28 @@ namespace shardstep {
 msg::Decision decide(const JobSpec& spec, const Placement& placement,
                      std::span<const msg::Commit> commits);
 
-/// `decision` with only the revisions of one shard's chunks.
-msg::Decision narrow_to_shard(const msg::Decision& decision, const Placement& placement,
-                              uint32_t shard);
+/// Has the hosts' sums take the place of their ranks' gradients in `decision`.
+void use_host_sums(const Placement& placement, std::span<const uint32_t> host_sizes,
+                   std::span<const msg::Commit> commits, msg::Decision& decision);
+
+/// The contributions but for the sums of hosts.
+inline std::span<const msg::Contribution> of_slots(const msg::Decision& decision) {
+  return std::span(decision.contributions)
+      .first(decision.contributions.size() - decision.host_sizes.size());
+}
+
+/// With only the revisions of one shard's chunks.
+msg::Contribution narrow_to_shard(const msg::Contribution& whole, const Placement& placement,
+                                  uint32_t shard);
+/// The same for all, by shard.
+std::vector<std::vector<msg::Contribution>> split_by_shard(std::span<const msg::Contribution> all,
+                                                           const Placement& placement,
+                                                           uint32_t shards);
+
+/// Decision::slot_scale for a step of a synchronous job, which is known before any commit.
+inline float slot_scale_of(const JobSpec& spec) {
+  return static_cast<float>(1.0 / spec.world_size);
+}
 
 /// The settings with which a step updates `tensor`. Null if it does not.
 const Hyperparameters* settings_for(const msg::Decision& decision, size_t tensor);

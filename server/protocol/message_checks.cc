@@ -4,7 +4,10 @@
 #include <cmath>
 #include <functional>
 
+#include <fmt/format.h>
+
 #include "common/base/text.h"
+#include "common/job/host_group.h"
 
 namespace shardstep {
 
@@ -39,10 +42,50 @@ void check_members(const JobSpec& spec, std::span<const uint32_t> members) {
       "the members of a collective do not fit the job");
 }
 
+std::string different_calls(uint32_t rank, const std::string& call, uint32_t other_rank,
+                            const std::string& other_call) {
+  const auto [low, high] = std::minmax({std::pair(rank, call), std::pair(other_rank, other_call)});
+  return fmt::format(
+      "rank {} is in {} where rank {} is in {}. Every rank must make these calls in the same "
+      "order.",
+      low.first, printable(low.second.substr(0, limits::kNameBytes)), high.first,
+      printable(high.second.substr(0, limits::kNameBytes)));
+}
+
 void check_state(const JobSpec& spec, size_t array, const StateIndex* index) {
   expect(array < kStateArrays && index != nullptr && index->steps.size() == spec.tensors.size() &&
              index->arrays.size() == spec.tensors.size(),
          "the optimizer state does not fit the job");
+}
+
+void check_contributions(const JobSpec& spec, size_t chunks,
+                         std::span<const msg::Contribution> contributions, size_t slots) {
+  int64_t previous_slot = -1;
+  for (const msg::Contribution& contribution : contributions) {
+    expect(contribution.slot > previous_slot && contribution.slot < slots &&
+               contribution.revisions.size() == chunks &&
+               contribution.present.size() == spec.tensors.size(),
+           "a decision does not fit the job");
+    previous_slot = contribution.slot;
+  }
+}
+
+void check_decision(const JobSpec& spec, size_t chunks, const msg::Decision& decision) {
+  const size_t count = decision.contributions.size();
+  const size_t hosts = host_groups(decision.host_sizes, spec.world_size).size();
+  expect(decision.operation < Operation::Close, "a decision has an unknown operation");
+  expect(count > hosts || (decision.operation == Operation::Join && hosts == 0),
+         "a decision has no slot");
+  expect(!decision.provisional || (spec.mode == Mode::Elastic && count == spec.world_size &&
+                                   decision.operation == Operation::Step && !decision.keep),
+         "a decision cannot be provisional");
+  expect(hosts == 0 || !is_open(spec), "an open job has no sums on hosts");
+  check_contributions(spec, chunks, decision.contributions, spec.world_size + hosts);
+  if (decision.operation == Operation::Step) {
+    check_groups(spec, decision.group_of, decision.groups);
+  } else if (decision.operation == Operation::SetState) {
+    check_state(spec, decision.array, decision.index.get());
+  }
 }
 
 void check_commit(const JobSpec& spec, const Placement& placement, const msg::Commit& commit) {

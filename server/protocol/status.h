@@ -45,6 +45,25 @@ struct CheckpointStatus {
   double seconds = 0;
 };
 
+/// The seconds of a step of late, for the average worker.
+struct StepTime {
+  double compute = 0;
+  double other_workers = 0;
+  double checkpoints = 0;
+  /// The busiest shard's arithmetic, as far as the above leave time for it.
+  double servers = 0;
+  /// The rest.
+  double link = 0;
+  /// The one that the others mostly wait for.
+  std::optional<uint32_t> slow_rank;
+  /// Empty if compute is nearly all.
+  std::string advice;
+  /// The advice is to step on the workers.
+  bool is_clip_bound = false;
+
+  double total() const { return compute + other_workers + checkpoints + servers + link; }
+};
+
 /// Only a job's first server has it.
 struct CoordinatorStatus {
   /// "starting", "restoring", "running" or "saving".
@@ -53,6 +72,7 @@ struct CoordinatorStatus {
   /// Over the last ten seconds or so.
   double steps_per_second = 0;
   double seconds_since_step = 0;
+  std::optional<StepTime> step_time;
   /// Completes "waiting: ...". It is never empty.
   std::string waiting_for;
   std::optional<CheckpointStatus> checkpoint;

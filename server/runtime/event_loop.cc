@@ -71,7 +71,7 @@ bool EventLoop::run(const SignalQueue& signals) {
     wait(signals.fd());
     const size_t shards_before = node_.shard_count();
     if (items_[kTasks].revents != 0) {
-      for (ChunkTask& task : tasks_.take_done()) node_.on_task_done(std::move(task));
+      for (ChunkTask& task : tasks_.take_done()) node_.on_task_done(std::move(task), Clock::now());
     }
     if (items_[kIoTasks].revents != 0) {
       for (const IoTask& io_task : io_tasks_.take_done())
@@ -202,7 +202,7 @@ void EventLoop::apply_effects() {
         tasks_.submit(std::move(task));
       } else {
         task.run();
-        node_.on_task_done(std::move(task));
+        node_.on_task_done(std::move(task), Clock::now());
       }
     }
   }

@@ -19,6 +19,8 @@ constexpr std::chrono::milliseconds kSweepAfterClosing(20);
 constexpr uint64_t kMostUnreadBytes = uint64_t{16} << 20U;
 /// Twice what a worker may have asked to be reduced, with the largest chunks.
 constexpr uint64_t kMostUnreadResultBytes = uint64_t{16} * limits::kMaxChunkBytes;
+/// What a Backlog counts for a preview beside its payload.
+constexpr uint64_t kMostPreviewOverhead = 1024;
 constexpr uint64_t kMostUnreadMessages = uint64_t{1} << 19U;
 /// A worker names its channel as soon as it has connected, or else falls back to TCP.
 constexpr size_t kMostUnnamedShmLinks = 8;
@@ -144,11 +146,12 @@ bool PeerConnections::may_speak(Peer connection, const Message* message, Node& n
   Outgoing& outgoing = found->second;
   if (outgoing.is_cut_off) return false;
   const bool asks = message == nullptr || is_question(*message);
-  const uint64_t most_bytes = asks                                    ? kMostUnreadBytes
+  const uint64_t most_bytes = asks ? kMostUnreadBytes + outgoing.preview_bytes
                               : message->type() == wire::Body::Reduce ? kMostUnreadResultBytes
                                                                       : UINT64_MAX;
   outgoing.is_cut_off =
       outgoing.backlog->messages > kMostUnreadMessages || outgoing.backlog->bytes > most_bytes;
+  if (message != nullptr && message->type() == wire::Body::Fetch) outgoing.preview_bytes = 0;
   if (outgoing.is_cut_off) {
     node.on_bad_message(peer_for(connection),
                         ProtocolError("a peer goes on asking, and does not read the answers."));
@@ -201,10 +204,11 @@ void PeerConnections::send(Peer to, Message message) {
 
 void PeerConnections::transmit(Peer connection, const Message& message) {
   const Route route = route_of(connection);
-  if (!shardstep::send(router_, message, {route.data(), route.size()},
-                       outgoing_[connection].backlog)) {
+  Outgoing& outgoing = outgoing_[connection];
+  if (const auto* data = message.as<msg::Data>(); data != nullptr && data->is_preview)
+    outgoing.preview_bytes += message.payload().size() + kMostPreviewOverhead;
+  if (!shardstep::send(router_, message, {route.data(), route.size()}, outgoing.backlog))
     gone_.push_back(connection);
-  }
 }
 
 void PeerConnections::accept_shm_links() {

@@ -45,6 +45,8 @@ class PeerConnections {
   struct Outgoing {
     std::shared_ptr<Backlog> backlog = std::make_shared<Backlog>();
     bool is_cut_off = false;
+    /// Since its last Fetch. It has not asked for them, and so need not have read them yet.
+    uint64_t preview_bytes = 0;
   };
 
   void on_frames(Peer connection, Frames frames, Node& node, const Deliver& deliver);

@@ -80,11 +80,11 @@ void AsyncStore::on_commit(Pusher& pusher, const msg::Commit& commit) {
     const ShardLayout& layout = context_.layout;
     expect(commit.operation == Operation::Step, "a commit is out of turn");
     check_commit(context_.spec, *layout.placement, commit);
+    msg::Decision decision = decide(context_.spec, *layout.placement, {&commit, 1});
+    msg::Contribution& own = decision.contributions.front();
+    own = narrow_to_shard(own, *layout.placement, layout.shard);
     pusher.plan = std::make_shared<RoundPlan>(
-        RoundPlan{layout.placement, layout.pool,
-                  narrow_to_shard(decide(context_.spec, *layout.placement, {&commit, 1}),
-                                  *layout.placement, layout.shard),
-                  layout.outbound});
+        RoundPlan{layout.placement, layout.pool, std::move(decision), layout.outbound});
     const auto& revisions = pusher.plan->decision.contributions.front().revisions;
     pusher.awaited.assign(revisions.begin(), revisions.end());
     pusher.answered.assign(queues_.size(), false);

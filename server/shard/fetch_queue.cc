@@ -5,6 +5,29 @@ namespace shardstep {
 void FetchQueue::forget(uint32_t seat) {
   waiting_.erase(seat);
   sent_round_.erase(seat);
+  takes_previews_.erase(seat);
+}
+
+void FetchQueue::begin_step(uint64_t round) {
+  previewed_round_ = round + 1;
+  previewed_chunks_.clear();
+  audience_.clear();
+  for (const uint32_t seat : takes_previews_) {
+    // In shared memory the answer to a fetch is only a reference anyway.
+    const auto peer = context_.workers.at(seat);
+    if (sent_round_.at(seat) == round && peer && !context_.out.server().shares_memory_with(*peer))
+      audience_.insert(seat);
+  }
+}
+
+void FetchQueue::on_change(uint32_t index, const ChunkValues& values) {
+  changed_at_[index] = previewed_round_;
+  if (audience_.empty()) return;
+  previewed_chunks_.insert(index);
+  const msg::Data data{
+      .round = previewed_round_, .chunk = context_.layout.chunk_ids()[index], .is_preview = true};
+  const Bytes weights = weights_to_send(context_.layout, index, values);
+  for (const uint32_t seat : audience_) context_.tell(seat, data, weights);
 }
 
 void FetchQueue::serve(uint64_t round, const ShardContents& contents, const msg::Done& last) {
@@ -22,6 +45,7 @@ void FetchQueue::serve(uint64_t round, const ShardContents& contents, const msg:
         continue;
       }
       send_weights(seat, round, contents);
+      if (request.takes_previews && is_open(context_.spec)) takes_previews_.insert(seat);
       rows_.catch_up({seat}, done);
     }
   }
@@ -29,12 +53,18 @@ void FetchQueue::serve(uint64_t round, const ShardContents& contents, const msg:
 
 void FetchQueue::send_weights(uint32_t seat, uint64_t round, const ShardContents& contents) {
   const auto sent = sent_round_.find(seat);
-  for (size_t index = 0; index < contents.values.size(); ++index) {
+  const bool has_previews = round == previewed_round_ && audience_.erase(seat) > 0;
+  for (uint32_t index = 0; index < contents.values.size(); ++index) {
     const Bytes& weights = contents.values[index].weights;
     if (weights.empty() || (sent != sent_round_.end() && changed_at_[index] <= sent->second))
       continue;
-    context_.tell(seat, msg::Data{.round = round, .chunk = context_.layout.chunk_ids()[index]},
-                  weights_to_send(context_.layout, index, contents.values[index]));
+    const msg::Data data{.round = round,
+                         .chunk = context_.layout.chunk_ids()[index],
+                         .as_previewed = has_previews && previewed_chunks_.contains(index)};
+    context_.tell(seat, data,
+                  data.as_previewed
+                      ? Bytes()
+                      : weights_to_send(context_.layout, index, contents.values[index]));
   }
   if (is_open(context_.spec)) sent_round_[seat] = round;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <vector>
 
 #include "server/shard/weight_store.h"
@@ -9,6 +10,9 @@ namespace shardstep {
 
 /// Answers Fetch for a SyncStore. A fetch waits until its round has begun and nothing is changing.
 /// An elastic job's worker gets only the chunks that have changed since its last one.
+///
+/// Such a worker may take previews: it is sent each chunk as soon as that is stepped, while the
+/// pushes of others still arrive. The answer to its next fetch then only says that they were right.
 class FetchQueue {
  public:
   /// The arguments must outlive it.
@@ -17,8 +21,10 @@ class FetchQueue {
 
   void add(uint32_t seat, const msg::Fetch& request) { waiting_[seat] = request; }
   void forget(uint32_t seat);
-  /// A chunk, by Chunk::index_in_shard, has new weights from `round` on.
-  void set_changed(uint32_t index, uint64_t round) { changed_at_[index] = round; }
+  /// The step of `round` begins, or begins again.
+  void begin_step(uint64_t round);
+  /// A chunk, by Chunk::index_in_shard, has new `values` from the next round on.
+  void on_change(uint32_t index, const ChunkValues& values);
   /// `contents` are those of `round`, which follows the round that ended with `last`.
   void serve(uint64_t round, const ShardContents& contents, const msg::Done& last);
 
@@ -28,6 +34,12 @@ class FetchQueue {
   const ShardContext& context_;
   RowStore& rows_;
   std::vector<uint64_t> changed_at_;
+  /// What the step under way, or the last one, makes; its chunks so far; and the seats that get
+  /// them.
+  uint64_t previewed_round_ = 0;
+  std::set<uint32_t> previewed_chunks_;
+  std::set<uint32_t> audience_;
+  std::set<uint32_t> takes_previews_;
   // By seat.
   std::map<uint32_t, msg::Fetch> waiting_;
   std::map<uint32_t, uint64_t> sent_round_;

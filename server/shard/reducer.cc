@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
-#include "server/optim/combine.h"
+#include "common/wire/combine.h"
 #include "server/protocol/message_checks.h"
 
 namespace shardstep {
@@ -14,11 +14,6 @@ namespace {
 bool is_member(const msg::Reduce& header, uint32_t rank) {
   return header.members.empty() ||
          std::binary_search(header.members.begin(), header.members.end(), rank);
-}
-
-bool is_same_call(const msg::Reduce& a, const msg::Reduce& b) {
-  return std::tie(a.what, a.members, a.combiner, a.dtype, a.scale, a.bytes) ==
-         std::tie(b.what, b.members, b.combiner, b.dtype, b.scale, b.bytes);
 }
 
 }  // namespace
@@ -63,7 +58,7 @@ Reducer::Piece& Reducer::piece_for(uint32_t rank, const msg::Reduce& header) {
   return piece;
 }
 
-void Reducer::add(uint32_t rank, msg::Reduce header, Bytes payload) {
+void Reducer::add(uint32_t rank, const msg::Reduce& header, Bytes payload) {
   check(rank, header, payload);
   Piece& piece = piece_for(rank, header);
   unanswered_cost_[rank] += cost_of(header);
@@ -103,23 +98,14 @@ void Reducer::report_absence(const Piece& piece, uint32_t rank) const {
 }
 
 void Reducer::report_mismatch(const Piece& piece, uint32_t rank, const msg::Reduce& header) const {
-  const std::map<uint32_t, std::string> calls = {{piece.first_sender, printable(piece.header.what)},
-                                                 {rank, printable(header.what)}};
-  const auto& [low, its_call] = *calls.begin();
-  const auto& [high, other_call] = *calls.rbegin();
-  const MismatchError error(
-      context_.out.labelled(fmt::format("rank {} is in {} where rank {} is in {}. Every rank must "
-                                        "make these calls in the same order.",
-                                        low, its_call, high, other_call)));
+  const MismatchError error(context_.out.labelled(
+      different_calls(piece.first_sender, piece.header.what, rank, header.what)));
   context_.out.send(context_.coordinator,
                     msg::Abort{.code = error.exit_code(), .text = error.what()});
 }
 
 void Reducer::start(Piece& piece) {
-  ChunkTask task{.kind = ChunkTask::Kind::kReduce,
-                 .epoch = context_.out.epoch(),
-                 .plan = plan_,
-                 .piece = piece.header};
+  ChunkTask task{.kind = ChunkTask::Kind::kReduce, .plan = plan_, .piece = piece.header};
   size_t total = 0;
   for (auto& [rank, share] : piece.shares) {
     total += share.payload.size();
@@ -128,7 +114,7 @@ void Reducer::start(Piece& piece) {
   if (total == 0) return answer(key_of(piece.header), {});
   expect(piece.header.combiner != Combiner::Concatenate || total == piece.header.bytes,
          "the shares of a collective do not add up");
-  context_.out.server().effects.tasks.push_back(std::move(task));
+  context_.run(std::move(task));
 }
 
 void Reducer::on_task_done(const ChunkTask& task) {

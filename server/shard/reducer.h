@@ -23,7 +23,7 @@ class Reducer {
   }
 
   // These two throw ProtocolError if the worker is at fault.
-  void add(uint32_t rank, msg::Reduce header, Bytes payload);
+  void add(uint32_t rank, const msg::Reduce& header, Bytes payload);
   void abstain(uint32_t rank, uint64_t below);
   void on_worker_gone(uint32_t rank) const;
   /// Throws if the task failed.

@@ -19,12 +19,6 @@ class FailedSnapshot final : public RowSnapshot {
   std::string why_;
 };
 
-auto reading(std::vector<std::pair<uint32_t, std::vector<int64_t>>> wanted) {
-  return [wanted = std::move(wanted)](RowEngine& engine, std::vector<RowBlock>& out) {
-    for (const auto& [tensor, ids] : wanted) engine.read(tensor, ids, -1, out);
-  };
-}
-
 }  // namespace
 
 RowStore::RowStore(const ShardContext& context, uint64_t memory)
@@ -62,9 +56,11 @@ void RowStore::close() {
 
 void RowStore::queue(std::function<void(RowEngine&)> work, Then then) {
   if (!any()) return then();
+  context_.busy.begin(context_.out.now());
   context_.out.io_task(
       lane_, [engine = engine_, work = std::move(work)] { work(*engine); },
       [this, then = std::move(then)](const IoTask::Outcome& failure) {
+        context_.busy.end(context_.out.now());
         context_.guarded([&] { failure ? throw_typed(*failure) : then(); });
       });
 }
@@ -117,6 +113,19 @@ void RowStore::answer(const std::vector<uint32_t>& seats, Read read, int array,
         });
 }
 
+// A task for each block, so that one is on its way while the next is read.
+void RowStore::send_rows(uint32_t seat, const Wanted& wanted, const msg::Done& done) {
+  for (const auto& [tensor, ids] : wanted) {
+    in_blocks(ids, row_dim(context_.spec.tensors[tensor]), [&, tensor = tensor](auto some) {
+      const auto read = [tensor, own = std::vector(some.begin(), some.end())](
+                            RowEngine& engine, std::vector<RowBlock>& out) {
+        engine.read(tensor, own, -1, out);
+      };
+      answer({seat}, read, -1, done, false);
+    });
+  }
+}
+
 void RowStore::look_up(uint32_t seat, const msg::Lookup& request, const Bytes& ids) {
   expect(request.tensors.size() == request.counts.size(), "a lookup is malformed");
   std::span<const int64_t> rest(ids.at<int64_t>(), ids.size() / sizeof(int64_t));
@@ -137,7 +146,8 @@ void RowStore::look_up(uint32_t seat, const msg::Lookup& request, const Bytes& i
   }
   msg::Done done;
   done.round = request.round;
-  answer({seat}, reading(std::move(wanted)), -1, done, true);
+  send_rows(seat, wanted, done);
+  queue([](RowEngine&) {}, [this, seat, done] { context_.tell(seat, done); });
 }
 
 void RowStore::catch_up(const std::vector<uint32_t>& seats, const msg::Done& done) {
@@ -145,8 +155,7 @@ void RowStore::catch_up(const std::vector<uint32_t>& seats, const msg::Done& don
   for (const uint32_t seat : seats) {
     Reader& reader = readers_[seat];
     by_clock[std::exchange(reader.seen, clock_)].push_back(seat);
-    if (!reader.deferred.empty())
-      answer({seat}, reading(std::exchange(reader.deferred, {})), -1, done, false);
+    send_rows(seat, std::exchange(reader.deferred, {}), done);
   }
   for (const auto& [since, alike] : by_clock) {
     const auto read = [since = since](RowEngine& engine, std::vector<RowBlock>& out) {

@@ -57,6 +57,7 @@ class RowStore {
   /// Sends what `read` gives to each of `seats`, and then `done` if it `ends` the answer.
   void answer(const std::vector<uint32_t>& seats, Read read, int array, const msg::Done& done,
               bool ends);
+  void send_rows(uint32_t seat, const Wanted& wanted, const msg::Done& done);
 
   const ShardContext& context_;
   const uint64_t memory_;

@@ -9,7 +9,7 @@ namespace shardstep {
 
 Shard::Shard(ServerContext& server, Epoch epoch, JobSpec job,
              std::shared_ptr<const Placement> placement, uint32_t index, Peer coordinator,
-             uint64_t table_memory)
+             const ShardBudget& budget)
     : JobStateMachine(server, epoch, std::move(job)),
       context_{
           out(),
@@ -18,30 +18,23 @@ Shard::Shard(ServerContext& server, Epoch epoch, JobSpec job,
           coordinator,
           PeerTable::for_workers(spec(), hosts_of(spec()).size()),
           [this](const std::function<void()>& work) { guarded(work); }},
-      reserved_bytes_(bytes_needed(spec(), *context_.layout.placement, index, table_memory)),
-      rows_(context_, table_memory),
+      budget_(budget),
+      rows_(context_, budget.for_rows),
       sync_(context_, rows_, [this] { save_when_ready(); }),
       checkpointer_(out(), context_.layout, coordinator) {
   out().note(fmt::format("holding shard {} of {}, with {} reserved", index, spec().addresses.size(),
-                         format_bytes(reserved_bytes_)));
+                         format_bytes(budget.total)));
 }
 
-uint64_t Shard::bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t index,
-                             uint64_t table_memory) {
-  // A row, its state and their copies for the restore point. Only a table has no end.
-  constexpr uint64_t kBytesPerSparseValue = 6 * sizeof(float);
-  uint64_t rows = 0;
-  // A worker that starts is sent every row of a Sparse tensor at once.
-  uint64_t outbound = 0;
-  for (const TensorSpec& tensor : spec.tensors) {
-    if (tensor.kind == TensorKind::Table) rows = table_memory;
-    if (tensor.kind != TensorKind::Sparse) continue;
-    const uint64_t values = element_count(tensor) / spec.addresses.size();
-    rows += std::min(table_memory - rows, values * kBytesPerSparseValue);
-    outbound += values * sizeof(float) + tensor.shape[0] / spec.addresses.size() * sizeof(int64_t);
-  }
-  return SyncStore::bytes_needed(spec, placement, index) + Placement::size_for(spec) +
-         Reducer::bytes_needed(spec) + std::min(rows, UINT64_MAX / 2) + outbound;
+msg::Heartbeat Shard::heartbeat() const {
+  msg::Heartbeat heartbeat;
+  heartbeat.busy_us = context_.busy.total(out().now()) / std::chrono::microseconds(1);
+  return heartbeat;
+}
+
+void Shard::on_tick() {
+  // Node sends heartbeats only to other processes.
+  if (context_.coordinator == kLocalCoordinator) tell_coordinator(heartbeat());
 }
 
 ShardStatus Shard::status() const {
@@ -62,8 +55,9 @@ void Shard::open(Peer worker, const msg::Open& request) {
   context_.workers.seat(request.seat, worker);
   identities_[request.seat] = request.identity;
   if (started_) return;
-  tell_coordinator(
-      msg::Register{.shard = index(), .workers = static_cast<uint32_t>(context_.workers.seated())});
+  tell_coordinator(msg::Register{.shard = index(),
+                                 .workers = static_cast<uint32_t>(context_.workers.seated()),
+                                 .window = budget_.window});
 }
 
 std::vector<Peer> Shard::peers() const {
@@ -85,8 +79,8 @@ void Shard::on_worker_message(uint32_t seat, Message& message) {
     async_.emplace(context_, rows_, sync_.take_contents());
   }
   received_bytes_ += message.payload().size();
-  if (auto* share = message.as<msg::Reduce>())
-    return reducer_.add(seat, std::move(*share), message.payload());
+  if (const auto* share = message.as<msg::Reduce>())
+    return reducer_.add(seat, *share, message.payload());
   if (const auto* joined = message.as<msg::Abstain>()) return reducer_.abstain(seat, joined->below);
   if (const auto* chunk = message.as<msg::SnapshotChunk>())
     return snapshots_.add(seat, *chunk, message.payload());
@@ -107,6 +101,12 @@ void Shard::on_worker_message(uint32_t seat, Message& message) {
   if (const auto* push = message.as<msg::Push>(); push != nullptr && push->wants_credit) {
     context_.tell(seat, msg::Credit{});
   }
+  // Pushes can be ahead of the Fold that makes room for them, but not without bound.
+  if (budget_.window < spec().world_size && sync_.staged_bytes() > budget_.total &&
+      message.as<msg::Push>() != nullptr) {
+    throw PeerLostError(
+        out().labelled(fmt::format("server {} has no room for more slots.", address())));
+  }
   store().on_worker_message(seat, identities_.at(seat), message);
 }
 
@@ -114,6 +114,8 @@ void Shard::on_coordinator_message(Message& message) {
   if (auto* decision = message.as<msg::Decision>()) {
     expect(!async_, "a decision came for an asynchronous job");
     if (!halted_) sync_.on_decision(std::move(*decision));
+  } else if (auto* fold = message.as<msg::Fold>()) {
+    if (!halted_) sync_.on_fold(std::move(*fold));
   } else if (const auto* norm = message.as<msg::Norm>()) {
     if (!halted_) sync_.on_norm(*norm);
   } else if (auto* adoption = message.as<msg::AdoptSnapshot>()) {
@@ -208,6 +210,7 @@ void Shard::halt() {
 }
 
 void Shard::on_task_done(ChunkTask task) {
+  context_.busy.end(out().now());
   guarded([&] {
     task.kind == ChunkTask::Kind::kReduce ? reducer_.on_task_done(task)
                                           : store().on_task_done(std::move(task));

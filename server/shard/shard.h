@@ -9,6 +9,7 @@
 #include "server/protocol/status.h"
 #include "server/shard/async_store.h"
 #include "server/shard/reducer.h"
+#include "server/shard/shard_budget.h"
 #include "server/shard/shard_checkpointer.h"
 #include "server/shard/snapshot_staging.h"
 #include "server/shard/sync_store.h"
@@ -21,11 +22,7 @@ namespace shardstep {
 class Shard final : public JobStateMachine {
  public:
   Shard(ServerContext& server, Epoch epoch, JobSpec job, std::shared_ptr<const Placement> placement,
-        uint32_t index, Peer coordinator, uint64_t table_memory);
-
-  /// What shard `index` of a job sets aside.
-  static uint64_t bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t index,
-                               uint64_t table_memory);
+        uint32_t index, Peer coordinator, const ShardBudget& budget);
 
   /// Adds a worker. Throws if it does not belong here.
   void open(Peer worker, const msg::Open& request);
@@ -44,12 +41,14 @@ class Shard final : public JobStateMachine {
   const ShardLayout& layout() const { return context_.layout; }
   /// Null while a round is changing it.
   const ShardContents* newest() { return store().contents(store().version()); }
-  uint64_t reserved_bytes() const { return reserved_bytes_ + snapshots_.reserved_bytes(); }
+  uint64_t reserved_bytes() const { return budget_.total + snapshots_.reserved_bytes(); }
   ShardStatus status() const;
 
   std::vector<Peer> peers() const override;
   void on_message(Peer from, Message& message) override;
   void on_peer_lost(Peer peer, const std::string& what) override;
+  void on_tick() override;
+  msg::Heartbeat heartbeat() const override;
 
  private:
   void on_coordinator_message(Message& message);
@@ -74,7 +73,7 @@ class Shard final : public JobStateMachine {
   }
 
   ShardContext context_;
-  uint64_t reserved_bytes_;
+  const ShardBudget budget_;
   uint64_t received_bytes_ = 0;
   /// By seat.
   std::map<uint32_t, uint64_t> identities_;

@@ -6,6 +6,7 @@
 
 #include "server/protocol/peer_table.h"
 #include "server/protocol/run_context.h"
+#include "server/shard/busy_timer.h"
 #include "server/shard/shard_layout.h"
 
 namespace shardstep {
@@ -36,9 +37,10 @@ struct ShardContext {
 
   void run(ChunkTask task) const {
     task.epoch = out.epoch();
-    task.narrows = layout.narrows(task.layout()) && task.kind != ChunkTask::Kind::kAverage &&
-                   task.kind != ChunkTask::Kind::kMeasure &&
+    task.narrows = (task.steps() || task.kind == ChunkTask::Kind::kAdopt) &&
+                   layout.narrows(task.layout()) &&
                    task.plan->decision.operation != Operation::SetState;
+    busy.begin(out.now());
     out.server().effects.tasks.push_back(std::move(task));
   }
 
@@ -52,6 +54,7 @@ struct ShardContext {
   /// By seat: reads that Done has yet to end.
   mutable std::map<uint32_t, uint32_t> unanswered;
   mutable uint64_t sent_bytes = 0;
+  mutable BusyTimer busy;
 };
 
 }  // namespace shardstep

@@ -8,18 +8,6 @@
 #include "server/protocol/message_checks.h"
 
 namespace shardstep {
-namespace {
-
-uint64_t copies_held(const JobSpec& spec, const TensorSpec& tensor) {
-  if (steps_on_workers(spec)) return 3;  // Two versions, and the snapshot that is arriving.
-  if (tensor.kind != TensorKind::Parameter) return 2;
-  const bool is_adam =
-      spec.optimizer == OptimizerKind::Adam || spec.optimizer == OptimizerKind::AdamW;
-  const uint64_t usual_state_arrays = is_adam ? 2 : 1;
-  return 2 * (1 + usual_state_arrays) + spec.world_size + (spec.bf16_weights ? 1 : 0);
-}
-
-}  // namespace
 
 SyncStore::SyncStore(const ShardContext& context, RowStore& rows, std::function<void()> on_version)
     : context_(context),
@@ -28,27 +16,8 @@ SyncStore::SyncStore(const ShardContext& context, RowStore& rows, std::function<
       on_version_(std::move(on_version)),
       contents_(context.layout.chunk_ids().size(), spec_.tensors.size()),
       fetches_(context, rows),
-      staging_(contents_.values.size(), spec_.world_size),
+      staging_(contents_.values.size(), staged_slots(spec_)),
       averages_(contents_.values.size()) {}
-
-uint64_t SyncStore::bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t shard) {
-  uint64_t bytes =
-      PushStaging::bookkeeping_bytes(placement.of_shard(shard).size(), spec.world_size);
-  for (const uint32_t id : placement.of_shard(shard)) {
-    const Chunk& chunk = placement.chunks()[id];
-    bytes += chunk.bytes * copies_held(spec, spec.tensors[chunk.segments[0].tensor]);
-  }
-  return bytes;
-}
-
-uint64_t SyncStore::mean_bytes_needed(const JobSpec& spec) {
-  uint64_t bytes = 0;
-  for (const TensorSpec& tensor : spec.tensors) {
-    if (tensor.kind == TensorKind::Local || has_rows(tensor)) continue;
-    bytes += element_count(tensor) * dtype_size(wire_dtype(tensor)) * copies_held(spec, tensor);
-  }
-  return bytes / spec.addresses.size();
-}
 
 void SyncStore::install(ShardContents contents, bool created) {
   expect(round_ == 0 && !plan_, "a checkpoint was loaded into a running job");
@@ -73,6 +42,7 @@ void SyncStore::adopt(ShardContents snapshot, bool keep, const std::vector<uint3
 
 const ShardContents* SyncStore::contents(uint64_t version) const {
   if (restore_point_ && restore_point_->first == version) return &restore_point_->second;
+  if (is_provisional_ && base_) return version == version_ ? &*base_ : nullptr;
   const bool changing = plan_ && makes_version(plan_->decision.operation);
   return version == version_ && !changing ? &contents_ : nullptr;
 }
@@ -80,22 +50,22 @@ const ShardContents* SyncStore::contents(uint64_t version) const {
 std::string SyncStore::waiting_for() const {
   if (!plan_) return {};
   if (const auto slot = staging_.late_slot()) {
+    if (*slot >= spec_.world_size)
+      return fmt::format("the sum of host {} is still on its way", *slot - spec_.world_size);
     return fmt::format("the gradient of {} {} is still on its way",
                        is_open(spec_) ? "slot" : "rank", *slot);
   }
-  return phase_ == Phase::kAwaitingNorm ? "" : "the step is being applied";
+  return phase_ == Phase::kAwaitingNorm || is_provisional_ ? "" : "the step is being applied";
 }
 
 // ---- From workers ----
 
 void SyncStore::on_worker_message(uint32_t seat, uint64_t /*identity*/, Message& message) {
   if (const auto* push = message.as<msg::Push>()) {
-    const uint32_t index = checked_chunk(context_.layout, *push, message.payload()).index_in_shard;
-    const auto slot = slot_for(seat, push->slot, push->round);
-    if (slot && staging_.add(index, *slot, *push, message.payload())) start_chunk(index);
+    on_push(seat, *push, message.payload());
   } else if (const auto* rows = message.as<msg::PushRows>()) {
-    if (const auto slot = slot_for(seat, rows->slot, rows->round)) {
-      staged_rows_[*slot].add(context_.layout, *rows, message.payload());
+    if (counts(seat, rows->slot, rows->round)) {
+      staged_rows_[rows->slot].add(context_.layout, *rows, message.payload());
       start_rows();
     }
   } else if (const auto* flush = message.as<msg::Flush>()) {
@@ -106,66 +76,109 @@ void SyncStore::on_worker_message(uint32_t seat, uint64_t /*identity*/, Message&
     const auto* fetch = message.as<msg::Fetch>();
     expect(fetch != nullptr, "a worker sent a message that is not for a shard");
     fetches_.add(seat, *fetch);
-    if (!plan_) fetches_.serve(round_, contents_, outcome_);
+    if (!plan_ || is_provisional_) fetches_.serve(round_, *contents(version_), last_outcome_);
   }
 }
 
-std::optional<uint32_t> SyncStore::slot_for(uint32_t seat, uint32_t slot, uint64_t round) const {
+void SyncStore::on_push(uint32_t seat, const msg::Push& push, const Bytes& payload) {
+  const uint32_t index = checked_chunk(context_.layout, push, payload).index_in_shard;
+  const bool is_host_sum = push.slot >= spec_.world_size && push.slot < staged_slots(spec_);
+  if (!counts(seat, is_host_sum ? seat : push.slot, push.round)) return;
+  // The slot has been leased again, and the coordinator's word of that is still to come.
+  if (is_provisional_ && push.attempt > plan_->decision.contributions[push.slot].attempt)
+    withdraw();
+  if (staging_.add(index, push.slot, push, payload)) start_chunk(index);
+}
+
+bool SyncStore::counts(uint32_t seat, uint32_t slot, uint64_t round) const {
   expect(round <= round_, "a push is for a round that has not begun");
   expect(is_open(spec_) || is_host_seat(spec_, seat) ? slot < spec_.world_size : slot == seat,
          "a push is for the wrong slot");
   // A superseded push, or one for a skipped step, may arrive after its round is over.
-  return round == round_ ? std::optional(slot) : std::nullopt;
+  return round == round_;
 }
 
 // ---- A round ----
 
-void SyncStore::check(const msg::Decision& decision) const {
-  expect(decision.round == round_ && phase_ == Phase::kCollecting, "a decision is out of turn");
-  expect(decision.operation < Operation::Close, "a decision has an unknown operation");
-  expect(decision.operation == Operation::Join || !decision.contributions.empty(),
-         "a decision has no slot");
-  int64_t previous_slot = -1;
-  for (const msg::Contribution& contribution : decision.contributions) {
-    expect(contribution.slot > previous_slot && contribution.slot < spec_.world_size &&
-               contribution.revisions.size() == context_.layout.chunk_ids().size() &&
-               contribution.present.size() == spec_.tensors.size(),
-           "a decision does not fit the job");
-    previous_slot = contribution.slot;
-  }
-  if (decision.operation == Operation::Step) {
-    check_groups(spec_, decision.group_of, decision.groups);
-  } else if (decision.operation == Operation::SetState) {
-    check_state(spec_, decision.array, decision.index.get());
-  }
+void SyncStore::on_fold(msg::Fold fold) {
+  if (fold.round < round_) return;
+  withdraw();
+  expect(spec_.mode == Mode::Elastic && fold.round == round_ && !plan_, "a fold is out of turn");
+  check_contributions(spec_, contents_.values.size(), fold.contributions, spec_.world_size);
+  folder_.add(std::move(fold));
 }
 
 void SyncStore::on_decision(msg::Decision decision) {
   if (decision.round < round_) return;
-  check(decision);
+  if (is_provisional_ && !decision.provisional &&
+      decision.contributions == plan_->decision.contributions) {
+    return confirm(decision.keep);
+  }
+  withdraw();
+  expect(decision.round == round_ && phase_ == Phase::kCollecting, "a decision is out of turn");
+  check_decision(spec_, contents_.values.size(), decision);
+  if (!decision.provisional || !staging_.outdates(decision)) begin_round(std::move(decision));
+}
+
+void SyncStore::begin_round(msg::Decision decision) {
+  hosts_ = host_groups(decision.host_sizes, spec_.world_size);
   outcome_ = {};
   outcome_.round = round_;
   outcome_.operation = decision.operation;
   outcome_.skipped = decision.skip;
   outcome_.resized_buffers = std::exchange(decision.resized_buffers, {});
   outcome_.wants_snapshot = decision.wants_snapshot;
-  if (decision.keep) {
-    restore_point_.emplace(version_, contents_);
-    rows_.keep_version();
-  }
+  is_provisional_ = decision.provisional;
+  // Every slot was computed from this version, so every shard has it, and none will go further
+  // back.
+  if (is_provisional_) restore_point_.reset();
+  if (decision.keep) keep_version(contents_);
   plan_ = std::make_shared<RoundPlan>(RoundPlan{context_.layout.placement, context_.layout.pool,
                                                 std::move(decision), context_.layout.outbound});
+  // Unless `base_` is to be the restore point, it would be a third version.
+  guesses_no_clip_ = clipping() && plan_->decision.may_guess && !last_step_was_clipped_ &&
+                     (is_provisional_ || plan_->decision.keep);
+  if (is_provisional_ || guesses_no_clip_) base_ = contents_;
   awaits_rows_ = rows_.any() && makes_version(outcome_.operation) && outcome_.skipped.empty();
   if (awaits_rows_)
     row_update_ = std::make_shared<RowUpdate>(RowUpdate{.plan = plan_, .index = contents_.index});
   advance_state(plan_->decision);
+  fetches_.begin_step(round_);
   phase_ = clipping() ? Phase::kMeasuring : Phase::kApplying;
   squares_ = {};
-  // One more, so that the round cannot end before all have been started.
+  // One more, so that the round cannot end before all have been started and it is confirmed.
   unfinished_ = contents_.values.size() + (awaits_rows_ ? 1 : 0) + 1;
   for (const uint32_t index : staging_.decide(plan_->decision)) start_chunk(index);
+  if (!is_provisional_) confirm(false);
+}
+
+void SyncStore::keep_version(const ShardContents& contents) {
+  restore_point_.emplace(version_, contents);
+  rows_.keep_version();
+}
+
+void SyncStore::confirm(bool keep) {
+  if (keep && base_) keep_version(*base_);
+  is_provisional_ = false;
   start_rows();
   finish_one();
+}
+
+void SyncStore::withdraw() {
+  if (!is_provisional_ || !base_) return;
+  contents_ = std::move(*base_);
+  std::fill(averages_.begin(), averages_.end(), Bytes());
+  staging_.undecide();
+  end_plan();
+}
+
+void SyncStore::end_plan() {
+  phase_ = Phase::kCollecting;
+  plan_.reset();
+  base_.reset();
+  row_update_.reset();
+  behind_folder_.clear();
+  is_provisional_ = awaits_rows_ = false;
 }
 
 bool SyncStore::clipping() const {
@@ -200,7 +213,7 @@ ChunkTask SyncStore::make_task(ChunkTask::Kind kind, uint32_t index) {
                  .values = std::exchange(contents_.values[index], {}),
                  .average = std::exchange(averages_[index], {}),
                  .clip_factor = outcome_.clip_factor};
-  if (kind != ChunkTask::Kind::kStep) return task;
+  if (!task.steps()) return task;
   for (const Segment& segment : task.layout().segments)
     task.rules.push_back(rules_[segment.tensor]);
   return task;
@@ -209,8 +222,11 @@ ChunkTask SyncStore::make_task(ChunkTask::Kind kind, uint32_t index) {
 void SyncStore::start_chunk(uint32_t index) {
   using Kind = ChunkTask::Kind;
   const msg::Decision& decision = plan_->decision;
+  if (folder_.is_busy(index)) return void(behind_folder_.insert(index));
   std::vector<Bytes> inputs = staging_.take(index, decision);
-  if (std::all_of(inputs.begin(), inputs.end(), [](const Bytes& input) { return input.empty(); })) {
+  Bytes folded = decision.skip.empty() ? folder_.sum(index) : Bytes();
+  if (!is_provisional_) folder_.release(index);
+  if (folded.empty() && std::all_of(inputs.begin(), inputs.end(), std::mem_fn(&Bytes::empty))) {
     if (decision.operation == Operation::SetState)
       contents_.values[index].state.at(decision.array) = {};
     return finish_one();
@@ -219,16 +235,19 @@ void SyncStore::start_chunk(uint32_t index) {
   if (!context_.layout.chunk(index).is_buffer) {
     if (decision.operation == Operation::Average) kind = Kind::kAverage;
     if (decision.operation == Operation::Step) kind = clipping() ? Kind::kMeasure : Kind::kStep;
+    if (guesses_no_clip_) kind = Kind::kMeasureAndStep;
   }
-  expect(kind != Kind::kAdopt || !inputs.front().empty(), "values came from the wrong slot");
+  expect(kind != Kind::kAdopt || (!inputs.empty() && !inputs.front().empty()),
+         "values came from the wrong slot");
   ChunkTask task = make_task(kind, index);
   task.inputs = std::move(inputs);
+  task.folded = std::move(folded);
   context_.run(std::move(task));
 }
 
 void SyncStore::start_rows() {
-  if (!awaits_rows_) return;
-  const auto& contributions = plan_->decision.contributions;
+  if (!awaits_rows_ || is_provisional_) return;
+  const auto contributions = of_slots(plan_->decision);
   for (const msg::Contribution& slot : contributions) {
     if (!staged_rows_[slot.slot].has_all_of(slot.attempt)) return;
   }
@@ -250,35 +269,47 @@ void SyncStore::apply_rows() {
 }
 
 void SyncStore::on_task_done(ChunkTask task) {
+  const bool is_fold = task.kind == ChunkTask::Kind::kFold;
+  if (!is_fold && task.plan != plan_) return;  // It was withdrawn.
   task.check(spec_);
   const uint32_t index = task.layout().index_in_shard;
-  if (task.kind == ChunkTask::Kind::kMeasure) {
-    squares_.add(task.squares);
-    averages_[index] = std::move(task.average);
-  } else if (is_open(spec_)) {
-    fetches_.set_changed(index, round_ + 1);
-  } else {
-    publish(task);
+  if (is_fold) {
+    folder_.on_task_done(std::move(task));
+    if (behind_folder_.erase(index) > 0) start_chunk(index);
+    return;
   }
+  if (task.measures()) {
+    squares_.add(task.squares);
+    averages_[index] = std::exchange(task.average, {});
+  }
+  if (task.kind != ChunkTask::Kind::kMeasure)
+    is_open(spec_) ? fetches_.on_change(index, task.values) : publish(task);
   contents_.values[index] = std::move(task.values);
   finish_one();
 }
 
 void SyncStore::publish(const ChunkTask& task) {
   const msg::Decision& decision = plan_->decision;
-  const msg::Data data{.round = round_, .chunk = task.chunk, .unchanged = task.unchanged};
+  const msg::Data data{.round = round_,
+                       .chunk = task.chunk,
+                       .unchanged = task.unchanged,
+                       .is_for_host = task.steps() && !hosts_.empty()};
   if (task.kind == ChunkTask::Kind::kAverage) {
-    for (const msg::Contribution& contribution : decision.contributions) {
+    for (const msg::Contribution& contribution : of_slots(decision))
       context_.tell(contribution.slot, data, task.average);
-    }
   } else if (decision.operation != Operation::SetState) {
     if (const auto host = task.layout().host_seat)
       return context_.tell(*host, data, task.values.weights);
+    const Bytes& weights = task.narrows ? task.values.narrow : task.values.weights;
+    if (data.is_for_host) {
+      for (const HostGroup& host : hosts_)
+        context_.tell(host.carrier(task.layout().index_in_shard), data, weights);
+      return;
+    }
     for (uint32_t slot = 0; slot < spec_.world_size; ++slot) {
       const bool has_it = task.kind == ChunkTask::Kind::kAdopt && !task.narrows &&
                           slot == decision.contributions.front().slot;
-      if (!has_it)
-        context_.tell(slot, data, task.narrows ? task.values.narrow : task.values.weights);
+      if (!has_it) context_.tell(slot, data, weights);
     }
   }
 }
@@ -291,11 +322,14 @@ void SyncStore::on_norm(const msg::Norm& norm) {
   outcome_.grad_norm = norm.value;
   outcome_.clip_factor =
       static_cast<float>(std::min(1.0, plan_->decision.max_norm / (norm.value + 1e-6)));
+  last_step_was_clipped_ = outcome_.clip_factor < 1;
   phase_ = Phase::kApplying;
   unfinished_ = row_update_ ? 2 : 1;
   if (row_update_) apply_rows();
   for (uint32_t index = 0; index < averages_.size(); ++index) {
+    if (guesses_no_clip_ && !last_step_was_clipped_) averages_[index] = {};
     if (averages_[index].empty()) continue;
+    if (base_) contents_.values[index] = base_->values[index];
     ++unfinished_;
     context_.run(make_task(ChunkTask::Kind::kStep, index));
   }
@@ -315,9 +349,9 @@ void SyncStore::finish_round() {
   created_ = created_ || (operation == Operation::SetState &&
                           plan_->decision.array + size_t{1} == kStateArrays);
   if (makes_version(operation)) ++version_;
-  phase_ = Phase::kCollecting;
-  plan_.reset();
-  row_update_.reset();
+  end_plan();
+  last_outcome_ = outcome_;
+  folder_.clear();
   staging_.clear();
   staged_rows_.clear();
   ++round_;

@@ -4,11 +4,14 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <vector>
 
+#include "common/job/host_group.h"
 #include "server/shard/fetch_queue.h"
 #include "server/shard/push_staging.h"
 #include "server/shard/row_staging.h"
+#include "server/shard/slot_folder.h"
 #include "server/shard/weight_store.h"
 
 namespace shardstep {
@@ -17,18 +20,14 @@ namespace shardstep {
 /// is created through one.
 ///
 /// A chunk is stepped as soon as the decision and all its pushes are here, and goes straight back
-/// to a fixed job's workers. Only clipping makes chunks wait for one another. The rows are stepped
-/// together, as one more chunk.
+/// to the workers. The rows are stepped together, as one more chunk.
+///
+/// So that weights go down while gradients still come up, it steps on two guesses: that a clip will
+/// not bind, and that a provisional decision will stand. If wrong, it steps again from `base_`.
 class SyncStore final : public WeightStore {
  public:
   /// The first two must outlive it. `on_version` is called whenever version() has risen.
   SyncStore(const ShardContext& context, RowStore& rows, std::function<void()> on_version);
-
-  /// The memory to set aside: two versions of the weights and the optimizer state, and every slot's
-  /// pushes.
-  static uint64_t bytes_needed(const JobSpec& spec, const Placement& placement, uint32_t shard);
-  /// Nearly the same, for the average shard.
-  static uint64_t mean_bytes_needed(const JobSpec& spec);
 
   /// Before the first round. Unless `created`, the contents are only imported weights.
   void install(ShardContents contents, bool created);
@@ -43,11 +42,13 @@ class SyncStore final : public WeightStore {
   /// Between rounds: makes a version of a snapshot, and tells the `seats` that sent it.
   void adopt(ShardContents snapshot, bool keep, const std::vector<uint32_t>& seats);
 
+  uint64_t staged_bytes() const { return staging_.bytes(); }
   /// As ShardStatus::waiting_for.
   std::string waiting_for() const;
 
   // These throw ProtocolError for input that the protocol does not allow.
   void on_decision(msg::Decision decision);
+  void on_fold(msg::Fold fold);
   void on_norm(const msg::Norm& norm);
 
   void on_worker_message(uint32_t seat, uint64_t identity, Message& message) override;
@@ -57,10 +58,16 @@ class SyncStore final : public WeightStore {
   const ShardContents* contents(uint64_t version) const override;
 
  private:
-  /// The slot that a push is for, or nothing if its round is over.
-  std::optional<uint32_t> slot_for(uint32_t seat, uint32_t slot, uint64_t round) const;
+  /// False for a push whose round is over.
+  bool counts(uint32_t seat, uint32_t slot, uint64_t round) const;
   bool clipping() const;
-  void check(const msg::Decision& decision) const;
+  void on_push(uint32_t seat, const msg::Push& push, const Bytes& payload);
+  void begin_round(msg::Decision decision);
+  void keep_version(const ShardContents& contents);
+  void confirm(bool keep);
+  /// Takes back what a provisional decision has begun, if there is one.
+  void withdraw();
+  void end_plan();
   void advance_state(const msg::Decision& decision);
   void start_chunk(uint32_t index);
   void start_rows();
@@ -82,6 +89,9 @@ class SyncStore final : public WeightStore {
   FetchQueue fetches_;
 
   PushStaging staging_;
+  SlotFolder folder_{context_, staging_};
+  /// The chunks that are to start once the folder is done with them.
+  std::set<uint32_t> behind_folder_;
   /// By slot.
   std::map<uint32_t, RowStaging> staged_rows_;
   /// Summed gradients that wait for the global norm, by Chunk::index_in_shard.
@@ -91,6 +101,12 @@ class SyncStore final : public WeightStore {
   enum class Phase { kCollecting, kMeasuring, kAwaitingNorm, kApplying };
   Phase phase_ = Phase::kCollecting;
   std::shared_ptr<const RoundPlan> plan_;
+  std::vector<HostGroup> hosts_;
+  /// Until the plan's decision is confirmed.
+  bool is_provisional_ = false;
+  bool guesses_no_clip_ = false;
+  /// The contents before the round, while either of those two is set.
+  std::optional<ShardContents> base_;
   /// Per tensor. Nothing where no slot has a gradient.
   std::vector<std::optional<UpdateRule>> rules_;
   /// Null unless the round changes rows. Its inputs are filled in once all are here.
@@ -100,6 +116,8 @@ class SyncStore final : public WeightStore {
   size_t unfinished_ = 0;
   ExactSum squares_;
   msg::Done outcome_;
+  msg::Done last_outcome_;
+  bool last_step_was_clipped_ = false;
 };
 
 }  // namespace shardstep

@@ -61,6 +61,7 @@ void fields(Is<Progress> auto& progress, auto field) {
   field("scheduled", progress.scheduled);
   field("states", progress.states);
   field("skipped", progress.skipped);
+  field("host_sizes", progress.host_sizes);
 }
 
 void fields(Is<PartHeader> auto& header, auto field) {

@@ -130,7 +130,7 @@ void Rig::collect(uint32_t server) {
   for (ChunkTask& task : effects.tasks) {
     process.queues[kTasks].emplace_back([this, server, task = std::move(task)]() mutable {
       task.run();
-      processes_[server].node->on_task_done(std::move(task));
+      processes_[server].node->on_task_done(std::move(task), now_);
       collect(server);
     });
   }

@@ -67,7 +67,7 @@ def test_a_job_past_a_limit_is_told_the_limit(guarded):
     [
         pytest.param({"shape": [1 << 24]}, {}, id="just-too-large"),
         pytest.param({"shape": [1 << 40]}, {}, id="most-chunks"),
-        pytest.param({"shape": [1 << 18]}, {"mode": "Elastic", "world_size": 1 << 14}, id="slots"),
+        pytest.param({"shape": [1 << 18]}, {"world_size": 1 << 14}, id="ranks"),
         pytest.param({"shape": [1 << 39, 1], "kind": "Sparse"}, {}, id="sparse"),
     ],
 )

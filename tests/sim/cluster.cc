@@ -45,7 +45,7 @@ void Cluster::settle() {
       auto [server, task] = std::move(tasks_.back());
       tasks_.pop_back();
       task.run();
-      nodes_[server].on_task_done(std::move(task));
+      nodes_[server].on_task_done(std::move(task), now_);
       continue;
     }
     const auto queue = std::next(in_flight_.begin(), static_cast<int64_t>(choice - tasks_.size()));

@@ -47,6 +47,8 @@ struct Plan {
   bool has_table = false;
   bool clips = false;
   bool steps_on_workers = false;
+  /// With more than one, the hosts sum.
+  uint32_t ranks_per_host = 1;
   uint32_t faults = 0;
   /// How many times at most each server's disk fails some reads in a row.
   uint32_t read_faults = 0;

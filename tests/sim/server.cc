@@ -136,9 +136,9 @@ void Server::apply_effects() {
   }
   for (ChunkTask& task : effects.tasks) {
     schedule(timeline.now() + timeline.up_to(300us),
-             [task = std::move(task)](Process& own) mutable {
+             [&timeline, task = std::move(task)](Process& own) mutable {
                task.run();
-               own.node.on_task_done(std::move(task));
+               own.node.on_task_done(std::move(task), timeline.now());
              });
   }
   for (IoTask& io_task : effects.io_tasks) {

@@ -7,6 +7,7 @@
 
 #include "server/node/node.h"
 #include "tests/sim/disk.h"
+#include "tests/sim/host_sockets.h"
 #include "tests/sim/judge.h"
 #include "tests/sim/wires.h"
 
@@ -21,6 +22,7 @@ struct Surroundings {
   Wires& wires;
   Judge& judge;
   std::deque<Server>& servers;
+  HostSockets& host_sockets;
 
   void trace(const std::string& who, const std::string& what) const;
 };

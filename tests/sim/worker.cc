@@ -24,6 +24,8 @@ class WorkerProcess::Line final : public ClientHandle {
         client_(std::move(client)),
         sockets_(client_.control_link() + 1) {
     for (size_t link = 0; link < sockets_.size(); ++link) dial(link, 0ms);
+    if (const uint32_t ranks = around_.plan.ranks_per_host; ranks > 1 && around_.plan.workers > 1)
+      client_.offer_host_sums(1 + process.rank_ / ranks, true);
   }
   ~Line() override { hang_up(); }
 
@@ -79,12 +81,33 @@ class WorkerProcess::Line final : public ClientHandle {
     for (const auto& socket : std::exchange(sockets_, {})) {
       if (socket) around_.wires.close(*socket);
     }
+    if (!host_epoch_) return;
+    const Epoch epoch = *std::exchange(host_epoch_, std::nullopt);
+    around_.host_sockets.stop_listening(epoch, process_.rank_);
+    for (uint32_t rank = client_.host()->first; rank < client_.host()->end(); ++rank) {
+      if (rank != process_.rank_) around_.host_sockets.send(epoch, process_.rank_, rank, {});
+    }
+  }
+
+  void listen_to_host(Epoch epoch) {
+    host_epoch_ = epoch;
+    around_.host_sockets.listen(epoch, process_.rank_, [this, epoch](uint32_t from) {
+      schedule(around_.timeline.now() + around_.timeline.up_to(2ms), [this, epoch, from] {
+        client_.on_host_message(from, around_.host_sockets.receive(epoch, from, process_.rank_),
+                                around_.timeline.now());
+      });
+    });
   }
 
   void apply_effects() {
     Client::Effects effects = client_.take_effects();
     for (const auto& [link, message] : effects.sends) {
       if (sockets_[link]) around_.wires.send(*sockets_[link], message);
+    }
+    if (const auto epoch = client_.host_epoch(); epoch && client_.host() != nullptr) {
+      if (!host_epoch_) listen_to_host(*epoch);
+      for (auto& [rank, message] : effects.host_sends)
+        around_.host_sockets.send(*epoch, process_.rank_, rank, std::move(message));
     }
     for (ClientEvent& event : effects.events) events_.push_back(std::move(event));
     if (!effects.events.empty()) process_.wake(around_.timeline.now());
@@ -104,6 +127,7 @@ class WorkerProcess::Line final : public ClientHandle {
   std::vector<std::shared_ptr<Socket>> sockets_;
   std::deque<ClientEvent> events_;
   std::optional<Time> tick_;
+  std::optional<Epoch> host_epoch_;
   std::shared_ptr<void> alive_ = std::make_shared<char>();
 };
 

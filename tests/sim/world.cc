@@ -110,7 +110,8 @@ class World {
   Wires wires_;
   Judge judge_;
   std::deque<Server> servers_;
-  const Surroundings around_{plan_, timeline_, wires_, judge_, servers_};
+  HostSockets host_sockets_;
+  const Surroundings around_{plan_, timeline_, wires_, judge_, servers_, host_sockets_};
   std::vector<Rank> ranks_;
   uint32_t finished_ = 0;
   Time calm_since_;
@@ -135,6 +136,8 @@ Plan plan_for(uint64_t seed, Bug bug) {
   plan.faults = from_1_to(4);  // Five could pass for a slot that kills its workers.
   plan.read_faults = from_1_to(3) - 1;
   plan.steps_on_workers = plan.mode == Mode::Sync && !plan.has_table && from_1_to(2) == 1;
+  if (plan.mode == Mode::Sync && from_1_to(2) == 1) plan.ranks_per_host = 1 + from_1_to(2);
+  if (plan.mode == Mode::Elastic && from_1_to(4) == 1) plan.slots = 8;
   return plan;
 }
 

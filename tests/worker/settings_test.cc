@@ -40,8 +40,11 @@ TEST(Settings, NameTheVariableAtFault) {
 }
 
 TEST(Settings, ChooseSmallerChunksBeyondLoopback) {
-  EXPECT_EQ(with({{"SHARDSTEP_SERVERS", "127.0.0.1:1,localhost:2"}}).chunk_bytes, 1 << 20);
-  EXPECT_EQ(with({{"SHARDSTEP_SERVERS", "127.0.0.1:1,127.example:2"}}).chunk_bytes, 256 << 10);
+  EXPECT_EQ(with({{"SHARDSTEP_SERVERS", "127.0.0.1:1,localhost:2"}}).chunk_bytes_for(1), 1 << 20);
+  const Settings remote = with({{"SHARDSTEP_SERVERS", "127.0.0.1:1,127.example:2"}});
+  EXPECT_EQ(remote.chunk_bytes_for(1 << 30), 256 << 10);
+  EXPECT_EQ(remote.chunk_bytes_for(25 << 20), 128 << 10);
+  EXPECT_EQ(remote.chunk_bytes_for(1), 64 << 10);
 }
 
 }  // namespace

@@ -10,20 +10,49 @@ namespace shardstep {
 namespace {
 
 using namespace std::chrono_literals;
+using ::testing::ElementsAre;
+using ::testing::Pair;
 
-TEST(PushQueue, StopsAtItsWindowAndThenSendsTheNewestOfTheFirstLayers) {
-  const Bytes payload = BytePool().take(100);
+/// Chunks 20 down to 1, of which the first four leave.
+PushQueue full_queue(bool favours_first_layers) {
   PushQueue queue(100);
+  if (favours_first_layers) queue.favour_first_layers();
   for (uint32_t chunk = 20; chunk > 0; --chunk) {
-    queue.add({chunk, 1, payload}, false);
-    EXPECT_EQ(queue.take(Time()).has_value(), chunk > 12);
+    queue.add({chunk, 1, Bytes::allocate(100)}, false);
+    EXPECT_EQ(queue.take(Time()).has_value(), chunk > 16);
   }
-  queue.add({1, 7, payload}, false);
-  queue.add({30, 2, payload}, true);
-  queue.credit(Time() + 1ms);
-  const auto next = [&] { return queue.take(Time()).value_or(PushQueue::Departure()).chunk; };
-  EXPECT_EQ(next().chunk, 30);
-  EXPECT_EQ(next().revision, 7);
+  return queue;
+}
+
+/// The chunks that may leave now, each with its revision.
+std::vector<std::pair<int, int>> departures(PushQueue& queue) {
+  std::vector<std::pair<int, int>> all;
+  while (const auto next = queue.take(Time()))
+    all.emplace_back(next->chunk.chunk, next->chunk.revision);
+  return all;
+}
+
+TEST(PushQueue, StopsAtItsWindowAndThenSendsBuffersAndTheNewestInOrder) {
+  for (const bool favours_first_layers : {false, true}) {
+    PushQueue queue = full_queue(favours_first_layers);
+    const uint32_t next = favours_first_layers ? 1 : 16;
+    queue.add({next, 7, Bytes::allocate(100)}, false);
+    queue.add({30, 2, Bytes::allocate(100)}, true);
+    for (int i = 0; i < 2; ++i) queue.credit(Time() + 1ms);
+    EXPECT_THAT(departures(queue), ElementsAre(Pair(30, 2), Pair(next, 7)));
+  }
+}
+
+TEST(PushQueue, OnceWeightsComeTheyAndNotCreditsMakeRoom) {
+  PushQueue queue = full_queue(false);
+  queue.on_answer(20);
+  EXPECT_THAT(departures(queue), ElementsAre(Pair(16, 1)));
+  for (int i = 0; i < 4; ++i) queue.credit(Time() + 1ms);
+  EXPECT_THAT(departures(queue), ElementsAre());
+  queue.on_answer(18);  // Chunk 19 may wait for a worker that sends in another order.
+  EXPECT_THAT(departures(queue), ElementsAre(Pair(15, 1), Pair(14, 1)));
+  for (int i = 0; i < 3; ++i) queue.credit(Time() + 2ms);
+  EXPECT_THAT(departures(queue), ElementsAre(Pair(13, 1))) << "all has arrived, so it must go on";
 }
 
 /// The share of a link's rate that a queue comes to use, and its window then.
@@ -51,7 +80,7 @@ TEST(PushQueue, FillsALongFatLinkAndKeepsLittleOnASlowOne) {
   EXPECT_GT(use_of_link(1.25e9, 50ms).first, 0.85);
   const auto [use, window] = use_of_link(6e6, 1ms);
   EXPECT_GT(use, 0.99);
-  EXPECT_LT(window, 5 * (256U << 10U));  // The least is four chunks, and it begins with eight.
+  EXPECT_LT(window, 5 * (256U << 10U));  // The least is four chunks.
 }
 
 float as_sent(GradientEncoder& encoder, float value, uint32_t revision) {

@@ -142,6 +142,7 @@ void WorkerCore::allow_overlap() {
     throw UsageError("overlap is for dense parameters, and this model has sparse ones or tables.");
   }
   worker_.overlaps = true;
+  worker_.session().post([](Client& client, Time) { client.favour_first_layers(); });
 }
 
 void WorkerCore::need(uint32_t tensor) {

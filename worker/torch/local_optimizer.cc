@@ -169,6 +169,7 @@ std::vector<LocalOptimizer::NamedTensor> LocalOptimizer::save() const {
   }
   std::string text = Json{{"class", class_of(*optimizer_)}, {"archive", contents}}.dump();
   std::vector<NamedTensor> all;
+  all.reserve(flattener.tensors.size());
   for (const auto& [name, values] : flattener.tensors) all.push_back({name, values});
   all.push_back(
       {kStructure,

@@ -62,13 +62,14 @@ Communicator::Stagers* Communicator::stagers_for(int device) {
   return &stagers_.emplace(device, std::move(stagers)).first->second;
 }
 
-// A small tensor is cut finer, so that every server's link carries a share of it.
+// A small tensor is cut finer, so that every server's link carries a share of it both ways at once.
 uint64_t Communicator::piece_bytes_for(const Collective& collective) const {
-  constexpr uint64_t kPiecesPerShard = 4;
+  constexpr uint64_t kPiecesPerShard = 16;
   constexpr uint64_t kSmallestWorthSending = 64U << 10U;
   const uint64_t shards = spec_.addresses.size();
   const uint64_t result = collective.bytes * collective.inputs;
-  const uint64_t share = shards == 1 ? result : result / (kPiecesPerShard * shards);
+  const uint64_t share =
+      settings_.is_local && shards == 1 ? result : result / (kPiecesPerShard * shards);
   const uint64_t most =
       std::min<uint64_t>(spec_.chunk_bytes, std::max(share, kSmallestWorthSending));
   const uint64_t width = dtype_size(collective.header.dtype);

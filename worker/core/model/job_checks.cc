@@ -59,7 +59,6 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
                .tensors = std::move(tensors),
                .optimizer = optimizer,
                .world_size = settings.slots,
-               .chunk_bytes = settings.chunk_bytes,
                .timeout_ms = settings.timeout_ms,
                .server_ids = std::vector<uint64_t>(settings.servers.size()),
                .mode = settings.mode,
@@ -82,6 +81,7 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
     if (kind == TensorKind::Parameter && groups.of_tensor[i] < 0 && !steps_on_workers(spec))
       kind = TensorKind::Frozen;
   }
+  spec.chunk_bytes = settings.chunk_bytes_for(chunked_bytes(spec));
   validate(spec);
   return spec;
 }

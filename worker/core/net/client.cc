@@ -86,7 +86,7 @@ void Client::handle(size_t link, Message& message, Time now) {
     return link == control_link() ? stop(leaving_because_.value_or(error)) : abort(error, now);
   }
   if (phase_ == Phase::kLeaving) return;
-  if (const auto* welcome = message.as<msg::Welcome>()) return on_welcome(link, welcome->server_id);
+  if (const auto* welcome = message.as<msg::Welcome>()) return on_welcome(link, *welcome);
   if (const auto* busy = message.as<msg::Busy>()) return on_busy(*busy, now);
   if (const auto* admitted = message.as<msg::Admitted>())
     return on_admitted(message.epoch(), admitted->seat);
@@ -95,8 +95,11 @@ void Client::handle(size_t link, Message& message, Time now) {
   on_shard_message(link, message);
 }
 
-void Client::on_welcome(size_t link, uint64_t server_id) {
-  if (phase_ != Phase::kHandshake || !handshake_.welcome(link, server_id, spec_)) return;
+void Client::on_welcome(size_t link, const msg::Welcome& welcome) {
+  if (phase_ != Phase::kHandshake) return;
+  revision_ = std::min(revision_, welcome.revision);
+  if (!handshake_.welcome(link, welcome.server_id, spec_)) return;
+  if (revision_ == 0) request_.host = 0;
   phase_ = Phase::kStarting;
   attach();
 }
@@ -155,6 +158,7 @@ void Client::on_control_message(Message& message, Time now) {
   } else if (auto* started = message.as<msg::Started>()) {
     expect(phase_ == Phase::kStarting && started->progress, "a start is out of turn");
     steps_ = started->progress->steps;
+    if (request_.host != 0) join_host(started->progress->host_sizes);
     phase_ = Phase::kIdle;
     for (Link& link : links_) link.last_heard = now;
     effects_.events.emplace_back(std::move(*started));
@@ -188,9 +192,7 @@ void Client::on_shard_message(size_t shard, Message& message) {
   } else if (auto* data = message.as<msg::Data>()) {
     on_data(shard, std::move(*data), message.payload());
   } else if (const auto* result = message.as<msg::Reduced>()) {
-    reductions_.on_result(shard, key_of(*result), message.payload().size());
-    effects_.events.emplace_back(IncomingPiece{key_of(*result), message.payload()});
-    send_pieces(shard);
+    on_reduced(shard, key_of(*result), message.payload());
   } else if (const auto* run = message.as<msg::StateRun>()) {
     expect(links_[shard].owes_done, "optimizer state is out of turn");
     effects_.events.emplace_back(IncomingStateRun{*run, message.payload()});
@@ -206,18 +208,38 @@ void Client::on_shard_message(size_t shard, Message& message) {
   }
 }
 
-void Client::on_data(size_t shard, msg::Data data, const Bytes& payload) {
-  if (data.round < round_) return;
+void Client::on_data(size_t shard, msg::Data data, Bytes payload) {
   const auto& chunks = placement_->chunks();
-  expect(links_[shard].owes_done && data.round == round_ && data.chunk < chunks.size() &&
-             chunks[data.chunk].shard == shard,
-         "a chunk is out of turn");
-  const Chunk& chunk = chunks[data.chunk];
+  expect(data.chunk < chunks.size() && chunks[data.chunk].shard == shard,
+         "a chunk does not fit the job");
+  queues_[shard].on_answer(data.chunk);
+  drain(shard);
+  if (data.is_preview) return void(previews_[data.chunk] = std::move(payload));
+  if (data.round < round_) return;
+  expect(links_[shard].owes_done && data.round == round_, "a chunk is out of turn");
+  if (auto preview = previews_.extract(data.chunk); preview && data.as_previewed)
+    payload = std::move(preview.mapped());
+  if (chunk_carrier_ && data.is_for_host) mail_->send_to_others(data, payload);
+  hand_over(std::move(data), payload);
+}
+
+void Client::hand_over(msg::Data data, const Bytes& payload) {
+  const Chunk& chunk = placement_->chunks()[data.chunk];
   const bool is_narrow =
       spec_.bf16_weights && !chunk.is_buffer && payload.size() == chunk.bytes / 2;
   expect(is_narrow || payload.size() == chunk.bytes, "a chunk does not fit the job");
   effects_.events.emplace_back(
       IncomingChunk{std::move(data), is_narrow ? from_bf16(payload, widened_) : payload});
+}
+
+void Client::on_reduced(size_t shard, const PieceKey& key, const Bytes& result) {
+  reductions_.on_answer(shard, key, result.size(), now_);
+  if (!piece_carrier_ || piece_carrier_->on_result(key, result)) {
+    reductions_.finish(key);
+    effects_.events.emplace_back(IncomingPiece{key, result});
+  }
+  follow_carriers();
+  send_pieces(shard);
 }
 
 void Client::on_done(size_t shard, msg::Done done) {
@@ -239,17 +261,25 @@ void Client::on_done(size_t shard, msg::Done done) {
   }
   outcome_ = std::move(done);
   if (std::any_of(links_.begin(), links_.end(), [](const Link& l) { return l.owes_done; })) return;
+  if (phase_ != Phase::kInRound || !chunk_carrier_) return end_wait();
+  chunk_carrier_->finish();
+  follow_carriers();
+}
+
+void Client::end_wait() {
   if (phase_ == Phase::kInRound) {
     ++round_;
     reductions_.end_round();
     if (outcome_.operation == Operation::Step) ++steps_;
+    const bool applies = outcome_.operation <= Operation::Average && outcome_.skipped.empty();
+    if (chunk_carrier_ && spec_.bf16_gradients && applies) committed_ = chunk_carrier_->revisions();
     if (!outcome_.skipped.empty()) committed_.clear();
     encoder_.end_round(std::exchange(committed_, {}));
     buffers_.clear();
     for (PushQueue& queue : queues_) queue.clear();  // A skipped step leaves chunks unsent.
   }
-  if (undelivered_) send(control_link(), std::move(*undelivered_));
-  undelivered_.reset();
+  if (after_flush_) effects_.sends.emplace_back(control_link(), std::move(*after_flush_));
+  after_flush_.reset();
   phase_ = Phase::kIdle;
   effects_.events.emplace_back(std::exchange(outcome_, {}));
 }
@@ -273,6 +303,7 @@ void Client::on_tick(Time now) {
   report_waiting(now);
   if (std::exchange(turned_away_, false)) attach();
   if (epoch_ == Epoch::kNone) return;
+  check_host(now);
   for (size_t link = links_.size(); link-- > 0;) {
     if (phase_ > Phase::kStarting && now - links_[link].last_heard > timeout) {
       return on_server_lost(link,
@@ -304,6 +335,11 @@ void Client::abort(const Error& error, Time now) {
   phase_ = Phase::kLeaving;
   leaving_because_ = error;
   waiting_since_ = now;
+}
+
+Client::Effects Client::take_effects() {
+  if (mail_) effects_.host_sends = std::exchange(mail_->outbox, {});
+  return std::exchange(effects_, {});
 }
 
 void Client::stop(ClientEvent last_event) {
@@ -349,6 +385,11 @@ std::string Client::waiting_for() const {
   }
   if (!coordinator_waits_for_.empty()) return coordinator_waits_for_;
   const auto late = std::find_if(links_.begin(), links_.end(), [](auto& l) { return l.owes_done; });
+  if (const auto rank = chunk_carrier_ ? chunk_carrier_->unfinished_rank() : std::nullopt;
+      rank && late == links_.end() && phase_ == Phase::kInRound) {
+    return fmt::format("rank {}, on this host, has not passed on all the weights that it carries",
+                       *rank);
+  }
   return fmt::format("server {} has not finished its answer",
                      address(late == links_.end() ? 0 : late - links_.begin()));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,6 +10,8 @@
 #include "common/job/hyperparameters.h"
 #include "common/job/placement.h"
 #include "common/wire/message.h"
+#include "worker/core/host/chunk_carrier.h"
+#include "worker/core/host/piece_carrier.h"
 #include "worker/core/net/compute_wait_timer.h"
 #include "worker/core/net/gradient_encoder.h"
 #include "worker/core/net/handshake.h"
@@ -26,6 +29,8 @@ class Client final : public LinkListener {
  public:
   struct Effects {
     std::vector<std::pair<size_t, Message>> sends;
+    /// For other ranks of this host.
+    std::vector<std::pair<uint32_t, Message>> host_sends;
     std::vector<ClientEvent> events;
     /// For the user to read.
     std::vector<std::string> notes;
@@ -37,22 +42,33 @@ class Client final : public LinkListener {
   size_t control_link() const { return spec_.addresses.size(); }
   /// How the job's status is to name this process.
   void set_process(std::string name) { process_ = std::move(name); }
+  /// Offers to sum with the workers that give the same `id`. As in Attach.
+  void offer_host_sums(uint64_t id, bool insists);
+  /// Set from when the others of its host may dial it.
+  std::optional<Epoch> host_epoch() const;
+  /// Null unless the job has started, and its hosts sum.
+  const HostGroup* host() const { return mail_ ? &mail_->host : nullptr; }
 
   // From the network.
   void on_connected(size_t link) override;
   void on_disconnected(size_t link, const std::string& why, Time now) override;
   void on_message(size_t link, Message message, Time now) override;
   void on_bad_message(size_t link, const Error& error, Time now) override;
+  /// No message means that the rank has gone.
+  void on_host_message(uint32_t rank, std::optional<Message> message, Time now);
 
   /// Also tells it the time of the calls that follow.
   void on_tick(Time now);
 
   // From the training thread. These have no answer.
   void push(OutgoingChunk chunk);
+  /// For a script whose next forward begins while the weights are still coming.
+  void favour_first_layers();
   void push_rows(const OutgoingRows& rows);
   /// Its result comes as an IncomingPiece, whatever the worker is then waiting for.
   void reduce(OutgoingPiece piece, Time now);
-  /// For Abstain, SnapshotChunk and StateRun.
+  void abstain(const msg::Abstain& news);
+  /// For SnapshotChunk and StateRun.
   template <typename Body>
   void tell_shard(size_t shard, Body body, Bytes payload = {}) {
     if (phase_ < Phase::kLeaving) send(shard, std::move(body), std::move(payload));
@@ -70,7 +86,7 @@ class Client final : public LinkListener {
   /// Takes part in a fixed round, which may end in Closed. `buffers` are pushed only if the
   /// coordinator asks for them.
   void commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now);
-  /// Commits the leased slot, once every shard holds what was pushed for it.
+  /// Commits the leased slot, and waits until every shard holds what was pushed for it.
   void deliver(msg::Commit commit, Time now);
   /// Waits until every shard holds what was sent to it.
   void flush(Time now);
@@ -96,7 +112,7 @@ class Client final : public LinkListener {
 
   bool stopped() const { return phase_ == Phase::kStopped; }
   Time next_tick() const { return next_tick_; }
-  Effects take_effects() { return std::exchange(effects_, {}); }
+  Effects take_effects();
 
  private:
   enum class Phase {
@@ -119,15 +135,24 @@ class Client final : public LinkListener {
   };
 
   void handle(size_t link, Message& message, Time now);
-  void on_welcome(size_t link, uint64_t server_id);
+  void on_welcome(size_t link, const msg::Welcome& welcome);
   void attach();
   void on_busy(const msg::Busy& busy, Time now);
   void on_admitted(Epoch epoch, uint32_t seat);
   void on_answer(ClientEvent answer);
   void on_control_message(Message& message, Time now);
   void on_shard_message(size_t shard, Message& message);
-  void on_data(size_t shard, msg::Data data, const Bytes& payload);
+  void on_data(size_t shard, msg::Data data, Bytes payload);
+  /// Throws ProtocolError unless it fits its chunk.
+  void hand_over(msg::Data data, const Bytes& payload);
+  void on_reduced(size_t shard, const PieceKey& key, const Bytes& result);
   void on_done(size_t shard, msg::Done done);
+  void end_wait();
+  void join_host(std::span<const uint32_t> host_sizes);
+  /// Acts on what the carriers have made ready.
+  void follow_carriers();
+  void check_host(Time now);
+  void queue(OutgoingChunk chunk);
   void on_server_lost(size_t link, const std::string& what, Time now);
   void drain(size_t shard);
   void send_pieces(size_t shard);
@@ -155,6 +180,16 @@ class Client final : public LinkListener {
   Handshake handshake_;
   std::vector<PushQueue> queues_;
   ReduceQueue reductions_;
+  /// The least of the servers'.
+  uint32_t revision_ = kWireRevision;
+  /// Where hosts sum it has this, and one of the carriers.
+  std::shared_ptr<HostMail> mail_;
+  std::optional<ChunkCarrier> chunk_carrier_;
+  std::optional<PieceCarrier> piece_carrier_;
+  /// The ranks of its host that have gone, and when.
+  std::map<uint32_t, Time> departed_;
+  /// By chunk: the last, until the next fetch.
+  std::map<uint32_t, Bytes> previews_;
   GradientEncoder encoder_;
   /// The revisions of this round's commit, if they may be applied.
   std::vector<uint32_t> committed_;
@@ -172,7 +207,7 @@ class Client final : public LinkListener {
   std::vector<OutgoingChunk> buffers_;
   std::optional<msg::AskReport> question_;
   /// To be sent when the shards have answered.
-  std::optional<msg::Commit> undelivered_;
+  std::optional<Message> after_flush_;
   /// What they have answered so far.
   msg::Done outcome_;
 

@@ -6,6 +6,12 @@ namespace shardstep {
 
 void Client::push(OutgoingChunk chunk) {
   if (phase_ >= Phase::kLeaving) return;
+  if (!chunk_carrier_ || !chunk.is_gradient) return queue(std::move(chunk));
+  chunk_carrier_->push(chunk.chunk, chunk.revision, std::move(chunk.payload));
+  follow_carriers();
+}
+
+void Client::queue(OutgoingChunk chunk) {
   const Chunk& layout = placement_->chunks()[chunk.chunk];
   queues_[layout.shard].add(std::move(chunk), layout.is_buffer);
   drain(layout.shard);
@@ -14,11 +20,12 @@ void Client::push(OutgoingChunk chunk) {
 void Client::drain(size_t shard) {
   while (const auto next = queues_[shard].take(now_)) {
     const OutgoingChunk& chunk = next->chunk;
+    const bool is_sum = chunk_carrier_ && chunk.is_gradient;
     const msg::Push push{.round = round_,
                          .attempt = attempt_,
                          .revision = chunk.revision,
                          .chunk = chunk.chunk,
-                         .slot = slot_,
+                         .slot = is_sum ? spec_.world_size + mail_->host.index : slot_,
                          .wants_credit = next->wants_credit};
     send(shard, push,
          spec_.bf16_gradients && chunk.is_gradient ? encoder_.narrow(chunk) : chunk.payload);
@@ -26,6 +33,10 @@ void Client::drain(size_t shard) {
   if (queues_[shard].empty() && std::exchange(links_[shard].flushing, false)) {
     send(shard, msg::Flush{.round = round_});
   }
+}
+
+void Client::favour_first_layers() {
+  for (PushQueue& each : queues_) each.favour_first_layers();
 }
 
 void Client::push_rows(const OutgoingRows& rows) {
@@ -44,14 +55,23 @@ void Client::push_rows(const OutgoingRows& rows) {
 void Client::reduce(OutgoingPiece piece, Time now) {
   if (phase_ >= Phase::kLeaving) return;
   const size_t shard = piece.shard;
-  reductions_.add(std::move(piece), now);
+  const bool is_summed = piece_carrier_ && PieceCarrier::takes(piece.header);
+  if (is_summed) piece_carrier_->add(piece.header, std::exchange(piece.payload, {}));
+  reductions_.add(std::move(piece), is_summed, now);
+  if (phase_ == Phase::kIdle) timer_.was_computing();
   timer_.set(true, steps_, now);
+  follow_carriers();
   send_pieces(shard);
   pass_on_question();
 }
 
+void Client::abstain(const msg::Abstain& news) {
+  for (size_t shard = 0; shard < control_link(); ++shard) tell_shard(shard, news);
+  if (piece_carrier_) piece_carrier_->abstain(news);
+}
+
 void Client::send_pieces(size_t shard) {
-  while (auto piece = reductions_.take(shard))
+  while (auto piece = reductions_.take(shard, now_))
     send(shard, std::move(piece->header), std::move(piece->payload));
 }
 
@@ -63,12 +83,15 @@ void Client::commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time
   if (phase_ >= Phase::kLeaving) return;
   commit.round = round_;
   commit.attempt = attempt_;
+  commit.takes_guesses = true;
   commit.pieces = reductions_.pieces();
   if (commit.report) commit.report->round = round_;
   buffers_ = std::move(buffers);
   if (spec_.bf16_gradients && commit.non_finite < 0) committed_ = commit.revisions;
+  if (chunk_carrier_) chunk_carrier_->commit(commit);
   send(control_link(), std::move(commit));
   begin_waiting(Phase::kInRound, now);
+  follow_carriers();
 }
 
 void Client::deliver(msg::Commit commit, Time now) {
@@ -76,7 +99,14 @@ void Client::deliver(msg::Commit commit, Time now) {
   commit.round = round_;
   commit.attempt = attempt_;
   commit.slot = slot_;
-  undelivered_ = std::move(commit);
+  commit.takes_guesses = true;
+  commit.early = revision_ > 0;
+  if (commit.early) {
+    send(control_link(), std::move(commit));
+    after_flush_.emplace(epoch_, msg::Delivered{.round = round_, .attempt = attempt_});
+  } else {
+    after_flush_.emplace(epoch_, std::move(commit));
+  }
   flush(now);
 }
 
@@ -109,7 +139,9 @@ void Client::apply(const msg::Commit& commit, Time now) {
 void Client::fetch(int array, Time now) {
   if (phase_ >= Phase::kLeaving) return;
   for (size_t shard = 0; shard < control_link(); ++shard) {
-    send(shard, msg::Fetch{.array = array, .round = round_});
+    send(
+        shard,
+        msg::Fetch{.array = array, .round = round_, .takes_previews = spec_.mode == Mode::Elastic});
   }
   begin_waiting(Phase::kFetching, now);
 }

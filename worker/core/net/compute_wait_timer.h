@@ -23,10 +23,18 @@ class ComputeWaitTimer {
     since_ = now;
   }
 
+  /// The script has begun a collective, so it was not waiting for the earlier ones after all.
+  /// What has been told stands.
+  void was_computing() {
+    if (told_ > since_) set(false, step_, told_);
+    waiting_ = false;
+  }
+
   msg::Activity tell(Time now) {
     const auto micro = [](Duration duration) {
       return std::chrono::duration_cast<std::chrono::microseconds>(duration).count();
     };
+    told_ = now;
     msg::Activity activity{
         .computing_us = micro(computed_), .waiting_us = micro(waited_), .waiting = waiting_};
     (waiting_ ? activity.waiting_us : activity.computing_us) += micro(now - since_);
@@ -48,6 +56,7 @@ class ComputeWaitTimer {
   bool waiting_ = true;
   uint64_t step_ = 0;
   Time since_;
+  Time told_;
   Duration computed_{};
   Duration waited_{};
   std::deque<Stretch> untold_;

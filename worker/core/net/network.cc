@@ -12,6 +12,7 @@
 
 #include "common/os/output_queue.h"
 #include "common/os/posix.h"
+#include "worker/core/host/host_links.h"
 #include "worker/core/net/server_link.h"
 
 namespace shardstep {
@@ -33,11 +34,15 @@ class ZmqClientHandle final : public ClientHandle {
  private:
   void run(Client& client);
   void turn(std::deque<ServerLink>& lines, Client& client);
+  /// Opens, reads or closes the links to the other workers of this host.
+  void serve_host(Client& client);
   void set_shared_pool(size_t shard, std::optional<BytePool> pool);
   std::vector<Command> take_commands();
   void deliver(std::vector<ClientEvent> events);
 
   const Settings settings_;
+  const std::shared_ptr<SharedBudget> budget_ = std::make_shared<SharedBudget>();
+  std::optional<HostLinks> host_links_;
   std::vector<zmq::pollitem_t> items_;
   WakeupFd wakeup_;
   std::mutex mutex_;
@@ -66,18 +71,20 @@ void ZmqClientHandle::run(Client& client) {
   // Each connection has three sockets, counting its monitor's.
   zmq::context_t context(static_cast<int>(std::min(settings_.connections, usable_cores())),
                          static_cast<int>(1024 + 3 * connections));
-  const auto budget = std::make_shared<SharedBudget>();
-  budget->limit = settings_.shared_memory;
-  budget->on_shortage = say;
+  budget_->limit = settings_.shared_memory;
+  budget_->on_shortage = say;
   std::deque<ServerLink> lines;
   for (size_t i = 0; i <= client.control_link(); ++i)
-    lines.emplace_back(context, settings_, i, budget);
+    lines.emplace_back(context, settings_, i, budget_);
   client.set_process(process_name());
+  if (settings_.host_sums.value_or(true) && settings_.shared_memory > 0)
+    client.offer_host_sums(host_id(), settings_.host_sums.has_value());
 
   // Before the lines go, and so free blocks that a server may still be reading.
   const auto stop_sharing = [this] {
     for (size_t shard = 0; shard < shared_pools_.size(); ++shard)
       set_shared_pool(shard, std::nullopt);
+    host_links_.reset();
   };
   try {
     while (!client.stopped()) turn(lines, client);
@@ -91,9 +98,11 @@ void ZmqClientHandle::run(Client& client) {
 void ZmqClientHandle::turn(std::deque<ServerLink>& lines, Client& client) {
   items_ = {{nullptr, wakeup_.fd(), ZMQ_POLLIN}};
   for (ServerLink& server_link : lines) server_link.add_poll_items(items_);
+  if (host_links_) host_links_->add_poll_items(items_);
   poll(items_, client.next_tick());
   // The control link comes first, so that the first cause of a failure is the one reported.
   for (size_t i = lines.size(); i-- > 0;) lines[i].read(items_, client);
+  serve_host(client);
   client.on_tick(Clock::now());
   if (items_.front().revents != 0) {
     for (const Command& command : take_commands()) command(client, Clock::now());
@@ -101,12 +110,26 @@ void ZmqClientHandle::turn(std::deque<ServerLink>& lines, Client& client) {
 
   Client::Effects effects = client.take_effects();
   for (auto& [link, message] : effects.sends) lines[link].send(std::move(message));
+  if (host_links_) host_links_->send(std::move(effects.host_sends));
   for (const std::string& note : effects.notes) say(note);
   for (size_t shard = 0; shard < shared_pools_.size(); ++shard) {
     if (shared_pools_[shard]) continue;
     if (auto pool = lines[shard].shared_pool()) set_shared_pool(shard, std::move(pool));
   }
   deliver(std::move(effects.events));
+}
+
+// It listens before the Client opens the shards, and so before the job can start.
+void ZmqClientHandle::serve_host(Client& client) {
+  const std::optional<Epoch> epoch = client.host_epoch();
+  if (!epoch) return host_links_.reset();
+  if (!host_links_) host_links_.emplace(*epoch, settings_.rank, budget_);
+  if (client.host() == nullptr) return;
+  const HostLinks::Deliver deliver = [&](uint32_t rank, std::optional<Message> message) {
+    client.on_host_message(rank, std::move(message), Clock::now());
+  };
+  host_links_->connect(*client.host(), deliver);
+  host_links_->read(items_, deliver);
 }
 
 void ZmqClientHandle::set_shared_pool(size_t shard, std::optional<BytePool> pool) {

@@ -3,49 +3,56 @@
 #include <algorithm>
 
 namespace shardstep {
-namespace {
-
-constexpr uint64_t kLargestWindow = uint64_t{256} << 20U;
-/// Allows for a busy host, where a thread may wait this long for a core.
-constexpr std::chrono::milliseconds kSchedulingSlack(5);
-/// Backward often gives less than the link could take, so a low rate is believed only slowly.
-constexpr double kRateDecay = 0.98;
-
-}  // namespace
-
-PushQueue::PushQueue(uint64_t chunk_bytes)
-    : smallest_window_(4 * chunk_bytes), window_(2 * smallest_window_) {}
 
 void PushQueue::add(OutgoingChunk chunk, bool urgent) {
-  const std::pair place(!urgent, chunk.chunk);
+  const Place next(!urgent, favours_first_layers_ ? chunk.chunk : ++added_);
+  const Place place = places_.try_emplace(chunk.chunk, next).first->second;
   waiting_.insert_or_assign(place, std::move(chunk));
 }
 
+void PushQueue::clear() {
+  waiting_.clear();
+  places_.clear();
+  sent_at_.clear();
+  answered_.reset();
+}
+
+bool PushQueue::has_room() const {
+  // Without a marker on its way no credit would come, and the weights may be waiting for a chunk
+  // that is still here.
+  if (markers_.empty()) return true;
+  if (!answered_) return window_.in_flight() < window();
+  return sent_ - *answered_ < std::max(window(), head_start_);
+}
+
 std::optional<PushQueue::Departure> PushQueue::take(Time now) {
-  // Without a marker on its way no credit would ever come.
-  if (waiting_.empty() || (sent_ - arrived_ >= window_ && !markers_.empty())) return std::nullopt;
+  if (waiting_.empty() || !has_room()) return std::nullopt;
   Departure departure{std::move(waiting_.extract(waiting_.begin()).mapped())};
-  sent_ += departure.chunk.payload.size();
-  departure.wants_credit = sent_ - marked_ >= window_ / 4;
+  const uint64_t bytes = departure.chunk.payload.size();
+  places_.erase(departure.chunk.chunk);
+  sent_at_[departure.chunk.chunk] = sent_ += bytes;
+  unmarked_ += bytes;
+  departure.wants_credit = unmarked_ >= window() / 8;
   if (departure.wants_credit) {
-    marked_ = sent_;
-    markers_.push_back({now, sent_, arrived_});
+    markers_.push_back({now, unmarked_});
+    window_.on_sent(std::exchange(unmarked_, 0), now);
   }
   return departure;
 }
 
 void PushQueue::credit(Time now) {
   if (markers_.empty()) return;
-  const Marker marker = markers_.front();
+  window_.on_through(markers_.front().bytes, markers_.front().time, now);
   markers_.pop_front();
-  arrived_ = marker.sent;
-  const Duration trip = std::max(now - marker.time, Duration(1));
-  fastest_trip_ = std::min(fastest_trip_, trip);
-  rate_ =
-      std::max(rate_ * kRateDecay, static_cast<double>(arrived_ - marker.arrived) / seconds(trip));
-  const double wanted =
-      std::min<double>(2 * rate_ * seconds(fastest_trip_ + kSchedulingSlack), kLargestWindow);
-  window_ = std::max(smallest_window_, static_cast<uint64_t>(wanted));
+}
+
+void PushQueue::on_answer(uint32_t chunk) {
+  const auto left = sent_at_.find(chunk);
+  if (left == sent_at_.end() || left->second <= answered_.value_or(0)) return;
+  // It shrinks at half the pace of the weights, so a link that is slower up than down stays full.
+  head_start_ = answered_ ? head_start_ - std::min(head_start_, (left->second - *answered_) / 2)
+                          : sent_ - left->second;
+  answered_ = left->second;
 }
 
 }  // namespace shardstep

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "worker/core/net/client_events.h"
+#include "worker/core/net/link_window.h"
 
 namespace shardstep {
 
@@ -16,11 +17,16 @@ class ReduceQueue {
  public:
   explicit ReduceQueue(const JobSpec& spec);
 
-  void add(OutgoingPiece piece, Time now);
+  /// One that `is_held` keeps its place, and waits there for release().
+  void add(OutgoingPiece piece, bool is_held, Time now);
+  /// Returns its shard.
+  size_t release(const PieceKey& key, Bytes payload, bool wants_result);
   /// The next piece that may go to this shard.
-  std::optional<OutgoingPiece> take(size_t shard);
+  std::optional<OutgoingPiece> take(size_t shard, Time now);
   /// Throws ProtocolError unless it fits a piece that was sent there.
-  void on_result(size_t shard, const PieceKey& key, size_t bytes);
+  void on_answer(size_t shard, const PieceKey& key, size_t bytes, Time now);
+  /// The piece has its result.
+  void finish(const PieceKey& key);
   /// Returns how many pieces were added since it was last called.
   uint64_t end_round() { return std::exchange(pieces_, 0); }
 
@@ -33,12 +39,20 @@ class ReduceQueue {
   struct Sent {
     uint64_t cost = 0;
     uint32_t result_bytes = 0;
+    Time time;
+  };
+  struct Held {
+    size_t shard = 0;
+    /// Set once it is released.
+    std::optional<Bytes> payload;
+    bool wants_result = false;
   };
   struct Lane {
+    /// Its bytes are those of cost_of().
+    LinkWindow window;
     /// By group. None is empty.
     std::map<uint64_t, std::deque<OutgoingPiece>> waiting;
     std::map<PieceKey, Sent> sent;
-    uint64_t cost = 0;
   };
   struct Call {
     msg::CollectiveCall description;
@@ -51,6 +65,7 @@ class ReduceQueue {
   uint64_t limit_;
   /// By shard.
   std::vector<Lane> lanes_;
+  std::map<PieceKey, Held> held_;
   /// By group and sequence.
   std::map<std::pair<uint64_t, uint64_t>, Call> calls_;
   std::optional<msg::CollectiveCall> last_call_;

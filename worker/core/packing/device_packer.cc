@@ -140,12 +140,18 @@ void DevicePacker::unpack(const IncomingChunk& incoming, std::span<const TensorV
   std::memcpy(lane.pinned.data(), incoming.payload.data(), incoming.payload.size());
   device_->copy(lane.stream.get(), lane.flat.data(), lane.pinned.data(), incoming.payload.size());
   follow(lane, streams, "the program to finish with a tensor before it is overwritten");
+  // A chunk comes twice if the servers have guessed wrong, and then perhaps on another lane.
+  const Lane*& earlier = lane_of_chunk_[incoming.data.chunk];
+  if (earlier != nullptr && earlier != &lane)
+    device_->wait(lane.stream.get(), earlier->last_use, "a chunk before it is replaced");
+  earlier = &lane;
   device_->unpack(lane.stream.get(), runs, lane.flat.data());
   lane.last_use = device_->record(lane.stream.get());
   unpacked_for_.merge(streams);
 }
 
 void DevicePacker::finish_unpacking() {
+  lane_of_chunk_.clear();
   for (Device::Stream stream : std::exchange(unpacked_for_, {})) {
     for (const Lane& lane : pull_lanes_) {
       if (lane.last_use) device_->wait(stream, lane.last_use, "new values before they are used");

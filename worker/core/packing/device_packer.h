@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <memory>
 #include <set>
 #include <vector>
@@ -53,6 +54,8 @@ class DevicePacker final : public ChunkPacker {
   size_t pulls_ = 0;
   /// The program's streams that have yet to be told to wait for the pull lanes.
   std::set<Device::Stream> unpacked_for_;
+  /// Since the last finish_unpacking().
+  std::map<uint32_t, const Lane*> lane_of_chunk_;
 
   /// Per chunk: its place in pinned memory.
   std::vector<Bytes> outgoing_;

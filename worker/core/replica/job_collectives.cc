@@ -70,10 +70,8 @@ Bytes JobCollectives::average_of(uint32_t chunk) {
 void JobCollectives::abstain() {
   ++joins_;
   integer_sequence_ = chunk_sequence_ = 0;
-  worker_.session().post([below = integer_group()](Client& client, Time) {
-    for (size_t shard = 0; shard < client.control_link(); ++shard)
-      client.tell_shard(shard, msg::Abstain{.below = below});
-  });
+  worker_.session().post(
+      [below = integer_group()](Client& client, Time) { client.abstain({.below = below}); });
 }
 
 }  // namespace shardstep

@@ -1,6 +1,7 @@
 #include "worker/core/settings/settings.h"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <cmath>
 #include <type_traits>
@@ -17,9 +18,6 @@ namespace shardstep {
 namespace {
 
 constexpr double kDefaultTimeout = 60;
-constexpr int64_t kLoopbackChunkBytes = int64_t{1} << 20U;
-/// A link idles while the first chunk goes up and the last comes down.
-constexpr int64_t kNetworkChunkBytes = int64_t{256} << 10U;
 constexpr double kDefaultCheckpointSeconds = 600;
 constexpr int kDefaultCheckpointsKept = 3;
 
@@ -111,12 +109,11 @@ void choose_mode(const Options& options, Settings& settings) {
 }
 
 void choose_transport(const Options& options, Settings& settings) {
-  const bool is_local = std::all_of(settings.servers.begin(), settings.servers.end(),
-                                    [](const Address& server) { return is_loopback(server.host); });
-  settings.chunk_bytes = static_cast<uint32_t>(
+  settings.is_local = std::all_of(settings.servers.begin(), settings.servers.end(),
+                                  [](const Address& server) { return is_loopback(server.host); });
+  settings.chunk_bytes =
       setting<int64_t>(options.chunk_bytes, "chunk_bytes", {"SHARDSTEP_CHUNK_BYTES"},
-                       limits::kMinChunkBytes, limits::kMaxChunkBytes)
-          .value_or(is_local ? kLoopbackChunkBytes : kNetworkChunkBytes));
+                       limits::kMinChunkBytes, limits::kMaxChunkBytes);
   settings.access = Access::find(options.token_file, options.key_file);
   static const uint64_t host_memory = usable_memory();
   settings.shared_memory = setting<int64_t>(options.shared_memory, "shared_memory",
@@ -125,6 +122,9 @@ void choose_transport(const Options& options, Settings& settings) {
   settings.connections = setting<int>(options.connections, "connections", {"SHARDSTEP_CONNECTIONS"},
                                       1, limits::kConnections)
                              .value_or(1);
+  if (const size_t word =
+          choice(options.host_sums, "host_sums", "SHARDSTEP_HOST_SUMS", {"auto", "on", "off"}))
+    settings.host_sums = word == 1;
   const size_t wire = choice(options.wire, "wire", "SHARDSTEP_WIRE",
                              {"fp32", "bf16-gradients", "bf16-weights", "bf16"});
   settings.bf16_gradients = (wire & 1U) != 0;
@@ -132,6 +132,19 @@ void choose_transport(const Options& options, Settings& settings) {
 }
 
 }  // namespace
+
+// A link idles while the first chunk goes up and the last comes down, so each shard should have
+// many.
+uint32_t Settings::chunk_bytes_for(uint64_t model_bytes) const {
+  constexpr uint32_t kOnLoopback = 1U << 20U;
+  constexpr uint64_t kLargest = 256U << 10U;
+  constexpr uint64_t kSmallest = 64U << 10U;
+  constexpr uint64_t kChunksPerShard = 96;
+  if (chunk_bytes || is_local) return chunk_bytes.value_or(kOnLoopback);
+  const uint64_t share =
+      model_bytes == 0 ? kLargest : model_bytes / servers.size() / kChunksPerShard;
+  return static_cast<uint32_t>(std::clamp(std::bit_floor(share), kSmallest, kLargest));
+}
 
 int rank() { return find_place({}).rank; }
 

@@ -19,6 +19,9 @@ struct Settings {
 
   Duration timeout() const { return std::chrono::milliseconds(timeout_ms); }
 
+  /// For a job whose chunks hold so many bytes in all, or 0 for a process group.
+  uint32_t chunk_bytes_for(uint64_t model_bytes) const;
+
   std::vector<Address> servers;
   /// The job's name without and with Options::name.
   std::string run;
@@ -26,7 +29,10 @@ struct Settings {
   uint32_t rank = 0;
   uint32_t world_size = 1;
   uint32_t timeout_ms = 0;
-  uint32_t chunk_bytes = 0;
+  /// Nothing if chunk_bytes_for() is to choose.
+  std::optional<uint32_t> chunk_bytes;
+  /// Whether every server is on loopback.
+  bool is_local = false;
   Resume resume = Resume::Allow;
   bool resume_is_given = false;
   /// Whether the script itself names the job, and not its environment.
@@ -45,6 +51,8 @@ struct Settings {
   Access access;
   uint64_t shared_memory = 0;
   uint32_t connections = 1;
+  /// Nothing if the job is to decide.
+  std::optional<bool> host_sums;
   bool bf16_gradients = false;
   bool bf16_weights = false;
   /// This worker's place among those of its host.

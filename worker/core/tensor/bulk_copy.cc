@@ -25,12 +25,15 @@ Streamed stream([[maybe_unused]] const void* from, [[maybe_unused]] void* to,
 #ifdef __SSE2__
   constexpr size_t kShortest = size_t{512} << 10U;
   constexpr size_t kLanes = 4;
+  constexpr size_t kPageLanes = 4096 / sizeof(__m128i);
   using Lane = uint32_t __attribute__((vector_size(sizeof(__m128i))));
   if (bytes < kShortest || std::bit_cast<uintptr_t>(to) % sizeof(Lane) != 0) return {};
   const size_t count = bytes / sizeof(Lane) / kLanes * kLanes;
   Lane carries{};
 #pragma GCC unroll 4
   for (size_t i = 0; i < count; ++i) {
+    // The hardware's prefetcher stops at every page, and shared memory has small ones.
+    if (i % kLanes == 0) __builtin_prefetch(static_cast<const __m128i*>(from) + i + kPageLanes);
     const __m128i values = _mm_loadu_si128(static_cast<const __m128i*>(from) + i);
     _mm_stream_si128(static_cast<__m128i*>(to) + i, values);
     carries |= (std::bit_cast<Lane>(values) & kFloatInfinity) + (1U << 23U);  // exponent_carry()

@@ -195,6 +195,7 @@ void define(nb::module_& module) {
   field("shared_memory", &Options::shared_memory);
   field("connections", &Options::connections);
   field("wire", &Options::wire);
+  field("host_sums", &Options::host_sums);
 
   nb::class_<PythonWorkerCore>(module, "WorkerCore")
       .def(nb::init<const Options&, std::string_view, nb::object>())

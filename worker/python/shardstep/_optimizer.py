@@ -72,7 +72,7 @@ class DistributedOptimizer(optim.Optimizer):
         timeout: Seconds to wait for the job to start, and for a silent peer. Waiting for a peer
             that is alive has no limit. Default: SHARDSTEP_TIMEOUT, or 60.
         chunk_bytes: The most bytes in one message. Results do not depend on it.
-            Default: SHARDSTEP_CHUNK_BYTES, or 1 MiB on loopback and 256 KiB beyond.
+            Default: SHARDSTEP_CHUNK_BYTES, or 1 MiB on loopback and 64 to 256 KiB beyond.
         broadcast_buffers: Whether every worker gets rank 0's buffers, at the start and each step.
         local_frozen: Keeps the parameters that are frozen now off the servers. Workers then only
             compare hashes of them, and they can never be trained.
@@ -99,6 +99,8 @@ class DistributedOptimizer(optim.Optimizer):
         connections: TCP connections to each server. Default: SHARDSTEP_CONNECTIONS, or 1.
         wire: "fp32", or "bf16" to halve the traffic and round what travels; also
             "bf16-gradients" and "bf16-weights". Default: SHARDSTEP_WIRE, or "fp32".
+        host_sums: Whether the workers of a host sum their gradients before they send them: "on",
+            "off", or "auto" for new jobs on several hosts. Default: SHARDSTEP_HOST_SUMS, or "auto".
         overlap: ``step()`` returns before the new weights are in, and the first use of each
             parameter waits for it. Results do not change. For fixed jobs and eager models.
     """
@@ -135,6 +137,7 @@ class DistributedOptimizer(optim.Optimizer):
         shared_memory: int | None = None,
         connections: int | None = None,
         wire: str | None = None,
+        host_sums: str | None = None,
         overlap: bool = False,
     ) -> None:
         require_adapter(self)

@@ -23,7 +23,7 @@ struct Options {
   std::optional<double> timeout;
   /// The most bytes in one message. Smaller chunks overlap better and cost more each. Results do
   /// not depend on it. SHARDSTEP_CHUNK_BYTES, else 1 MiB if every server is on loopback and
-  /// 256 KiB if not.
+  /// 64 to 256 KiB if not, by the size of the model.
   std::optional<int64_t> chunk_bytes;
   /// Whether every worker gets rank 0's buffers at the start and with each step.
   bool broadcast_buffers = true;
@@ -72,6 +72,10 @@ struct Options {
   /// "fp32", or "bf16" to halve the traffic and round what travels: also "bf16-gradients" and
   /// "bf16-weights". Master weights stay float32. SHARDSTEP_WIRE, else "fp32".
   std::optional<std::string> wire;
+  /// Whether the workers of a host sum their gradients, so that its link carries only one. That
+  /// changes the order of the sum. "auto" is on for a new fixed job with several hosts, and as it
+  /// was for a stored one; or "on" or "off". SHARDSTEP_HOST_SUMS, else "auto".
+  std::optional<std::string> host_sums;
 };
 
 /// This worker's place, from RANK and WORLD_SIZE, else from the variables of Slurm or of an

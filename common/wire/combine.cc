@@ -1,4 +1,4 @@
-#include "server/optim/combine.h"
+#include "common/wire/combine.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,6 @@
 #include <type_traits>
 
 #include "common/base/half.h"
-#include "server/optim/kernels.h"
 
 namespace shardstep {
 namespace {
@@ -83,12 +82,6 @@ void combine_integers(Combiner combiner, std::span<const Bytes> shares, const By
   with(std::bit_xor<uint64_t>());
 }
 
-void sum_float32(float scale, std::span<const Bytes> shares, const Bytes& result) {
-  std::vector<const float*> values;
-  for (const Bytes& share : shares) values.push_back(share.at<float>());
-  kernels::sum({values, scale}, result.at<float>(), result.size() / sizeof(float));
-}
-
 }  // namespace
 
 bool can_combine(Combiner combiner, DType dtype) {
@@ -106,7 +99,6 @@ void combine(const msg::Reduce& piece, std::span<const Bytes> shares, const Byte
   const bool is_sum = piece.combiner == Combiner::Sum;
   switch (piece.dtype) {
     case DType::Float32:
-      if (is_sum) return sum_float32(piece.scale, shares, result);
       return combine_floats<Plain<float>>(piece, shares, result);
     case DType::Float16:
       return combine_floats<Half<widen_float16, narrow_float16>>(piece, shares, result);
