@@ -15,7 +15,7 @@ endfunction()
 add_executable(unit-tests
   common/address_test.cc common/cgroup_test.cc common/channel_test.cc common/message_test.cc
   common/placement_test.cc
-  server/arithmetic_test.cc server/staging_test.cc
+  server/arithmetic_test.cc server/staging_test.cc server/step_time_test.cc
   storage/files_test.cc
   worker/settings_test.cc worker/wire_test.cc)
 target_link_libraries(unit-tests PRIVATE
@@ -37,6 +37,9 @@ add_executable(kernel-driver server/kernel_driver.cc)
 target_link_libraries(kernel-driver PRIVATE shardstep_server shardstep_storage)
 
 add_subdirectory(tables)
+
+add_benchmark(bench-coordinator bench/coordinator.cc shardstep_server)
+add_benchmark(delay-line bench/delay_line.cc shardstep_common)
 
 if(LibTorch_FOUND)
   # Its oracle for the 16-bit types is torch's own conversion, which is all in headers. They come

@@ -31,7 +31,9 @@ def _serve(connection, backend, rank, world_size, store, variables):
 class Ranks:
     """`size` processes in one process group, with the environment that `shardstep run` gives."""
 
-    def __init__(self, size, servers, folder, backend="gloo", **variables):
+    def __init__(self, size, servers, folder, backend="gloo", nodes=None, **variables):
+        """`nodes` gives each rank's, as torchrun numbers them. By default all are on one."""
+        self._nodes = nodes or [0] * size
         self.size = size
         self._folder = folder
         self._backend = backend
@@ -46,7 +48,8 @@ class Ranks:
         store = self._folder / f"store-{self._name}-{self._calls}"
         for rank in range(self.size):
             ours, theirs = CONTEXT.Pipe()
-            arguments = (theirs, self._backend, rank, self.size, store, self._variables)
+            variables = self._variables | {"GROUP_RANK": str(self._nodes[rank])}
+            arguments = (theirs, self._backend, rank, self.size, store, variables)
             process = CONTEXT.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()

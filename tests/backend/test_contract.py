@@ -12,7 +12,14 @@ from tests.ranks import Ranks
 @pytest.mark.parametrize("name", CHECKS)
 @pytest.mark.parametrize(
     "group",
-    [("gloo", 2), ("gloo", 3), ("shardstep", 2), ("shardstep", 3), ("test-device", 3)],
+    [
+        ("gloo", 2),
+        ("gloo", 3),
+        ("shardstep", 2),
+        ("shardstep", 3),
+        ("test-device", 3),
+        ("two-hosts", 3),
+    ],
     ids=str,
 )
 def test_the_contract(groups, group, name):

@@ -21,8 +21,9 @@ def test_a_script_matches_gloo(groups, size, name):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_script_on_the_test_device_matches_gloo(groups, name):
-    compare(groups, "test-device", 3, SCRIPTS[name])
+@pytest.mark.parametrize("backend", ["test-device", "two-hosts"])
+def test_a_script_on_the_test_device_or_on_two_hosts_matches_gloo(groups, backend, name):
+    compare(groups, backend, 3, SCRIPTS[name])
 
 
 @pytest.mark.parametrize("backend", ["gloo", "shardstep", "test-device"])

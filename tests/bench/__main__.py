@@ -15,7 +15,19 @@ from pathlib import Path
 
 import torch
 
-from tests.bench import accuracy, elastic, hogwild, page, remote, report, server, sparse, speed
+from tests.bench import (
+    accuracy,
+    elastic,
+    hogwild,
+    kills,
+    links,
+    page,
+    remote,
+    report,
+    server,
+    sparse,
+    speed,
+)
 from tests.bench.chart import chart
 from tests.bench.checkpoint_tool import checkpoint_tool
 from tests.bench.checkpoints import checkpoints
@@ -28,15 +40,19 @@ PAGE = ROOT / "docs" / "performance.md"
 
 TAKING_TURNS = {
     "dense": speed.dense,
-    "links": speed.links,
     "dense-clipped": speed.dense_clipped,
-    "links-clipped": speed.links_clipped,
-    "resnet-18": partial(speed.compute_bound, "resnet-18", "ResNet-18"),
-    "gpt": partial(speed.compute_bound, "gpt", "4-layer GPT"),
+    "links": links.cubic,
+    "links-bbr": links.bbr,
+    "links-delay": links.delayed,
+    "links-variants": links.variants,
+    "links-hosts": links.shared_hosts,
+    "links-sleeping": links.sleeping,
+    "resnet-18": partial(speed.compute_bound, "resnet-18", "ResNet-18", 1.0),
+    "gpt": partial(speed.compute_bound, "gpt", "4-layer GPT", 1.05),
     "latency": speed.latency,
     "many-tensors": speed.many_tensors,
     "scale": speed.scale,
-    "connections": speed.connections,
+    "connections": links.connections,
     "remote": remote.round_trips,
 }
 BENCHMARKS = TAKING_TURNS | {
@@ -45,6 +61,8 @@ BENCHMARKS = TAKING_TURNS | {
     "dense-c++": speed.dense_from_cpp,
     "kernel": server.kernel,
     "memory": server.memory,
+    "staging": server.staging,
+    "coordinator": server.coordinator,
     "checkpoints": lambda plan: checkpoints(plan.rounds),
     "checkpoint-tool": lambda plan: checkpoint_tool(plan.rounds),
     "hogwild-accuracy": accuracy.hogwild,
@@ -52,6 +70,7 @@ BENCHMARKS = TAKING_TURNS | {
     "sparse": lambda plan: sparse.sparse(plan.rounds),
     "spill": lambda plan: sparse.spill(plan.rounds),
     "elastic-failures": lambda plan: elastic.failures(plan.rounds),
+    "elastic-kills": kills.kills,
     "elastic-straggler": lambda plan: elastic.straggler(plan.rounds),
 }
 
@@ -97,6 +116,9 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of: {' '.join(BENCHMARKS)}")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--link-use", action="store_true", help="draws how full each shaped link is during a turn"
+    )
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument(
         "--only",
@@ -129,7 +151,7 @@ def main():
     for name, value in TUNING.items():
         print(f"passing on {name}={value}")
     for name in [] if arguments.write_only else arguments.names or BENCHMARKS:
-        run(name, Plan(arguments.rounds, arguments.only))
+        run(name, Plan(arguments.rounds, arguments.only, arguments.link_use))
     if arguments.write or arguments.write_only:
         write()
 

@@ -81,6 +81,30 @@ def with_shardstep(workload, measure, kind="Adam", **settings):
             measure(step)
 
 
+def clipped_on_servers(workload, measure, max_norm):
+    model = workload.model().to(DEVICE)
+    with shardstep.DistributedOptimizer(model, torch.optim.Adam(model.parameters())) as optimizer:
+
+        def step():
+            optimizer.zero_grad()
+            workload.loss(model, DEVICE).backward()
+            optimizer.clip_grad_norm_(max_norm)
+            optimizer.step()
+
+        optimizer.job.checkpoint()
+        measure(step)
+
+
+def elastic(workload, measure):
+    """With a slot for each worker, so that a slot takes as long as a step."""
+    model = workload.model().to(DEVICE)
+    local = torch.optim.Adam(model.parameters())
+    with shardstep.DistributedOptimizer(model, local, slots=shardstep.world_size()) as optimizer:
+        optimizer.job.checkpoint()
+        slots, step = iter(optimizer.job.slots(2**31)), stepper(workload, model, optimizer)
+        measure(lambda: (next(slots), step()))
+
+
 def on_workers(workload, measure):
     model = workload.model().to(DEVICE)
     local = torch.optim.Adam(model.parameters(), fused=True)

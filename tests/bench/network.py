@@ -6,9 +6,11 @@ import os
 import secrets
 import shutil
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
 from tests.bench.report import Skipped
+from tests.processes import BIN
 
 INTERFACE = "eth0"
 MEGABITS = 200
@@ -38,9 +40,18 @@ class Place(NamedTuple):
 class Network(contextlib.ExitStack):
     """The bridge has a namespace too, so the machine's own network is never touched."""
 
+    def __init__(self, congestion_control="cubic", round_trip=0.0):
+        """`round_trip` is the seconds of delay that are added between any two hosts."""
+        super().__init__()
+        self._congestion_control = congestion_control
+        self._round_trip = round_trip
+
     def __enter__(self):
         if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("tc")):
             raise Skipped("network namespaces need root, and ip and tc from iproute2")
+        known = Path("/proc/sys/net/ipv4/tcp_available_congestion_control").read_text().split()
+        if self._congestion_control not in known:
+            raise Skipped(f"the kernel has no {self._congestion_control}")
         self._name = f"shardstep-bench-{secrets.token_hex(4)}"
         self._hosts = 0
         self._switch = None
@@ -57,15 +68,35 @@ class Network(contextlib.ExitStack):
         _batch(
             *("ip", self._switch),
             f"link add {port} type veth peer name {INTERFACE} netns {place.namespace}",
-            f"link set {port} master switch up",
+            f"link set {port} up",
         )
+        _batch("ip", self._switch, f"link set {self._delayed(port)} master switch up")
         _batch(
             *("ip", place.namespace),
             f"address add {place.address}/24 dev {INTERFACE}",
             f"link set {INTERFACE} up",
             "link set lo up",
+            f"route replace 10.0.0.0/24 dev {INTERFACE} congctl {self._congestion_control}",
         )
         return place
+
+    def _delayed(self, port):
+        """The device on which what the host sends comes out, half a round trip later."""
+        if not self._round_trip:
+            return port
+        near, far, joint = (f"{name}{self._hosts}" for name in ("near", "far", "joint"))
+        microseconds = str(round(self._round_trip / 2 * 1e6))
+        command = (*Place(self._switch).prefix(), BIN / "delay-line", microseconds, near, far)
+        line = self.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        self.callback(line.kill)
+        if (answer := line.stderr.readline().strip()) != "ready":
+            raise Skipped(f"delay-line says: {answer}")
+        _batch(
+            *("ip", self._switch),
+            f"link add name {joint} up type bridge",
+            *(f"link set {each} master {joint} up" for each in (port, near)),
+        )
+        return far
 
     def slow_host(self):
         """A new host whose link carries MEGABITS each way."""

@@ -1,10 +1,14 @@
-"""A server by itself: its kernel's speed, its memory over a long job, and its CPU when idle."""
+"""A server by itself: its kernel's and coordinator's speed, its memory, and its CPU when idle."""
 
+import itertools
 import re
 import tempfile
 import time
 from pathlib import Path
 
+import torch
+
+import shardstep
 from tests.bench import contender, report
 from tests.bench.race import MIB, PATIENCE, WORKERS, Result, numbers
 from tests.bench.workloads import WORKLOADS
@@ -40,6 +44,49 @@ def memory(_plan):
     rows = [[f"{steps:,} steps", f"{peak:.1f}"] for steps, peak in peaks.items()]
     report.table(["After a job of", "Peak MiB"], rows)
     report.verdict("growth", peaks[10000] - peaks[1000], " MiB", at_most=2)
+
+
+def coordinator(plan):
+    report.title(
+        "coordinator",
+        "The real coordinator, with played workers, 16 played shards and a model of 1,600 chunks",
+    )
+    sizes, medians = (16, 64, 256, 1024), {}
+    with tempfile.TemporaryDirectory() as folder, Host(folder) as host:
+        for mode, size in itertools.product(("sync", "elastic"), sizes):
+            run = host.start(BIN / "bench-coordinator", mode, size, 16, 20 * plan.rounds)
+            medians[mode, size] = Result(numbers("step_seconds", run.succeeds(PATIENCE))).median
+    rows = [[f"{n:,}", *(f"{medians[m, n] * 1e3:.2f}" for m in ("sync", "elastic"))] for n in sizes]
+    report.table(["Workers", "Median ms a step, fixed", "Elastic"], rows)
+    for mode, name in (("sync", "fixed"), ("elastic", "elastic")):
+        growth = medians[mode, 256] / medians[mode, 16]
+        report.verdict(f"{name}, time at 256 workers over 16", growth, "x", at_most=16)
+        report.note(f"{name}, at 1,024 over 256: {medians[mode, 1024] / medians[mode, 256]:.2f}x")
+
+
+def staging(_plan):
+    report.title("staging", "An elastic job of the dense model over TCP, 4 workers, Adam, 4 steps")
+    peaks = {}
+    for slots in (4, 64):
+        with tempfile.TemporaryDirectory() as folder, Host(folder) as host:
+            server = host.server()
+            for worker in [Forked(host, _take_slots, server.address, slots) for _ in range(4)]:
+                worker.succeeds(PATIENCE)
+            peaks[slots] = server.memory("VmHWM") / MIB
+    report.table(["Slots", "Server's peak MiB"], [[str(k), f"{v:.0f}"] for k, v in peaks.items()])
+    report.verdict("at 64 slots over 4", peaks[64] / peaks[4], "x", at_most=1.2)
+
+
+def _take_slots(servers, slots):
+    torch.set_num_threads(1)
+    model = WORKLOADS["dense"].model()
+    settings = {"servers": servers, "slots": slots, "shared_memory": 0}
+    with shardstep.DistributedOptimizer(
+        model, torch.optim.Adam(model.parameters()), **settings
+    ) as optimizer:
+        step = contender.stepper(WORKLOADS["dense"], model, optimizer)
+        for _ in optimizer.job.slots(4):
+            step()
 
 
 def idle(_plan):

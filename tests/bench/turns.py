@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 
 from tests.bench import report
+from tests.bench.link_use import LinkUse
 from tests.bench.network import Place
 from tests.bench.race import CORES, MIB, PATIENCE, TUNED_MALLOC, TUNING, WORKERS, Result
 from tests.elastic.forks import Forked
@@ -44,6 +45,8 @@ class Contender:
     """Ranks after the workers, which do not train."""
     threads: int | None = None
     """For each process. By default the workers share the cores."""
+    server_command: Sequence[str] = ()
+    """What runs in place of shardstep-server. It gets its host's address."""
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Plan:
 
     rounds: int
     only: Sequence[str] = ()
+    shows_link_use: bool = False
 
     def includes(self, label):
         return not self.only or any(part.lower() in label.lower() for part in self.only)
@@ -82,7 +86,9 @@ def take_turns(plan, contenders, steps, workers=(HERE,) * WORKERS):
         standings = Standings({each.label: Result() for each in chosen})
         for _ in range(plan.rounds):
             for team, empty, result in zip(teams, before, standings.values(), strict=True):
-                result.seconds += team.turn(steps)
+                is_shown = plan.shows_link_use and workers[0].namespace
+                with team.link_use() if is_shown else contextlib.nullcontext():
+                    result.seconds += team.turn(steps)
                 result.peak = max(result.peak, team.memory() - empty)
     report.table(
         ["", "Median ms a step", "Middle half", "MiB held"],
@@ -97,6 +103,7 @@ class _Team:
 
     def __init__(self, host, folder, number, contender, workers):
         self._label = contender.label
+        self._server_command = contender.server_command
         self._processes = []
         variables = {"MASTER_ADDR": workers[0].address}
         # A namespace has only our processes, and they never pick a port this low by themselves.
@@ -127,7 +134,10 @@ class _Team:
 
     def _start_server(self, host, place, folder, variables):
         flags = ("--listen", f"{place.address}:0", "--data-dir", folder)
-        server = host.start(*place.prefix(), BIN / "shardstep-server", *flags, **variables)
+        command = (BIN / "shardstep-server", *flags)
+        if self._server_command:
+            command = (*self._server_command, place.address)
+        server = host.start(*place.prefix(), *command, **variables)
         self._processes.append(server)
         return server.expect(r"listening on (\S+)\n")[1]
 
@@ -139,6 +149,9 @@ class _Team:
         """The seconds of each step, averaged over the workers."""
         self._tell(self._workers, steps)
         return list(map(statistics.mean, zip(*self._answers(self._workers), strict=True)))
+
+    def link_use(self):
+        return LinkUse(self._label, [each.pid for each in self._processes[-len(self._workers) :]])
 
     def memory(self):
         """Bytes that no file backs. A page that several processes map counts once in all."""

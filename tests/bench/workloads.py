@@ -1,6 +1,7 @@
 """The models that the benchmarks train. dense_worker.cc has the first in C++."""
 
 import itertools
+import time
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,21 @@ class Workload(NamedTuple):
 
     def parameter_bytes(self):
         return 4 * self.layers * (self.width + 1) * self.width
+
+
+class Sleeping(Workload):
+    """Each layer's sleep stands for a GPU's work: 50 ms in forward and 100 ms in backward."""
+
+    def model(self):
+        model = super().model()
+        for layer in model[::2]:
+            layer.register_forward_hook(_sleep_both_ways)
+        return model
+
+
+def _sleep_both_ways(layer, inputs, output):
+    time.sleep(0.05)
+    output.register_hook(lambda gradient: time.sleep(0.1))
 
 
 class SideBySide(Workload):
@@ -197,6 +213,7 @@ WORKLOADS = {
     "dense": _DENSE,
     "ten-dense": Chains(_DENSE, count=10),
     "links": Workload(layers=6, width=1024),
+    "links-sleeping": Sleeping(layers=6, width=1024),
     "latency": Workload(layers=4, width=50),
     "many-tensors": SideBySide(layers=500, width=16),
 }
