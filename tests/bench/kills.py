@@ -24,6 +24,8 @@ from tests.processes import Host, wait_until
 WORKLOAD = WORKLOADS["resnet-18"]
 KILL_EVERY = 30
 """Seconds."""
+TORCHFT = "torchft==0.2.0 'opentelemetry-sdk==1.39.*'"
+"""It imports a logging handler that the newest opentelemetry-sdk lacks."""
 KINDS = {"shardstep": "Shardstep", "torchft": "torchft"}
 
 
@@ -107,7 +109,7 @@ def _rates(kind, rounds):
 
 def kills(plan):
     if importlib.util.find_spec("torchft") is None:
-        raise report.Skipped("it needs torchft: .venv/bin/pip install torchft==0.2.0")
+        raise report.Skipped(f"it needs torchft: .venv/bin/pip install {TORCHFT}")
     report.title(
         "elastic-kills",
         f"ResNet-18 on {WORKERS} workers. In every other period of {KILL_EVERY} s one is killed, "
