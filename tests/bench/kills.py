@@ -61,7 +61,18 @@ def _torchft(address):
         replica_id=secrets.token_hex(4),
         hostname="127.0.0.1",
     )
-    wrapped = torchft.DistributedDataParallel(manager, model)
+
+    class Surviving(torchft.DistributedDataParallel):
+        """torchft's own hook waits likewise, and then fails an assertion if the peer has died."""
+
+        @staticmethod
+        def _comm_hook(state, bucket):
+            state.allreduce(bucket.buffer()).wait()
+            done = torch.futures.Future()
+            done.set_result(bucket.buffer())
+            return done
+
+    wrapped = Surviving(manager, model)
     step = contender.stepper(WORKLOAD, wrapped, torchft.Optimizer(manager, stock))
     while True:
         before = manager.batches_committed()
@@ -101,7 +112,8 @@ def _rates(kind, rounds):
                 workers.append(start(kind, address))
             time.sleep(KILL_EVERY)
             marks.append(time.monotonic())
-        assert all(each.running() for each in workers[-WORKERS:]), workers[-1].output
+        for each in workers[-WORKERS:]:
+            assert each.running(), each.output[-4000:]
         done = numbers("batch", "".join(each.output for each in workers))
     rates = [sum(a <= t < b for t in done) / (b - a) for a, b in itertools.pairwise(marks)]
     return statistics.median(rates[::2]), statistics.median(rates[1::2])
