@@ -11,7 +11,7 @@ add_library(shardstep_core STATIC
   device/test_device.cc
   embedding/row_client.cc embedding/row_packing.cc
   host/chunk_carrier.cc host/host_links.cc host/piece_carrier.cc
-  job/gradient_pusher.cc job/optimizer_state.cc job/process_registry.cc job/script_state.cc
+  job/gradient_pusher.cc job/optimizer_state.cc job/open_worker_registration.cc job/script_state.cc
   job/weight_guard.cc job/worker_state.cc
   model/job_checks.cc model/model_adapter.cc
   modes/async_step_mode.cc modes/data_order.cc modes/elastic_step_mode.cc modes/fixed_step_mode.cc

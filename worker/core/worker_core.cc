@@ -35,7 +35,7 @@ WorkerCore::WorkerCore(const Options& options, std::vector<TensorSpec> tensors,
     worker_.guard.require_last_model(worker_.values(), worker_.groups(), steps,
                                      settings.job_is_given ? digest() : std::string());
   }
-  worker_.registry.set_last_model(std::nullopt);
+  worker_.registration.set_last_model(std::nullopt);
   start();
   if (replicated_ != nullptr && std::exchange(is_new_, false)) replicated_->begin(true);
   warn_of_siblings();
@@ -78,7 +78,7 @@ void WorkerCore::take_up(const msg::Started& started) {
 // No error, since a script may well step one optimizer more often than another.
 void WorkerCore::warn_of_siblings() {
   if (!resumed_ || rank() != 0) return;
-  for (const auto& [job, its_step] : worker_.registry.siblings()) {
+  for (const auto& [job, its_step] : worker_.registration.siblings()) {
     if (its_step == step()) continue;
     say(fmt::format(
         "warning: {} resumes at step {}, and job {} of the same script is at step {}. Each "
@@ -258,7 +258,7 @@ void WorkerCore::close() {
   worker_.guard.remember_model();
   worker_.remotes.dismiss(step());
   closed_ = true;
-  worker_.registry.leave();
+  worker_.registration.leave();
   worker_.pusher.forget();
   worker_.rows.forget_gradients();
 }
@@ -283,7 +283,7 @@ void WorkerCore::abandon(const std::string& did) noexcept {
   if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
     worker_.session().abandon(did);
     worker_.remotes.leave();
-    worker_.registry.leave();
+    worker_.registration.leave();
     worker_.pusher.forget();
   }
 }

@@ -4,8 +4,8 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "worker/core/remote/hosted_module.h"
 #include "worker/core/remote/remote_module_client.h"
+#include "worker/core/remote/served_module_adapter.h"
 #include "worker/torch/remote_values.h"
 
 namespace shardstep {

@@ -6,7 +6,7 @@
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "worker/core/remote/hosted_module.h"
+#include "worker/core/remote/served_module_adapter.h"
 #include "worker/torch/dtypes.h"
 #include "worker/torch/torch_model.h"
 

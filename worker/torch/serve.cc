@@ -2,7 +2,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "shardstep/remote_module.h"
-#include "worker/core/remote/hosted_module.h"
+#include "worker/core/remote/served_module_adapter.h"
 #include "worker/torch/remote_values.h"
 #include "worker/torch/torch_model.h"
 
@@ -19,9 +19,9 @@ auto reporting(const Work& work) try {
   throw RemoteError(error.what());
 }
 
-class TorchHostedModule final : public HostedModule {
+class TorchServedModule final : public ServedModuleAdapter {
  public:
-  TorchHostedModule(const std::string& name, torch::nn::Module& module, RemoteFunction function,
+  TorchServedModule(const std::string& name, torch::nn::Module& module, RemoteFunction function,
                     torch::optim::Optimizer* optimizer, std::function<void()> after_step)
       : module_(module),
         function_(std::move(function)),
@@ -170,7 +170,7 @@ void serve(const std::string& name, torch::nn::Module& module, const RemoteFunct
            torch::optim::Optimizer* optimizer, const ServeOptions& options) {
   // A new thread ignores set_num_threads() until it is asked, which changes its first bits.
   at::internal::lazy_init_num_threads();
-  TorchHostedModule hosted(name, module, forward, optimizer, options.after_step);
+  TorchServedModule hosted(name, module, forward, optimizer, options.after_step);
   serve(name, hosted, options.connection, options.callers, options.max_graphs);
 }
 

@@ -8,10 +8,11 @@
 
 namespace shardstep {
 
-WeightGuard::WeightGuard(const JobSpec& spec, ChunkPacker& packer, ProcessRegistry& registry)
+WeightGuard::WeightGuard(const JobSpec& spec, ChunkPacker& packer,
+                         OpenWorkerRegistration& registration)
     : spec_(spec),
       packer_(packer),
-      registry_(registry),
+      registration_(registration),
       fingerprints_(spec.tensors.size()),
       trained_by_another_(spec.tensors.size()) {}
 
@@ -27,7 +28,7 @@ void WeightGuard::claim(std::span<const TensorView> values, const ParameterGroup
   for (size_t i = 0; i < values.size(); ++i) {
     if (claimed_[i] >= 0 && values[i]) trained.insert(values[i].data);
   }
-  registry_.set_trained(std::move(trained));
+  registration_.set_trained(std::move(trained));
 }
 
 bool WeightGuard::is_suspect(size_t tensor, const TensorView& value,
@@ -36,7 +37,7 @@ bool WeightGuard::is_suspect(size_t tensor, const TensorView& value,
   if (value.elements == 0 || kind == TensorKind::Local || kind == TensorKind::Buffer) return false;
   if (groups.of_tensor[tensor] < 0) {
     if (!trained_by_another_[tensor])
-      trained_by_another_[tensor] = registry_.another_trains(value.data);
+      trained_by_another_[tensor] = registration_.another_trains(value.data);
     if (trained_by_another_[tensor]) return false;
   }
   if (!fingerprints_[tensor].matches(packer_, value)) return true;
@@ -140,7 +141,7 @@ void WeightGuard::require_last_model(std::span<const TensorView> values,
                                      const ParameterGroups& groups, int64_t step,
                                      std::string digest) {
   as_built_ = std::move(digest);
-  const auto last = registry_.last_model();
+  const auto last = registration_.last_model();
   if (!last || step == 0) return;
   bool is_same = false;
   for (size_t i = 0; i < std::min(values.size(), last->as_left.size()); ++i) {

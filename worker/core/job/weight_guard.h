@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "worker/core/job/process_registry.h"
+#include "worker/core/job/open_worker_registration.h"
 #include "worker/core/model/model_adapter.h"
 #include "worker/core/net/session.h"
 #include "worker/core/packing/tensor_fingerprint.h"
@@ -16,7 +16,7 @@ namespace shardstep {
 class WeightGuard {
  public:
   /// The arguments must outlive it.
-  WeightGuard(const JobSpec& spec, ChunkPacker& packer, ProcessRegistry& registry);
+  WeightGuard(const JobSpec& spec, ChunkPacker& packer, OpenWorkerRegistration& registration);
 
   /// `value` is as the job has it, before step number `step` if a thorough look may be due.
   void accept(size_t tensor, const TensorView& value, std::optional<int64_t> step);
@@ -32,7 +32,7 @@ class WeightGuard {
                           Session* session, bool with_buffers);
 
   /// Lets the next optimizer that this process makes for the job know this model again.
-  void remember_model() const { registry_.set_last_model(LastModel{as_built_, fingerprints_}); }
+  void remember_model() const { registration_.set_last_model(LastModel{as_built_, fingerprints_}); }
   /// Throws UsageError if the job is at a `step` after 0 that this process has trained it to, and
   /// `values` are another model's. `digest` is as LastModel::as_built.
   void require_last_model(std::span<const TensorView> values, const ParameterGroups& groups,
@@ -47,7 +47,7 @@ class WeightGuard {
 
   const JobSpec& spec_;
   ChunkPacker& packer_;
-  ProcessRegistry& registry_;
+  OpenWorkerRegistration& registration_;
   // Per tensor.
   std::vector<TensorFingerprint> fingerprints_;
   std::vector<int32_t> claimed_;

@@ -13,7 +13,7 @@ namespace shardstep {
 WorkerState::WorkerState(const Options& options, std::vector<TensorSpec> tensors,
                          OptimizerKind optimizer, ModelAdapter& its_model, Network& network)
     : settings(options),
-      registry(settings, steps),
+      registration(settings, steps),
       model(its_model),
       remotes(model, settings, options.broadcast_buffers, tensors.size()),
       spec(describe_job(settings, options.local_frozen, remotes.add_tensors(std::move(tensors)),
@@ -28,7 +28,7 @@ WorkerState::WorkerState(const Options& options, std::vector<TensorSpec> tensors
       packer(make_packer(settings, device, placement)),
       state_packer(placement),
       pusher(spec, *packer, [this](OutgoingChunk chunk) { route(std::move(chunk)); }),
-      guard(spec, *packer, registry),
+      guard(spec, *packer, registration),
       script(spec, model),
       rows(spec) {
   route = to_session;
@@ -181,7 +181,7 @@ msg::Done WorkerState::run_round(msg::Commit commit, std::vector<OutgoingChunk> 
     done = session().call(std::move(command), on_chunk);
   } catch (...) {
     packer->finish_unpacking();  // The program may free the tensors now.
-    registry.leave();
+    registration.leave();
     throw;
   }
   packer->finish_unpacking();

@@ -62,7 +62,7 @@ struct WorkerState {
 
   const Settings settings;
   std::atomic<int64_t> steps = 0;
-  ProcessRegistry registry;
+  OpenWorkerRegistration registration;
   ModelAdapter& model;
   RemoteModules remotes;
   JobSpec spec;

@@ -10,7 +10,7 @@ void FixedStepMode::begin(bool created) {
   const std::vector<TensorView> values = worker_.values();
   const ParameterGroups groups = worker_.groups();
   worker_.pull_weights([&](uint32_t tensor) {
-    return groups.of_tensor[tensor] < 0 && worker_.registry.another_trains(values[tensor].data);
+    return groups.of_tensor[tensor] < 0 && worker_.registration.another_trains(values[tensor].data);
   });
   worker_.script.resume(*worker_.session().start().progress);
 }
@@ -39,7 +39,7 @@ void FixedStepMode::join() {
 }
 
 void FixedStepMode::refuse_siblings() const {
-  if (worker_.settings.world_size > 1 && !worker_.registry.siblings().empty()) {
+  if (worker_.settings.world_size > 1 && !worker_.registration.siblings().empty()) {
     throw UsageError(
         "join() cannot follow two optimizers at once: the other ranks would wait for the second "
         "for ever. Give every rank the same number of steps, or close() the other optimizer "

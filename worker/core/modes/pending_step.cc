@@ -24,7 +24,7 @@ void PendingStep::follow(const std::function<bool()>& enough) {
         worker_.session().follow([this](const IncomingChunk& chunk) { on_chunk(chunk); }, enough);
   } catch (...) {
     worker_.packer->finish_unpacking();  // The program may free the tensors now.
-    worker_.registry.leave();
+    worker_.registration.leave();
     throw;
   }
   worker_.packer->finish_unpacking();

@@ -25,7 +25,7 @@ const JobSpec& checked_job(const Head& request, size_t own_tensors) {
 }  // namespace
 
 RemoteModuleWeightSync::RemoteModuleWeightSync(const Head& request,
-                                               const HostedModule::Training& training,
+                                               const ServedModuleAdapter::Training& training,
                                                const Settings& settings, RelayClient& relay)
     : model_(training.model),
       relay_(relay),

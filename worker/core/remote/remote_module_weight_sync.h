@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "worker/core/packing/chunk_packer.h"
-#include "worker/core/remote/hosted_module.h"
 #include "worker/core/remote/relay_client.h"
+#include "worker/core/remote/served_module_adapter.h"
 
 namespace shardstep {
 
@@ -16,7 +16,7 @@ namespace shardstep {
 class RemoteModuleWeightSync {
  public:
   /// Opens the shards. `request` is an Enlist. All else must outlive it.
-  RemoteModuleWeightSync(const Head& request, const HostedModule::Training& training,
+  RemoteModuleWeightSync(const Head& request, const ServedModuleAdapter::Training& training,
                          const Settings& settings, RelayClient& relay);
 
   Epoch epoch() const { return epoch_; }

@@ -17,8 +17,8 @@ namespace {
 /// Answers the call messages of a module's callers, one at a time, on the thread that runs it.
 class ModuleHost {
  public:
-  ModuleHost(const std::string& name, HostedModule& hosted, const Options& options, int64_t callers,
-             int64_t max_graphs)
+  ModuleHost(const std::string& name, ServedModuleAdapter& hosted, const Options& options,
+             int64_t callers, int64_t max_graphs)
       : hosted_(hosted),
         training_(hosted.training()),
         settings_(remote_settings(options)),
@@ -48,7 +48,7 @@ class ModuleHost {
     std::string process;
     /// These wait for weights.
     std::deque<CallMessage> call_messages;
-    std::map<uint64_t, HostedModule::Graph> graphs;
+    std::map<uint64_t, ServedModuleAdapter::Graph> graphs;
     /// Set while it is in the job of `part_`.
     std::optional<uint32_t> slot;
     /// It has been in a job that did not close.
@@ -233,7 +233,7 @@ class ModuleHost {
           "the graph of this call is gone. A step frees it, and so does a backward pass without "
           "retain_graph.");
     }
-    const HostedModule::Graph graph = kept->second;
+    const ServedModuleAdapter::Graph graph = kept->second;
     if (!head.with_graph) guest.graphs.erase(kept);
     return hosted_.backward(graph, std::move(gradients), head.with_graph, head.accumulate);
   }
@@ -244,8 +244,8 @@ class ModuleHost {
     return part_->push(head.operation, *guest.slot, head.rounds);
   }
 
-  HostedModule& hosted_;
-  const std::optional<HostedModule::Training> training_;
+  ServedModuleAdapter& hosted_;
+  const std::optional<ServedModuleAdapter::Training> training_;
   const Settings settings_;
   const int64_t callers_;
   const int64_t max_graphs_;
@@ -272,8 +272,8 @@ class ModuleHost {
 
 }  // namespace
 
-void serve(const std::string& name, HostedModule& hosted, const Options& options, int64_t callers,
-           int64_t max_graphs) {
+void serve(const std::string& name, ServedModuleAdapter& hosted, const Options& options,
+           int64_t callers, int64_t max_graphs) {
   if (callers < 1 || max_graphs < 1) {
     throw UsageError(fmt::format("callers is {} and max_graphs is {}. Each must be 1 or more.",
                                  callers, max_graphs));

@@ -30,17 +30,17 @@ GradientAverager::GradientAverager(WorkerState& worker, JobCollectives& collecti
 }
 
 const std::vector<bool>& GradientAverager::own_tensors() {
-  if (generation_ == ProcessRegistry::generation()) return is_own_;
-  generation_ = ProcessRegistry::generation();
+  if (generation_ == OpenWorkerRegistration::generation()) return is_own_;
+  generation_ = OpenWorkerRegistration::generation();
   const std::vector<TensorView> values = worker_.values();
   const ParameterGroups groups = worker_.groups();
   std::set<const void*> offered;
   for (size_t i = 0; i < values.size(); ++i) {
     if (worker_.spec.tensors[i].kind == TensorKind::Buffer) continue;
-    is_own_[i] = groups.of_tensor[i] >= 0 || worker_.registry.is_to_average(values[i].data);
+    is_own_[i] = groups.of_tensor[i] >= 0 || worker_.registration.is_to_average(values[i].data);
     if (groups.of_tensor[i] < 0) offered.insert(values[i].data);
   }
-  worker_.registry.set_offered(std::move(offered));
+  worker_.registration.set_offered(std::move(offered));
   return is_own_;
 }
 
@@ -142,7 +142,7 @@ void GradientAverager::finish() {
   } catch (...) {
     worker_.packer->finish_unpacking();
     worker_.session().abandon("could not finish averaging its gradients");
-    worker_.registry.leave();
+    worker_.registration.leave();
     throw;
   }
   worker_.packer->finish_unpacking();

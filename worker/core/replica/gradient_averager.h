@@ -62,7 +62,7 @@ class GradientAverager {
   std::vector<Gradient> gradients_;
   std::vector<TensorView> views_;
   std::vector<bool> is_own_;
-  /// ProcessRegistry::generation(), when `is_own_` was worked out.
+  /// OpenWorkerRegistration::generation(), when `is_own_` was worked out.
   uint64_t generation_ = 0;
 
   /// The chunks that every pass sends. It is the same on all ranks.

@@ -5,8 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "worker/core/remote/hosted_module.h"
 #include "worker/core/remote/remote_module_client.h"
+#include "worker/core/remote/served_module_adapter.h"
 
 namespace shardstep {
 namespace {
@@ -86,10 +86,10 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-/// Shows the core a shardstep._serve.HostedModule.
-class PythonHostedModule final : public HostedModule {
+/// Shows the core a shardstep._serve.ServedModuleAdapter.
+class PythonServedModule final : public ServedModuleAdapter {
  public:
-  explicit PythonHostedModule(nb::object hosted) : hosted_(std::move(hosted)) {
+  explicit PythonServedModule(nb::object hosted) : hosted_(std::move(hosted)) {
     if (const nb::object model = hosted_.attr("model"); !model.is_none()) {
       model_.emplace(model);
       optimizer_ = optimizer_named(nb::cast<std::string>(hosted_.attr("optimizer_name")));
@@ -170,7 +170,7 @@ void define_remote(nb::module_& module) {
 
   module.def("serve", [](const std::string& name, nb::object hosted, const Options& options,
                          int64_t callers, int64_t max_graphs) {
-    PythonHostedModule adapter(std::move(hosted));
+    PythonServedModule adapter(std::move(hosted));
     const WithoutGil released;
     serve(name, adapter, options, callers, max_graphs);
   });

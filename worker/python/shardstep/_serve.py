@@ -41,8 +41,8 @@ def _has_stepped(optimizer: optim.Optimizer) -> bool:
     return any(state and float(state.get("step", 1)) > 0 for state in optimizer.state.values())
 
 
-class HostedModule:
-    """A module or a function, as the core sees it: see worker/core/remote/hosted_module.h."""
+class ServedModuleAdapter:
+    """A module or a function, as the core sees it: worker/core/remote/served_module_adapter.h."""
 
     def __init__(
         self,
@@ -191,7 +191,7 @@ def serve(
         raise UsageError("the scheduler is not of the optimizer that serve() was given.")
     # A new thread ignores set_num_threads() until it is asked, which changes its first bits.
     torch.get_num_threads()
-    hosted = HostedModule(module, optimizer, scheduler)
+    hosted = ServedModuleAdapter(module, optimizer, scheduler)
     if optimizer is not None and _has_stepped(optimizer):
         raise UsageError(_core.optimizer_has_state(name))
     if hosted.model is not None:

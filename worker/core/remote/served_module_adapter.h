@@ -16,7 +16,7 @@ namespace shardstep {
 /// serve().
 ///
 /// Each caller has gradients and buffers of its own, as each rank does under DDP.
-class HostedModule {
+class ServedModuleAdapter {
  public:
   /// Keeps what a backward pass needs.
   using Graph = std::shared_ptr<void>;
@@ -28,7 +28,7 @@ class HostedModule {
     OptimizerKind optimizer;
   };
 
-  virtual ~HostedModule() = default;
+  virtual ~ServedModuleAdapter() = default;
 
   /// Nothing without an optimizer.
   virtual std::optional<Training> training() = 0;
@@ -53,8 +53,8 @@ class HostedModule {
 
 /// Returns once `callers` or more have come, and all have left. Each may have `max_graphs` graphs
 /// kept. Throws PeerLostError if one was lost, or left a job that had not closed.
-void serve(const std::string& name, HostedModule& hosted, const Options& options, int64_t callers,
-           int64_t max_graphs);
+void serve(const std::string& name, ServedModuleAdapter& hosted, const Options& options,
+           int64_t callers, int64_t max_graphs);
 
 // What both front ends refuse, in the same words.
 UsageError cannot_travel(const std::string& what);

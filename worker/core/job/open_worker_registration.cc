@@ -1,4 +1,4 @@
-#include "worker/core/job/process_registry.h"
+#include "worker/core/job/open_worker_registration.h"
 
 #include <pthread.h>
 
@@ -16,7 +16,7 @@ namespace {
 
 struct List {
   std::mutex mutex;
-  std::set<const ProcessRegistry*> entries;
+  std::set<const OpenWorkerRegistration*> entries;
   std::atomic<uint64_t> generation = 0;
   /// By place().
   std::map<std::string, LastModel> last_models;
@@ -34,21 +34,24 @@ List& list() {
 }  // namespace
 
 template <typename Test>
-bool ProcessRegistry::any_other(Test test) const {
+bool OpenWorkerRegistration::any_other(Test test) const {
   const std::lock_guard lock(list().mutex);
-  return std::any_of(list().entries.begin(), list().entries.end(),
-                     [&](const ProcessRegistry* other) { return other != this && test(*other); });
+  return std::any_of(
+      list().entries.begin(), list().entries.end(),
+      [&](const OpenWorkerRegistration* other) { return other != this && test(*other); });
 }
 
-std::string ProcessRegistry::place() const {
+std::string OpenWorkerRegistration::place() const {
   std::string text;
   for (const Address& server : settings_.servers) text += server.str() + ",";
   return fmt::format("{} {} {}", text, settings_.rank, settings_.job);
 }
 
-ProcessRegistry::ProcessRegistry(const Settings& settings, const std::atomic<int64_t>& steps)
+OpenWorkerRegistration::OpenWorkerRegistration(const Settings& settings,
+                                               const std::atomic<int64_t>& steps)
     : settings_(settings), steps_(steps) {
-  if (any_other([own = place()](const ProcessRegistry& other) { return other.place() == own; })) {
+  if (any_other(
+          [own = place()](const OpenWorkerRegistration& other) { return other.place() == own; })) {
     throw UsageError(fmt::format(
         "this process already has an optimizer in job {}. close() that one first, or give each its "
         "own name=.",
@@ -59,40 +62,40 @@ ProcessRegistry::ProcessRegistry(const Settings& settings, const std::atomic<int
   born_ = ++list().generation;
 }
 
-void ProcessRegistry::leave() {
+void OpenWorkerRegistration::leave() {
   const std::lock_guard lock(list().mutex);
   list().generation += list().entries.erase(this);
 }
 
-void ProcessRegistry::set_trained(std::set<const void*> parameters) {
+void OpenWorkerRegistration::set_trained(std::set<const void*> parameters) {
   const std::lock_guard lock(list().mutex);
   trained_ = std::move(parameters);
   ++list().generation;
 }
 
-void ProcessRegistry::set_offered(std::set<const void*> parameters) {
+void OpenWorkerRegistration::set_offered(std::set<const void*> parameters) {
   const std::lock_guard lock(list().mutex);
   offered_ = std::move(parameters);
 }
 
-bool ProcessRegistry::is_to_average(const void* parameter) const {
-  return !any_other([&](const ProcessRegistry& other) {
+bool OpenWorkerRegistration::is_to_average(const void* parameter) const {
+  return !any_other([&](const OpenWorkerRegistration& other) {
     return other.trained_.contains(parameter) ||
            (other.born_ < born_ && other.offered_.contains(parameter));
   });
 }
 
-uint64_t ProcessRegistry::generation() { return list().generation; }
+uint64_t OpenWorkerRegistration::generation() { return list().generation; }
 
-bool ProcessRegistry::another_trains(const void* parameter) const {
+bool OpenWorkerRegistration::another_trains(const void* parameter) const {
   return any_other(
-      [&](const ProcessRegistry& other) { return other.trained_.contains(parameter); });
+      [&](const OpenWorkerRegistration& other) { return other.trained_.contains(parameter); });
 }
 
-std::vector<std::pair<std::string, int64_t>> ProcessRegistry::siblings() const {
+std::vector<std::pair<std::string, int64_t>> OpenWorkerRegistration::siblings() const {
   std::vector<std::pair<std::string, int64_t>> found;
   const std::lock_guard lock(list().mutex);
-  for (const ProcessRegistry* other : list().entries) {
+  for (const OpenWorkerRegistration* other : list().entries) {
     const Settings& its = other->settings_;
     if (other != this && its.run == settings_.run && its.rank == settings_.rank)
       found.emplace_back(its.job, other->steps_);
@@ -100,13 +103,13 @@ std::vector<std::pair<std::string, int64_t>> ProcessRegistry::siblings() const {
   return found;
 }
 
-std::optional<LastModel> ProcessRegistry::last_model() const {
+std::optional<LastModel> OpenWorkerRegistration::last_model() const {
   const std::lock_guard lock(list().mutex);
   const auto found = list().last_models.find(place());
   return found == list().last_models.end() ? std::nullopt : std::optional(found->second);
 }
 
-void ProcessRegistry::set_last_model(std::optional<LastModel> model) const {
+void OpenWorkerRegistration::set_last_model(std::optional<LastModel> model) const {
   const std::lock_guard lock(list().mutex);
   list().last_models.erase(place());
   if (model) list().last_models.emplace(place(), std::move(*model));

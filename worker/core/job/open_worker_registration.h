@@ -20,14 +20,14 @@ struct LastModel {
 
 /// One WorkerCore's entry in the list of those that are open in this process, and its view of the
 /// others. A script with two optimizers has two. Thread-safe.
-class ProcessRegistry {
+class OpenWorkerRegistration {
  public:
   /// Throws UsageError if this process already has this rank of this job. The arguments must
   /// outlive it.
-  ProcessRegistry(const Settings& settings, const std::atomic<int64_t>& steps);
-  ProcessRegistry(const ProcessRegistry&) = delete;
-  ProcessRegistry& operator=(const ProcessRegistry&) = delete;
-  ~ProcessRegistry() { leave(); }
+  OpenWorkerRegistration(const Settings& settings, const std::atomic<int64_t>& steps);
+  OpenWorkerRegistration(const OpenWorkerRegistration&) = delete;
+  OpenWorkerRegistration& operator=(const OpenWorkerRegistration&) = delete;
+  ~OpenWorkerRegistration() { leave(); }
 
   void leave();
 
