@@ -85,9 +85,25 @@ bool EventLoop::run(const SignalQueue& signals) {
     node_.on_tick(Clock::now());
     apply_effects();
     if (items_[kStatus].revents != 0) answer_status_requests();
-    if (node_.shard_count() < shards_before) malloc_trim(0);
+    return_memory(node_.shard_count() < shards_before);
   }
   return true;
+}
+
+// A run's connections and checkpoint threads outlast it, and free their memory in their own time.
+void EventLoop::return_memory(bool has_lost_shard) {
+  constexpr std::chrono::milliseconds kQuietTime(200);
+  const bool has_had_event = std::any_of(items_.begin(), items_.end(),
+                                         [](const auto& item) { return item.revents != 0; });
+  if (has_lost_shard) malloc_trim(0);
+  if (!node_.idle()) {
+    trim_at_ = Time::max();
+  } else if (has_had_event || has_lost_shard) {
+    trim_at_ = Clock::now() + kQuietTime;
+  } else if (Clock::now() >= trim_at_) {
+    malloc_trim(0);
+    trim_at_ = Time::max();
+  }
 }
 
 void EventLoop::wait(int signal_fd) {
@@ -97,8 +113,8 @@ void EventLoop::wait(int signal_fd) {
             {nullptr, status_bell_.fd(), ZMQ_POLLIN}};
   connections_.add_poll_items(items_);
   for (auto& [peer, link] : dialled_) link.add_poll_items(items_);
-  const Time next = std::min(node_.next_tick().value_or(Time::max()),
-                             connections_.next_tick().value_or(Time::max()));
+  const Time next = std::min({node_.next_tick().value_or(Time::max()),
+                              connections_.next_tick().value_or(Time::max()), trim_at_});
   poll(items_, !lost_links_.empty() ? Time() : next == Time::max() ? std::optional<Time>() : next);
 }
 

@@ -43,6 +43,8 @@ class EventLoop {
  private:
   ServerContext with_outbound_pools(ServerContext server);
   void wait(int signal_fd);
+  /// Gives freed memory back to the system when a run ends, and again once all is quiet.
+  void return_memory(bool has_lost_shard);
   void on_signal(int signal);
   void on_message(Peer from, Message message);
   void read_links();
@@ -74,6 +76,7 @@ class EventLoop {
   std::vector<zmq::pollitem_t> items_;
   std::vector<Peer> lost_links_;
   std::optional<Time> exit_by_;
+  Time trim_at_ = Time::max();
   ThrottledLog refusals_;
 
   WakeupFd status_bell_;
