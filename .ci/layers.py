@@ -11,7 +11,8 @@ BASE = "common/base common/os common/memory common/job common/wire common/net st
 # In each stack a folder may include itself and those before it. Those joined by | are side by side.
 STACKS = [
     f"{BASE} storage/checkpoint server/optim server/protocol server/embedding|server/monitoring"
-    " server/coordinator|server/shard|server/relay server/node server/runtime",
+    " server/coordinator/leases server/coordinator|server/shard|server/relay server/node"
+    " server/runtime",
     f"{BASE} worker/core/tensor|worker/core/settings|worker/core/device|worker/core/host"
     " worker/core/model|worker/core/net worker/core/packing"
     " worker/core/collective|worker/core/embedding worker/core/remote worker/core/job"

@@ -7,10 +7,11 @@ add_custom_command(
 
 add_library(shardstep_common STATIC
   base/error.cc base/text.cc
-  job/hyperparameters.cc job/manifest.cc job/placement.cc job/row_block.cc job/staleness.cc
+  job/hyperparameters.cc job/manifest.cc job/metrics.cc job/placement.cc job/row_block.cc
+  job/run_settings.cc job/staleness.cc
   memory/bytes.cc memory/segment.cc
   net/access.cc net/address.cc net/channel.cc net/host_lookup.cc net/reconnecting_socket.cc
-  net/shm_link.cc net/transport.cc
+  net/server_connection.cc net/shm_link.cc net/transport.cc
   os/cgroup.cc os/output_queue.cc os/posix.cc os/signals.cc
   wire/bf16_payload.cc wire/combine.cc wire/message.cc wire/wire_checks.cc
   ${generated}/common/wire/wire_generated.h)

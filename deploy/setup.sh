@@ -72,7 +72,7 @@ torch_folder() {
 
 install_python_packages() {
   if [[ ! -x .venv/bin/pip ]]; then "$python" -m venv .venv; fi
-  local site own file stamp
+  local site own torch file stamp
   site=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
   echo "$PWD/build/python" >"$site/shardstep-build.pth"
 
@@ -86,11 +86,13 @@ install_python_packages() {
     fi
     touch .venv/has-torch
   fi
+  # Or the newest torchvision, which timm needs, would bring another torch.
+  torch=$(.venv/bin/python -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))')
   for file in "${requirements[@]}"; do
     stamp=.venv/installed-${file##*/}
     if cmp -s "$file" "$stamp"; then continue; fi
     echo "setup: installing $file into .venv"
-    .venv/bin/pip install -q -r "$file"
+    .venv/bin/pip install -q -r "$file" "$torch"
     cp "$file" "$stamp"
   done
 }

@@ -1,2 +1,4 @@
-add_executable(example-regression regression.cc)
-target_link_libraries(example-regression PRIVATE shardstep::torch)
+foreach(example elastic regression)
+  add_executable(example-${example} ${example}.cc)
+  target_link_libraries(example-${example} PRIVATE shardstep::torch)
+endforeach()

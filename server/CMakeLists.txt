@@ -8,6 +8,8 @@ add_library(shardstep_server STATIC
   coordinator/host_survey.cc coordinator/step_time_meter.cc
   coordinator/open_job_rounds.cc coordinator/restore_coordinator.cc coordinator/run_stats.cc
   coordinator/save_coordinator.cc coordinator/snapshot_collector.cc
+  coordinator/leases/lease_table.cc coordinator/leases/loop_roster.cc
+  coordinator/leases/slot_affinity.cc
   node/job_admin.cc node/node.cc node/node_status.cc
   optim/chunk_task.cc optim/exact_sum.cc optim/kernels.cc optim/update_rule.cc
   protocol/decision.cc protocol/message_checks.cc

@@ -20,6 +20,8 @@ void throw_typed(const Error& error) {
       throw AccessError(error.what());
     case ExitCode::kMismatch:
       throw MismatchError(error.what());
+    case ExitCode::kStopped:
+      throw StoppedError(error.what());
     case ExitCode::kRemote:
       throw RemoteError(error.what());
     case ExitCode::kInternal:

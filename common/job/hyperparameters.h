@@ -18,6 +18,10 @@ using Progress = wire::ProgressT;
 
 /// No optimizer keeps more arrays than this for a tensor.
 constexpr size_t kStateArrays = 3;
+/// The moving average is stored, indexed and fetched as one more. A tensor that lacks it has never
+/// changed, or is a buffer that is not float32, and is its own average.
+constexpr size_t kEmaArray = kStateArrays;
+constexpr size_t kStoredArrays = kStateArrays + 1;
 
 /// torch.optim's names for the optimizer's state arrays. Those that it lacks are empty.
 std::array<std::string_view, kStateArrays> state_array_names(OptimizerKind optimizer);

@@ -105,6 +105,25 @@ void validate_for_workers(const JobSpec& spec) {
   }
 }
 
+void validate_ema(const JobSpec& spec) {
+  if (!(spec.ema_decay > 0 && spec.ema_decay < 1)) {
+    throw UsageError(
+        fmt::format("ema_decay is {}, and it must be above 0 and below 1.", spec.ema_decay));
+  }
+  if (spec.mode == Mode::Async || reduces(spec)) {
+    throw UsageError(fmt::format(
+        "ema_decay has the servers average the weights after each of their steps, and this job {}. "
+        "Keep a torch.optim.swa_utils.AveragedModel instead.",
+        spec.mode == Mode::Async ? "is asynchronous" : "steps on its workers"));
+  }
+  for (const TensorSpec& tensor : spec.tensors) {
+    if (!has_rows(tensor) && tensor.host.empty()) continue;
+    throw UsageError(fmt::format("ema_decay is for a model's own dense tensors, and {} is {}.",
+                                 quote(tensor.name),
+                                 has_rows(tensor) ? kind_phrase(tensor.kind) : "remote"));
+  }
+}
+
 }  // namespace
 
 std::string_view kind_phrase(TensorKind kind) {
@@ -205,6 +224,7 @@ void validate(const JobSpec& spec) {
   }
 
   if (reduces(spec)) validate_for_workers(spec);
+  if (spec.ema_decay != 0) validate_ema(spec);
 
   std::unordered_set<std::string_view> names;
   bool were_remote = false;
@@ -239,10 +259,14 @@ void validate_state(std::span<const TensorSpec> tensors) {
   }
 }
 
-std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, const JobSpec& b,
-                                            uint32_t rank_b) {
+std::string worker_label(uint32_t rank, const std::string& name) {
+  return name.empty() ? fmt::format("rank {}", rank) : "worker " + quote(name);
+}
+
+std::optional<std::string> first_difference(const JobSpec& a, std::string_view worker_a,
+                                            const JobSpec& b, std::string_view worker_b) {
   const auto differs = [&](std::string_view what, const auto& in_a, const auto& in_b) {
-    return fmt::format("{} {} on rank {} and {} on rank {}.", what, in_a, rank_a, in_b, rank_b);
+    return fmt::format("{} {} on {} and {} on {}.", what, in_a, worker_a, in_b, worker_b);
   };
   if (a.mode != b.mode) return differs("the job is", mode_name(a.mode), mode_name(b.mode));
   if (a.world_size != b.world_size) {
@@ -271,6 +295,7 @@ std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, c
   compare("max_staleness is", a.max_staleness, b.max_staleness);
   compare("scale_by_staleness is", a.scale_by_staleness, b.scale_by_staleness);
   compare("the seed is", a.seed, b.seed);
+  compare("ema_decay is", a.ema_decay, b.ema_decay);
   compare("sending gradients as bf16 is", a.bf16_gradients, b.bf16_gradients);
   compare("sending weights as bf16 is", a.bf16_weights, b.bf16_weights);
   if (setting) return setting;

@@ -42,6 +42,11 @@ constexpr size_t kStateBytes = size_t{128} << 20U;
 constexpr uint32_t kCheckpointsKept = 100'000;
 /// From one worker to one shard.
 constexpr uint32_t kConnections = 16;
+/// Of one step, or one validation.
+constexpr size_t kMetrics = 256;
+constexpr uint32_t kValidationBatches = 1U << 16U;
+/// For one ReadFile.
+constexpr uint32_t kReadBytes = 4U << 20U;
 }  // namespace limits
 
 size_t dtype_size(DType dtype);
@@ -121,8 +126,12 @@ void validate(const JobSpec& spec);
 /// Throws UsageError unless these will do for the State tensors of a snapshot.
 void validate_state(std::span<const TensorSpec> tensors);
 
-/// Nothing if two ranks describe the same job, else a sentence on the first difference.
-std::optional<std::string> first_difference(const JobSpec& a, uint32_t rank_a, const JobSpec& b,
-                                            uint32_t rank_b);
+/// What messages call a worker: by its name, which only those of open jobs have, or else its rank.
+std::string worker_label(uint32_t rank, const std::string& name);
+
+/// Nothing if two workers, given by label, describe the same job. Else a sentence on the first
+/// difference.
+std::optional<std::string> first_difference(const JobSpec& a, std::string_view worker_a,
+                                            const JobSpec& b, std::string_view worker_b);
 
 }  // namespace shardstep

@@ -55,6 +55,11 @@ Bytes Message::encode_header() const {
   return {buffer, buffer->data(), buffer->size()};
 }
 
+UsageError server_too_old(std::string_view feature) {
+  return UsageError(fmt::format(
+      "{} needs newer servers than these. Run this release of Shardstep on all of them.", feature));
+}
+
 Error error_from_peer(int code, const std::string& text) {
   constexpr size_t kLongest = 8192;
   return {static_cast<ExitCode>(code), printable(text.substr(0, kLongest))};

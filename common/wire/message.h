@@ -14,8 +14,8 @@ namespace shardstep {
 
 constexpr uint32_t kWireVersion = 1;
 /// Rises when workers gain something that an older server would refuse. 1 has early commits and
-/// sums on hosts.
-constexpr uint32_t kWireRevision = 1;
+/// sums on hosts. 2 has metrics, epochs, tasks, the moving average, StopJob and ReadFile.
+constexpr uint32_t kWireRevision = 2;
 
 using wire::Combiner;
 using wire::GradientFate;
@@ -53,7 +53,9 @@ enum MessageTrait : unsigned {
   X(Offer, 0) X(Seek, kQuestion) X(Absent, 0) X(Paired, 0) X(Unpaired, 0) X(Relay, kLendable) \
   X(Reduce, kLendable) X(Reduced, kLendable) X(Abstain, 0) X(SnapshotChunk, 0) X(StateRun, 0) \
   X(Snapshot, kForCoordinator | kQuestion) X(AdoptSnapshot, 0) \
-  X(Delivered, kForCoordinator) X(Fold, 0) X(Committed, 0) X(Carried, 0)
+  X(Delivered, kForCoordinator) X(Fold, 0) X(Committed, 0) X(Carried, 0) \
+  X(StopJob, kQuestion) X(Stopping, 0) X(ListFiles, kQuestion) X(Files, 0) \
+  X(ReadFile, kQuestion) X(FileData, 0)
 // clang-format on
 
 /// The bodies of messages, as plain structs. wire.fbs describes them.
@@ -67,6 +69,7 @@ using CollectiveCall = wire::CollectiveCallT;
 using Contribution = wire::ContributionT;
 using StoredPart = wire::StoredPartT;
 using JobInfo = wire::JobInfoT;
+using TaskResult = wire::TaskResultT;
 }  // namespace msg
 
 /// Names one run of a job, from its start or restore to its end. It is random, so it needs no disk
@@ -119,6 +122,9 @@ inline msg::Failure to_failure(const Error& error) {
 
 /// The error that a peer reported, made safe to print.
 Error error_from_peer(int code, const std::string& text);
+
+/// For `feature`, which needs a higher kWireRevision than a server has.
+UsageError server_too_old(std::string_view feature);
 
 /// How often each end of a connection says that it is alive.
 inline Duration heartbeat_interval(Duration timeout) {

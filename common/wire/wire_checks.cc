@@ -46,6 +46,21 @@ void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
     }
   };
 
+  const auto add_metrics = [&](const auto* metrics) {
+    for (size_t i = 0; i < length_of(metrics); ++i) add(1 + length_of(metrics->Get(i)->name()));
+  };
+  const auto add_commit = [&](const wire::Commit* commit) {
+    if (commit == nullptr) return;
+    add_states(commit->report());
+    add_metrics(commit->metrics());
+  };
+  const auto add_progress = [&](const auto* holder) {
+    if (holder == nullptr || holder->progress() == nullptr) return;
+    add_states(holder->progress());
+    add_metrics(holder->progress()->metrics());
+    add_metrics(holder->progress()->validation());
+  };
+
   const auto add_tensors = [&](const TensorSpecs* tensors) {
     for (size_t i = 0; i < length_of(tensors); ++i) {
       const wire::TensorSpec* tensor = tensors->Get(i);
@@ -63,20 +78,22 @@ void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
   }
   add_states(envelope.body_as_Report());
   if (const auto* snapshot = envelope.body_as_Snapshot()) add_states(snapshot->report());
-  if (const auto* commit = envelope.body_as_Commit()) add_states(commit->report());
+  add_commit(envelope.body_as_Commit());
   if (const auto* request = envelope.body_as_Checkpoint()) add_states(request->report());
-  if (const auto* lease = envelope.body_as_Lease()) add_states(lease->progress());
-  if (const auto* turn = envelope.body_as_NextTurn();
-      turn != nullptr && turn->commit() != nullptr) {
-    add_states(turn->commit()->report());
+  if (const auto* turn = envelope.body_as_NextTurn()) add_commit(turn->commit());
+  if (const auto* apply = envelope.body_as_Apply()) add_commit(apply->commit());
+  if (const auto* request = envelope.body_as_Request();
+      request != nullptr && request->result() != nullptr) {
+    add_states(request->result()->report());
+    add_metrics(request->result()->metrics());
   }
-  if (const auto* apply = envelope.body_as_Apply();
-      apply != nullptr && apply->commit() != nullptr) {
-    add_states(apply->commit()->report());
-  }
-  if (const auto* started = envelope.body_as_Started()) add_states(started->progress());
-  if (const auto* loaded = envelope.body_as_Loaded()) add_states(loaded->progress());
-  if (const auto* save = envelope.body_as_Save()) add_states(save->progress());
+  if (const auto* decision = envelope.body_as_Decision()) add_metrics(decision->metrics());
+  if (const auto* done = envelope.body_as_Done()) add_metrics(done->metrics());
+  add_progress(envelope.body_as_Lease());
+  add_progress(envelope.body_as_Started());
+  add_progress(envelope.body_as_Loaded());
+  add_progress(envelope.body_as_Save());
+  if (const auto* files = envelope.body_as_Files()) add_strings(files->names());
   if (const auto* list = envelope.body_as_Jobs()) {
     for (size_t i = 0; i < length_of(list->jobs()); ++i)
       add(length_of(list->jobs()->Get(i)->name()));
@@ -114,6 +131,7 @@ void expect_aligned(const wire::Envelope& envelope) {
   if (const auto* open = envelope.body_as_Open()) expect_aligned(open->spec());
   if (const auto* apply = envelope.body_as_Apply()) expect_aligned(apply->commit());
   if (const auto* turn = envelope.body_as_NextTurn()) expect_aligned(turn->commit());
+  if (const auto* files = envelope.body_as_Files()) expect_aligned(files->sizes());
   if (const auto* norm = envelope.body_as_PartialNorm()) expect_aligned(norm->digits());
   if (const auto* beat = envelope.body_as_Heartbeat();
       beat != nullptr && beat->activity() != nullptr)

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <set>
+#include <thread>
 
 #include <fmt/chrono.h>
 #include <fmt/format.h>
@@ -12,7 +13,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/base/text.h"
-#include "deploy/cli/ask.h"
+#include "common/net/server_connection.h"
 #include "storage/checkpoint/catalog.h"
 #include "storage/files/data_dir.h"
 
@@ -20,10 +21,11 @@ namespace shardstep {
 namespace {
 
 std::vector<Address> servers_of(const JobSource& source) {
-  const std::string list =
-      source.servers.empty() ? environment("SHARDSTEP_SERVERS").value_or("") : source.servers;
-  if (list.empty()) throw UsageError("give --servers or --data-dir, or set SHARDSTEP_SERVERS.");
-  return parse_server_list(list);
+  return servers_to_ask(source.servers, "--servers or --data-dir");
+}
+
+std::vector<msg::JobInfo> jobs_on(const Address& server, const JobSource& source) {
+  return ServerConnection(server, source.access).ask<msg::Jobs>(msg::ListJobs{}).jobs;
 }
 
 void warn_of_jobs(const std::string& text) {
@@ -47,6 +49,7 @@ std::map<std::string, msg::JobInfo> find_jobs(const JobSource& source) {
           std::pair(job.time_ms, job.checkpoints > 0))
         job = seen;
       job.running = before.running || seen.running;
+      job.current_step = std::max(before.current_step, seen.current_step);
       job.bytes = before.bytes + seen.bytes;
     }
   };
@@ -54,8 +57,7 @@ std::map<std::string, msg::JobInfo> find_jobs(const JobSource& source) {
     add(describe_jobs(folders_of(source)));
     return jobs;
   }
-  for (const Address& server : servers_of(source))
-    add(ask<msg::Jobs>(server, source.access, msg::ListJobs{}).jobs);
+  for (const Address& server : servers_of(source)) add(jobs_on(server, source));
   return jobs;
 }
 
@@ -87,10 +89,11 @@ std::vector<JobHolder> holders_of(const JobSource& source, std::deque<DataDir>& 
   if (source.data_dirs.empty()) {
     for (const Address& server : servers_of(source)) {
       const auto remove = [server, &source](const std::string& name) {
-        return ask<msg::Deleted>(server, source.access, msg::DeleteJob{.name = name}).found;
+        return ServerConnection(server, source.access)
+            .ask<msg::Deleted>(msg::DeleteJob{.name = name})
+            .found;
       };
-      holders.push_back({"server " + printable(server.str()),
-                         ask<msg::Jobs>(server, source.access, msg::ListJobs{}).jobs, remove});
+      holders.push_back({"server " + printable(server.str()), jobs_on(server, source), remove});
     }
     return holders;
   }
@@ -175,7 +178,54 @@ void delete_everywhere(const std::vector<JobHolder>& holders, const std::string&
   if (!found) throw no_such_job(name);
 }
 
+/// Returns false if the server does not coordinate a run of the job.
+bool stop_on(ServerConnection& server, const std::string& name) {
+  constexpr std::chrono::seconds kBetweenReports(10);
+  msg::StopJob request{.name = name};
+  for (Time next_report = Clock::now() + kBetweenReports;;) {
+    const auto answer = server.ask<msg::Stopping>(request);
+    if (answer.epoch == 0) return request.epoch != 0;
+    if (!answer.error.empty()) {
+      throw DataError(fmt::format(
+          "job {} has stopped, but {} The servers keep its last step, and save it once they can.",
+          quote(name), printable(answer.error)));
+    }
+    if (Clock::now() >= next_report) {
+      warn_of_jobs(fmt::format("job {} is still stopping: {}", quote(name), answer.waiting_for));
+      next_report += kBetweenReports;
+    }
+    request.epoch = answer.epoch;
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+}
+
+void stop_job(const JobSource& source, const std::vector<Address>& servers,
+              const std::string& name) {
+  const bool was_running = std::any_of(servers.begin(), servers.end(), [&](const Address& address) {
+    ServerConnection server(address, source.access);
+    server.require_revision(2, "`shardstep jobs stop`");
+    return stop_on(server, name);
+  });
+  const msg::JobInfo job = find_jobs(source)[name];
+  if (job.running && !was_running) {
+    throw UnavailableError(fmt::format(
+        "job {} can only be stopped by its first server, which is not among these.", quote(name)));
+  }
+  fmt::print(
+      "job {} {}, and {}\n", quote(name), was_running ? "has stopped" : "was not running",
+      job.checkpoints > 0 ? fmt::format("is saved at step {}", job.step) : "has no checkpoint");
+}
+
 }  // namespace
+
+void stop_jobs(const JobSource& source, const std::vector<std::string>& names) {
+  const std::vector<Address> servers = servers_to_ask(source.servers, "--servers");
+  const auto jobs = find_jobs(source);
+  for (const std::string& name : names) {
+    if (!jobs.contains(name)) throw no_such_job(name);
+  }
+  for (const std::string& name : names) stop_job(source, servers, name);
+}
 
 void list_jobs(const JobSource& source, bool as_json) {
   const auto jobs = find_jobs(source);
@@ -190,6 +240,7 @@ void list_jobs(const JobSource& source, bool as_json) {
                                                              {"state", state(job)},
                                                              {"checkpoints", job.checkpoints},
                                                              {"bytes", job.bytes}});
+      if (job.current_step >= 0) entry["current_step"] = job.current_step;
       if (job.checkpoints == 0) continue;
       entry.update({{"step", job.step}, {"time_ms", job.time_ms}, {"shards", job.shards}});
     }
@@ -201,9 +252,11 @@ void list_jobs(const JobSource& source, bool as_json) {
     const auto known = [saved = job.checkpoints > 0](const std::string& text) {
       return saved ? text : "-";
     };
-    fmt::print(kRow, state(job), known(std::to_string(job.step)), known(local_time(job.time_ms)),
-               known(std::to_string(job.shards)), job.checkpoints, format_bytes(job.bytes),
-               printable(name));
+    fmt::print(
+        kRow, state(job),
+        job.current_step >= 0 ? std::to_string(job.current_step) : known(std::to_string(job.step)),
+        known(local_time(job.time_ms)), known(std::to_string(job.shards)), job.checkpoints,
+        format_bytes(job.bytes), printable(name));
   }
 }
 

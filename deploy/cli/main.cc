@@ -5,8 +5,8 @@
 
 #include "common/base/text.h"
 #include "common/job/manifest.h"
+#include "common/net/server_connection.h"
 #include "common/os/program.h"
-#include "deploy/cli/ask.h"
 #include "deploy/cli/jobs.h"
 #include "deploy/cli/keygen.h"
 #include "deploy/cli/run.h"
@@ -125,7 +125,8 @@ CLI::App& add_status(CLI::App& app, StatusRequest& request) {
 
 int run_status(const StatusRequest& request, const Access& access) {
   return show_status(request, [&](const Address& server, bool timeline) {
-    const Message reply = ask(server, access, Message({}, msg::AskStatus{.timeline = timeline}));
+    const Message reply =
+        ServerConnection(server, access).ask(Message({}, msg::AskStatus{.timeline = timeline}));
     expect(reply.type() == wire::Body::Status, "a server answered another question");
     return std::string(reply.payload().at<char>(), reply.payload().size());
   });
@@ -172,20 +173,23 @@ int main(int argc, char** argv) {
   shardstep::JobSource source;
   bool as_json = false;
   std::vector<std::string> names;
-  CLI::App& jobs = *app.add_subcommand("jobs", "List or delete jobs")->require_subcommand(1);
-  CLI::App& list =
-      shardstep::add_jobs_command(jobs, "list", "Show each job and its newest checkpoint", source);
+  CLI::App& jobs = *app.add_subcommand("jobs", "List, stop or delete jobs")->require_subcommand(1);
+  CLI::App& list = shardstep::add_jobs_command(
+      jobs, "list", "Show each job's step and newest checkpoint", source);
   list.add_flag("--json", as_json, "Print JSON");
   CLI::App& erase =
       shardstep::add_jobs_command(jobs, "delete", "Remove jobs and all their checkpoints", source);
   erase.add_option("--job,job", names, "Their names")->required();
+  CLI::App& stop = *jobs.add_subcommand("stop", "Save running jobs, and end their runs");
+  stop.add_option("--servers", source.servers, "host:port,host:port [SHARDSTEP_SERVERS]");
+  stop.add_option("--job,job", names, "Their names")->required();
   bool force = false;
   erase.add_flag("--force", force, "Delete a job even if some of its shards are not found");
 
   shardstep::KeyRequest key_request;
   const CLI::App& keygen = shardstep::add_keygen(app, key_request);
   shardstep::SecretFiles secrets;
-  for (CLI::App* command : {&status, &list, &erase}) secrets.add_to(*command);
+  for (CLI::App* command : {&status, &list, &stop, &erase}) secrets.add_to(*command);
 
   return shardstep::run_program(app, argc, argv, [&] {
     if (run.parsed()) return shardstep::run_launcher(run, plan);
@@ -193,7 +197,9 @@ int main(int argc, char** argv) {
     if (source.data_dirs.empty())
       source.access = shardstep::Access::find(secrets.token, secrets.key);
     if (status.parsed()) return shardstep::run_status(status_request, source.access);
-    list.parsed() ? list_jobs(source, as_json) : delete_jobs(source, names, force);
+    if (list.parsed()) list_jobs(source, as_json);
+    if (stop.parsed()) stop_jobs(source, names);
+    if (erase.parsed()) delete_jobs(source, names, force);
     return 0;
   });
 }

@@ -13,6 +13,7 @@
 
 #include "common/base/text.h"
 #include "common/job/staleness.h"
+#include "common/net/server_connection.h"
 #include "common/os/posix.h"
 #include "server/monitoring/reports.h"
 #include "shardstep/error.h"
@@ -155,19 +156,29 @@ std::string step_time_words(const Report& time) {
     const double value = 1e3 * time.at(field).get<double>();
     return fmt::format("{:.{}f} ms", value, value < 10 ? 1 : 0);
   };
-  const bool is_one = !time.at("slow_rank").is_null();
+  std::string others = "other workers";
+  if (!time.at("slow_rank").is_null()) {
+    const std::string rank = "rank " + text_at(time, "slow_rank");
+    others = fmt::format("slow {}:", printable(time.value("slow_worker", rank)));
+  }
   return fmt::format("compute {}, link {}, servers {}, {} {}, checkpoints {}",
                      milliseconds("compute_seconds"), milliseconds("link_seconds"),
-                     milliseconds("servers_seconds"),
-                     is_one ? "slow rank " + text_at(time, "slow_rank") + ":" : "other workers",
-                     milliseconds("other_workers_seconds"), milliseconds("checkpoints_seconds"));
+                     milliseconds("servers_seconds"), others, milliseconds("other_workers_seconds"),
+                     milliseconds("checkpoints_seconds"));
+}
+
+std::string who(const Report& worker) {
+  const std::string process = text_at(worker, "process");
+  if (worker.value("name", Report()).is_null()) return process;
+  const std::string name = text_at(worker, "name");
+  return name.starts_with(process) ? name : fmt::format("{} ({})", name, process);
 }
 
 std::string worker_table(const Report& workers) {
   if (workers.empty()) return "";
   constexpr std::string_view kColumns = "  {:>4}  {:>4}  {:9}  {:>9}  {:>9}  {:>5}  {:>8}  {}\n";
   std::string table =
-      fmt::format(kColumns, "RANK", "SEAT", "NOW", "COMPUTE", "WAIT", "WAIT%", "SILENT", "PROCESS");
+      fmt::format(kColumns, "RANK", "SEAT", "NOW", "COMPUTE", "WAIT", "WAIT%", "SILENT", "WORKER");
   for (const Report& worker : workers) {
     const double compute = worker.at("compute_seconds");
     const double wait = worker.at("wait_seconds");
@@ -175,7 +186,7 @@ std::string worker_table(const Report& workers) {
         kColumns, text_at(worker, "rank"), text_at(worker, "seat"),
         worker.at("waiting") == true ? "waiting" : "computing", time_span(compute), time_span(wait),
         compute + wait > 0 ? fmt::format("{:.0f}%", 100 * wait / (compute + wait)) : "-",
-        time_span(worker.at("silent_seconds")), text_at(worker, "process"));
+        time_span(worker.at("silent_seconds")), who(worker));
   }
   return table;
 }
@@ -233,12 +244,18 @@ std::string job_lines(const Report& job, const Report* before, double elapsed) {
 
 std::string report_lines(const Report& report, const Report& earlier_jobs, double elapsed) {
   std::string lines;
-  bool answered = false;
+  size_t answers = 0;
   for (const Report& server : report.at("servers")) {
     lines += server_lines(server);
-    answered = answered || server.at("error").is_null();
+    answers += server.at("error").is_null() ? 1 : 0;
   }
-  if (answered && report.at("jobs").empty()) lines += "\nno job is running\n";
+  if (answers > 0 && report.at("jobs").empty()) {
+    lines += answers == report.at("servers").size()
+                 ? "\nno job is running\n"
+                 : "\njobs cannot be seen until every server answers. A job that has lost a server "
+                   "makes no steps, and\nits workers wait for that server if it is elastic or "
+                   "asynchronous.\n";
+  }
   for (const Report& job : report.at("jobs")) {
     const auto before = std::find_if(earlier_jobs.begin(), earlier_jobs.end(), [&](const auto& j) {
       return j.at("name") == job.at("name") && j.at("shards_seen") == job.at("shards_seen");
@@ -294,10 +311,7 @@ void check_request(const StatusRequest& request) {
 
 int show_status(const StatusRequest& request, const AskStatus& ask) {
   check_request(request);
-  const std::string list =
-      request.servers.empty() ? environment("SHARDSTEP_SERVERS").value_or("") : request.servers;
-  if (list.empty()) throw UsageError("give --servers, or set SHARDSTEP_SERVERS.");
-  const std::vector<Address> servers = parse_server_list(list);
+  const std::vector<Address> servers = servers_to_ask(request.servers, "--servers");
   if (!request.timeline.empty()) {
     return write_timeline(ask_all(servers, ask, true), request.timeline);
   }

@@ -72,11 +72,11 @@ std::string cores_for_each(unsigned processes) {
 /// A key is for some other cluster. A token serves these servers as well as any.
 Environment without_keys() { return {{"SHARDSTEP_KEY", ""}, {"SHARDSTEP_KEY_FILE", ""}}; }
 
-/// These would only happen again.
+/// These would only happen again, or were asked for.
 bool is_permanent(int exit_code) {
   const auto code = static_cast<ExitCode>(exit_code);
   return code == ExitCode::kUsage || code == ExitCode::kBadData || code == ExitCode::kProtocol ||
-         code == ExitCode::kAccess || code == ExitCode::kMismatch;
+         code == ExitCode::kAccess || code == ExitCode::kMismatch || code == ExitCode::kStopped;
 }
 
 }  // namespace

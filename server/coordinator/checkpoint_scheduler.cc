@@ -13,6 +13,15 @@ namespace {
 /// Between attempts at a run's last checkpoint.
 constexpr std::chrono::seconds kRetryInterval(2);
 
+/// What the steps so far have left, of which a worker's report knows nothing.
+void carry_over(const Progress& from, Progress& to) {
+  to.steps = from.steps;
+  to.epochs = from.epochs;
+  to.ends_epoch = from.ends_epoch;
+  to.metrics = from.metrics;
+  to.settings = from.settings;
+}
+
 }  // namespace
 
 CheckpointScheduler::CheckpointScheduler(CoordinatorContext& context, const RestoredJob& restored)
@@ -30,7 +39,7 @@ CheckpointScheduler::CheckpointScheduler(CoordinatorContext& context, const Rest
 }
 
 void CheckpointScheduler::describe(Progress progress) {
-  progress.steps = steps();
+  carry_over(current_.progress, progress);
   current_.progress = std::move(progress);
   current_.described = true;
   save_if_due();
@@ -60,7 +69,13 @@ bool CheckpointScheduler::advance(const msg::Decision& decision, Progress progre
   }
   if (!created_ && (ends_state || is_step)) created_ = due_ = true;
   if (is_step) context_.stats.on_step(steps(), !decision.skip.empty(), context_.out.now());
-  progress.steps = steps() + (is_step ? 1 : 0);
+  carry_over(current_.progress, progress);
+  if (is_step) {
+    ++progress.steps;
+    progress.epochs += decision.ends_epoch ? 1 : 0;
+    progress.ends_epoch = decision.ends_epoch;
+    progress.metrics = decision.metrics;
+  }
   const bool whole = !steps_on_workers(context_.spec) && (sets_state ? ends_state : created_);
   current_ = {current_.number + 1, std::move(progress), whole, described};
   const uint64_t every = context_.spec.checkpoint_every;

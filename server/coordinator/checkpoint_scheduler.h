@@ -24,6 +24,8 @@ class CheckpointScheduler {
 
   /// Fills in what the workers know of the current version.
   void describe(Progress progress);
+  /// Replaces all that is known of the current version.
+  void amend(Progress progress) { current_.progress = std::move(progress); }
   /// The workers have state for the current version that they have not told.
   void doubt_description() { current_.described = false; }
   /// Whether the next round must wait, since the current version has yet to be saved.

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "common/job/run_settings.h"
 #include "server/coordinator/async_rounds.h"
 #include "server/coordinator/elastic_rounds.h"
 
@@ -27,16 +28,16 @@ Coordinator::Coordinator(ServerContext& server, Epoch epoch, const msg::Attach& 
 // ---- Admission ----
 
 std::optional<std::string> Coordinator::objection_to(const msg::Attach& request) const {
-  if (is_open(spec())) return first_difference(spec(), first_.rank, *request.spec, request.rank);
+  auto difference = first_difference(spec(), worker_label(first_.rank, first_.name), *request.spec,
+                                     worker_label(request.rank, request.name));
+  if (is_open(spec())) return difference;
   if (phase_ != Phase::kGathering) {
     return fmt::format(
         "it is already running with {} workers, so rank {} is taken. Give this run another job "
         "name, or wait for that one to end.",
         spec().world_size, request.rank);
   }
-  if (auto difference = first_difference(spec(), first_.rank, *request.spec, request.rank)) {
-    return difference;
-  }
+  if (difference) return difference;
   if (request.spec->resume != spec().resume) {
     return fmt::format("resume is not the same on ranks {} and {}.", first_.rank, request.rank);
   }
@@ -66,7 +67,7 @@ void Coordinator::attach(Peer worker, const msg::Attach& request) {
   const uint32_t seat = is_open(spec()) ? 0 : request.rank;
   context_.workers.seat(seat, worker);
   hosts_.add(request);
-  context_.stats.on_worker(seat, request.rank, out().now());
+  context_.stats.on_worker(seat, request, out().now());
   out().send(worker, msg::Admitted{.seat = seat});
 }
 
@@ -116,6 +117,11 @@ void Coordinator::start(const RestoredJob& restored) {
     }
     out().send(peer, started);
   }
+  const std::string changes = changed_settings(restored.progress.settings, spec());
+  if (changes.empty()) return;
+  context_.alert(
+      fmt::format("it resumes from step {} with other settings, which hold from here on: {}. {}",
+                  scheduler_->steps(), changes, how_to_start_afresh(spec())));
 }
 
 void Coordinator::open_up() {
@@ -203,7 +209,8 @@ void Coordinator::on_peer_lost(Peer peer, const std::string& what) {
 void Coordinator::on_worker_lost(uint32_t rank, const std::string& what) {
   if (!context_.workers.at(rank)) return;
   if (phase_ == Phase::kRunning) return rounds().on_worker_lost(rank, what);
-  context_.fail_with<PeerLostError>(fmt::format("{}, rank {} {}", when(), rank, what));
+  context_.fail_with<PeerLostError>(
+      fmt::format("{}, {} {}", when(), context_.stats.label_of(rank), what));
   if (phase_ > Phase::kRunning) context_.workers.vacate(rank);
 }
 
@@ -224,6 +231,14 @@ void Coordinator::stop(const Error& why) {
     scheduler_->request();
   }
   advance();
+}
+
+msg::Stopping Coordinator::stop_on_request() {
+  stop(StoppedError(out().labelled(
+      fmt::format("it was stopped {} by `shardstep jobs stop`. Run it again to resume.", when()))));
+  return {.epoch = static_cast<uint64_t>(epoch()),
+          .waiting_for = heartbeat().waiting_for,
+          .error = stuck() ? scheduler_->error() : ""};
 }
 
 // ---- From phase to phase ----
@@ -293,7 +308,8 @@ void Coordinator::on_heartbeat(Peer from, const msg::Heartbeat& heartbeat) {
   if (seat && heartbeat.activity) {
     context_.stats.on_activity(*seat, *heartbeat.activity, out().now());
     if (phase_ == Phase::kRunning && steps() > 0) {
-      context_.step_time.on_activity(*seat, context_.stats.rank_of(*seat), *heartbeat.activity,
+      context_.step_time.on_activity(*seat, context_.stats.rank_of(*seat),
+                                     context_.stats.label_of(*seat), *heartbeat.activity,
                                      out().now());
     }
   }
@@ -330,8 +346,8 @@ CoordinatorStatus Coordinator::status(bool with_timeline, Time now) const {
   for (const WorkerStatus& worker : status.workers) {
     if (worker.silent_seconds < 6 * seconds(heartbeat_interval(spec()))) continue;
     status.waiting_for =
-        fmt::format("rank {} has been silent for {:.0f} s, and may be stopped or cut off",
-                    worker.rank, worker.silent_seconds);
+        fmt::format("{} has been silent for {:.0f} s, and may be stopped or cut off",
+                    worker_label(worker.rank, worker.name), worker.silent_seconds);
     break;
   }
   return status;

@@ -27,6 +27,12 @@ class Coordinator final : public JobStateMachine {
   void attach(Peer worker, const msg::Attach& request);
   /// Ends the run for its workers, and saves what there is.
   void stop(const Error& why);
+  /// The same, for StopJob. Workers do not come back from it. It may be called again and again.
+  msg::Stopping stop_on_request();
+  /// Nothing before the job has started.
+  std::optional<uint64_t> current_step() const {
+    return scheduler_ ? std::optional(steps()) : std::nullopt;
+  }
   /// Whether the run is over but for a checkpoint that fails.
   bool stuck() const { return phase_ == Phase::kSaving && !scheduler_->error().empty(); }
   /// Whether it is an open job that waits for a worker.

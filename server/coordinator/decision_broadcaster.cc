@@ -18,6 +18,7 @@ void DecisionBroadcaster::announce(msg::Decision decision) {
     own.contributions = std::move(split[shard]);
     context_.tell(context_.shards, shard, std::move(own));
     decision.resized_buffers.clear();
+    decision.metrics.clear();
     if (decision.max_norm >= 0) norms_due_.insert(shard);
   }
 }

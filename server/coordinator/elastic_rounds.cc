@@ -12,6 +12,8 @@ namespace {
 
 /// Bad luck seldom takes this many workers in a row from one slot of one step.
 constexpr uint32_t kMostLosses = 5;
+/// For each worker: how far validation may run ahead of the first batch that is missing.
+constexpr uint64_t kBatchesAhead = 16;
 
 }  // namespace
 
@@ -22,149 +24,132 @@ ElasticRounds::ElasticRounds(CoordinatorContext& context, CheckpointScheduler& s
       round_(round),
       commits_(context.spec.world_size),
       window_(context.spec, context.window) {
-  free_all();
+  leases_.reset(context.spec.world_size);
 }
 
-void ElasticRounds::free_all() {
-  slots_.assign(context().spec.world_size, {});
-  for (uint32_t slot = 0; slot < slots_.size(); ++slot) free_.insert(free_.end(), slot);
-  committed_ = folded_ = 0;
-  is_announced_ = false;
-}
-
-ElasticRounds::Slot* ElasticRounds::held_by(uint32_t worker) {
-  const auto held = held_.find(worker);
-  return held == held_.end() ? nullptr : &slots_[held->second];
-}
-
-ElasticRounds::Slot* ElasticRounds::release(uint32_t worker) {
-  Slot* slot = held_by(worker);
-  if (slot == nullptr) return nullptr;
-  free_.insert(held_.extract(worker).mapped());
-  slot->holder.reset();
-  if (std::exchange(slot->is_committed, false)) --committed_;
-  is_announced_ = false;
-  return slot;
-}
+// ---- From workers ----
 
 void ElasticRounds::on_departure(uint32_t worker, bool is_lost) {
-  for (std::deque<Applicant>* queue : {&arrivals_, &applicants_})
-    std::erase_if(*queue, [&](const Applicant& each) { return each.worker == worker; });
+  for (std::list<Applicant>* queue : {&arrivals_, &applicants_})
+    queue->remove_if([&](const Applicant& each) { return each.worker == worker; });
   applying_.erase(worker);
   window_.forget(worker);
+  affinity_.forget(worker);
+  roster_.forget(worker, is_lost);
   told_.erase(worker);
-  if (auto loader = loaders_.extract(worker); loader && is_lost) {
-    lost_loader_ = std::move(loader.mapped());
-  }
-  for (Slot& slot : slots_) {
-    if (is_lost && slot.given_back_by == worker && slot.holder != worker) ++slot.losses;
-  }
-  if (Slot* slot = release(worker); slot != nullptr && is_lost) {
-    // When many die at once, a slot passes through several that are dead already.
-    if (slot->accepted) ++slot->losses;
-    context().out.note(fmt::format("slot {} of step {} will be repeated", slot - slots_.data(),
-                                   scheduler().steps()));
-  }
+  const auto slot = is_lost ? leases_.lose(worker) : leases_.release(worker);
+  if (slot && is_lost) context().out.note(describe(*slot) + " will be repeated");
 }
 
 void ElasticRounds::on_turn_message(uint32_t worker, Message& message) {
   if (auto* commit = message.as<msg::Commit>()) return on_commit(worker, std::move(*commit));
-  if (const bool accepts = message.as<msg::Accept>() != nullptr;
-      accepts || message.as<msg::Computing>() != nullptr) {
-    if (accepts) context().tell(context().workers, worker, msg::Turn{.steps = scheduler().steps()});
-    Slot* slot = held_by(worker);
-    if (slot == nullptr) return;
-    slot->accepted = true;
-    if (!accepts || slot != slots_.data()) slot->computing_since = context().out.now();
-    return;
-  }
-  if (const auto* news = message.as<msg::Delivered>()) {
-    const Slot* slot = held_by(worker);
-    if (slot != nullptr && slot->is_committed && news->round == round_ &&
-        news->attempt == slot->attempt)
+  const std::optional<uint32_t> slot = leases_.held_by(worker);
+  if (message.as<msg::Accept>() != nullptr) {
+    context().tell(context().workers, worker, msg::Turn{.steps = scheduler().steps()});
+    // The script's once-a-step work has no deadline.
+    const bool is_timed = slot != 0U || task_ == Task::Validation;
+    if (slot) leases_.accept(worker, is_timed ? std::optional(context().out.now()) : std::nullopt);
+  } else if (message.as<msg::Computing>() != nullptr) {
+    if (slot) leases_.accept(worker, context().out.now());
+  } else if (const auto* news = message.as<msg::Delivered>()) {
+    if (slot && leases_.at(*slot).is_committed && news->round == round_ &&
+        news->attempt == leases_.at(*slot).attempt)
       deliver(worker);
-    return;
+  } else if (message.as<msg::GiveBack>() != nullptr) {
+    leases_.give_back(worker);
+    affinity_.forget(worker);
+  } else {
+    const auto* request = message.as<msg::Request>();
+    expect(request != nullptr && !applying_.contains(worker), "a worker's message is out of turn");
+    on_request(worker, *request);
   }
-  if (message.as<msg::GiveBack>() != nullptr) {
-    if (Slot* slot = release(worker)) slot->given_back_by = worker;
-    return;
-  }
-  const auto* request = message.as<msg::Request>();
-  expect(request != nullptr && !applying_.contains(worker), "a worker's message is out of turn");
-  expect(request->batching.size() <= limits::kNameBytes, "a loader's description is too long");
-  release(worker);
+}
+
+void ElasticRounds::on_request(uint32_t worker, const msg::Request& request) {
+  expect(request.batching.size() <= limits::kNameBytes &&
+             request.validation_batches <= limits::kValidationBatches,
+         "a loader's description is too long");
+  if (const auto slot = leases_.held_by(worker); slot && request.result && task_ != Task::Gradient)
+    on_result(worker, *slot, *request.result);
+  leases_.release(worker);
   applying_.insert(worker);
-  arrivals_.push_back({worker, request->until, printable(request->batching), context().out.now()});
+  affinity_.on_request(worker, request.load_us, context().out.now());
+  arrivals_.push_back({worker,
+                       {request.until, request.until_epoch, printable(request.batching),
+                        request.validation_batches, request.has_after_step},
+                       context().out.now()});
 }
 
 void ElasticRounds::on_commit(uint32_t worker, msg::Commit commit) {
-  expect(commit.operation == Operation::Step && commit.slot < slots_.size(),
+  expect(commit.operation == Operation::Step && commit.slot < commits_.size(),
          "a commit is out of turn");
-  Slot& slot = slots_[commit.slot];
-  if (commit.round != round_ || commit.attempt != slot.attempt || slot.holder != worker ||
-      slot.is_committed) {
+  if (commit.round != round_ || task_ != Task::Gradient || leases_.held_by(worker) != commit.slot)
     return;
-  }
+  const LeaseTable::Slot& slot = leases_.at(commit.slot);
+  if (commit.attempt != slot.attempt || slot.is_committed) return;
   check_commit(context().spec, context().placement, commit);
   check_report(context().spec, commit.report.get());
-  slot.is_committed = true;
+  leases_.commit(worker);
+  is_announced_ = false;
   msg::Commit& kept = commits_[commit.slot];
   kept = std::move(commit);
-  ++committed_;
   if (!kept.early) deliver(worker);
 }
 
 void ElasticRounds::deliver(uint32_t worker) {
-  Slot& slot = slots_[held_.extract(worker).mapped()];
-  slot.holder.reset();
   last_delivery_ = context().out.now();
-  if (slot.computing_since)
-    window_.on_slot(worker, seconds(last_delivery_ - *slot.computing_since));
+  if (const auto since = leases_.at(leases_.held_by(worker).value_or(0)).computing_since)
+    window_.on_slot(worker, seconds(last_delivery_ - *since));
+  leases_.deliver(worker);
 }
 
+void ElasticRounds::on_result(uint32_t worker, uint32_t slot, const msg::TaskResult& result) {
+  if (task_ == Task::Validation) {
+    check_metrics(result.metrics);
+    early_batches_[slot] = result.metrics;
+    return leases_.deliver(worker);
+  }
+  check_report(context().spec, result.report.get());
+  Progress progress = scheduler().progress();
+  Progress reported = progress_from(*result.report);
+  progress.groups = std::move(reported.groups);
+  progress.group_of = std::move(reported.group_of);
+  progress.states = std::move(reported.states);
+  progress.owes_validation = progress.owes_after_step = false;
+  progress.concluded = true;
+  scheduler().amend(std::move(progress));
+  begin_task(Task::Gradient, context().spec.world_size);
+}
+
+// ---- Finishing a step or a task ----
+
 void ElasticRounds::give_turns() {
-  if (committed_ == slots_.size() && !scheduler().holds_back()) {
-    try {
-      if (held_.empty()) {
+  try {
+    if (task_ == Task::Validation) sum_validation();
+    if (task_ == Task::Gradient && leases_.is_all_committed() && !scheduler().holds_back()) {
+      if (!leases_.has_holder()) {
         decide_step();
       } else if (!std::exchange(is_announced_, true)) {
         msg::Decision guess = decide(context().spec, context().placement, commits_);
         guess.provisional = true;
         broadcaster_.announce(std::move(guess));
       }
-    } catch (const MismatchError& error) {
-      return context().fail_with<MismatchError>(
-          fmt::format("at step {}, {}", scheduler().steps(), error.what()));
     }
+  } catch (const MismatchError& error) {
+    return context().fail_with<MismatchError>(
+        fmt::format("at step {}, {}", scheduler().steps(), error.what()));
   }
   fold();
   sort_arrivals();
-  while (!applicants_.empty()) {
-    const std::optional<uint32_t> slot = slot_to_lease();
-    if (!slot) break;
-    const Applicant& next = applicants_.front();
-    const Time now = context().out.now();
-    context().step_time.on_wait_for_others(seconds(now - next.since), std::nullopt, now);
-    lease(next.worker, slot);
-    applicants_.pop_front();
-  }
-}
-
-void ElasticRounds::sort_arrivals() {
-  for (Applicant& applicant : std::exchange(arrivals_, {})) {
-    if (scheduler().steps() >= applicant.until) {
-      lease(applicant.worker, std::nullopt);
-    } else if (admit_batching(applicant)) {
-      applicants_.push_back(std::move(applicant));
-    }
-  }
+  choose_task();
+  give_leases();
 }
 
 // The last slots of a step are left to the step itself, which sums them in the same pass.
 void ElasticRounds::fold() {
-  if (context().window == 0 || free_.empty()) return;
+  if (task_ != Task::Gradient || context().window == 0 || leases_.free().empty()) return;
   std::vector<msg::Contribution> delivered;
-  for (; slots_[folded_].is_committed && !slots_[folded_].holder; ++folded_) {
+  for (; leases_.is_delivered(folded_); ++folded_) {
     const msg::Commit& commit = commits_[folded_];
     delivered.push_back({.slot = folded_,
                          .attempt = commit.attempt,
@@ -178,113 +163,177 @@ void ElasticRounds::fold() {
                    msg::Fold{.round = round_, .contributions = std::move(split[shard])});
 }
 
-bool ElasticRounds::admit_batching(const Applicant& applicant) {
-  const auto is_running = [&](const Applicant& loader) {
-    return scheduler().steps() < loader.until;
-  };
-  // A worker that leaves a running loader for another does so on purpose, and the rest will follow.
-  const auto own = loaders_.find(applicant.worker);
-  const bool is_newcomer = own == loaders_.end() || !is_running(own->second);
-  if (is_newcomer && !applicant.batching.empty()) {
-    const Applicant* other = nullptr;
-    for (const auto& [seat, loader] : loaders_) {
-      if (!is_running(loader) || loader.batching.empty()) continue;
-      other = &loader;
-      if (loader.batching == applicant.batching) break;
-    }
-    if (other == nullptr && lost_loader_ && is_running(*lost_loader_)) other = &*lost_loader_;
-    if (other != nullptr && !other->batching.empty() && other->batching != applicant.batching) {
+void ElasticRounds::decide_step() {
+  msg::Decision decided = decide(context().spec, context().placement, commits_);
+  Progress progress = progress_from(*commits_.front().report);
+  progress.skipped = !decided.skip.empty();
+  progress.owes_validation = commits_.front().owes_validation;
+  progress.owes_after_step = commits_.front().owes_after_step;
+  decided.keep = scheduler().advance(decided, std::move(progress), true);
+  broadcaster_.announce(std::move(decided));
+  ++round_;
+  window_.adapt();
+  // Their wait since the last delivery was for a checkpoint, and the step may have been their last.
+  const Duration held_back = context().out.now() - last_delivery_;
+  context().step_time.on_held_back(seconds(held_back), context().out.now());
+  for (Applicant& applicant : applicants_)
+    applicant.since = std::min(applicant.since + held_back, context().out.now());
+  begin_task(Task::Gradient, context().spec.world_size);
+}
+
+void ElasticRounds::sum_validation() {
+  for (; early_batches_.contains(folded_); ++folded_)
+    add_metrics(validation_, early_batches_.extract(folded_).mapped());
+  if (folded_ < leases_.size()) return;
+  Progress progress = scheduler().progress();
+  progress.owes_validation = false;
+  progress.validation = std::move(validation_);
+  scheduler().amend(std::move(progress));
+  begin_task(Task::Gradient, context().spec.world_size);
+}
+
+void ElasticRounds::begin_task(Task task, uint32_t size) {
+  task_ = task;
+  leases_.reset(size);
+  folded_ = 0;
+  validation_.clear();
+  early_batches_.clear();
+  told_.clear();
+  arrivals_.splice(arrivals_.begin(), applicants_);
+}
+
+// ---- Leasing ----
+
+void ElasticRounds::sort_arrivals() {
+  for (Applicant& applicant : std::exchange(arrivals_, {})) {
+    const std::optional<Task> task = task_for(applicant.loop);
+    if (!task) {
+      lease(applicant, std::nullopt);
+    } else if (const auto other =
+                   roster_.admit(applicant.worker, applicant.loop, scheduler().progress())) {
       turn_away(
           applicant.worker,
           MismatchError(context().out.labelled(fmt::format(
               "at step {}, the job's loader() takes {}, and that of {} takes {}. Give every "
               "worker the same data set and batch size. To change them, stop all workers "
               "and wait until the job is idle.",
-              scheduler().steps(), other->batching, name(applicant.worker), applicant.batching))));
-      return false;
+              scheduler().steps(), *other, name(applicant.worker), applicant.loop.batching))));
+    } else {
+      applicant.task = *task;
+      applicants_.push_back(std::move(applicant));
     }
   }
-  loaders_[applicant.worker] = applicant;
-  lost_loader_.reset();
-  return true;
 }
 
-void ElasticRounds::decide_step() {
-  msg::Decision decided = decide(context().spec, context().placement, commits_);
-  Progress progress = progress_from(*commits_.front().report);
-  progress.skipped = !decided.skip.empty();
-  decided.keep = scheduler().advance(decided, std::move(progress), true);
-  broadcaster_.announce(std::move(decided));
-  ++round_;
-  free_all();
-  window_.adapt();
-  // Their wait since the last delivery was for a checkpoint, and the step may have been their last.
-  const Duration held_back = context().out.now() - last_delivery_;
-  context().step_time.on_held_back(seconds(held_back), context().out.now());
-  for (; !applicants_.empty(); applicants_.pop_back()) {
-    applicants_.back().since = std::min(applicants_.back().since + held_back, context().out.now());
-    arrivals_.push_front(std::move(applicants_.back()));
+std::optional<wire::Task> ElasticRounds::task_for(const WorkerLoop& loop) const {
+  const Progress& job = scheduler().progress();
+  const bool is_running = loop.is_running(job);
+  const bool is_between_steps = task_ != Task::Gradient || leases_.is_untouched();
+  if (is_between_steps && (is_running || loop.has_just_ended(job))) {
+    if (job.owes_validation && loop.validation_batches > 0) return Task::Validation;
+    if (job.owes_after_step && loop.has_after_step && !is_running) return Task::AfterStep;
+  }
+  return is_running ? std::optional(Task::Gradient) : std::nullopt;
+}
+
+// Applicants differ only if their scripts do. A task that none of them can do is given up.
+void ElasticRounds::choose_task() {
+  if (applicants_.empty() || leases_.has_holder()) return;
+  if (task_ == Task::Gradient && !leases_.is_untouched()) return;
+  for (const Task task : {Task::Validation, Task::AfterStep, Task::Gradient}) {
+    const auto first = std::find_if(applicants_.begin(), applicants_.end(),
+                                    [&](const Applicant& each) { return each.task == task; });
+    if (first == applicants_.end()) continue;
+    const uint32_t size = task == Task::Gradient ? context().spec.world_size : first->task_size();
+    if (task == task_ && size == leases_.size()) return;
+    begin_task(task, size);
+    return sort_arrivals();
   }
 }
 
-std::optional<uint32_t> ElasticRounds::slot_to_lease() {
-  const uint64_t window =
-      context().window == 0 ? slots_.size() : window_.size(context().workers.seated());
-  if (!free_.empty() && *free_.begin() < folded_ + window) {
-    const uint32_t i = *free_.begin();
-    if (slots_[i].losses < kMostLosses) return i;
-    context().fail_with<DataError>(fmt::format(
-        "slot {} of step {} has killed {} workers in a row, so the job stops there. Look at that "
-        "slot's batch, and at why those workers died.",
-        i, scheduler().steps(), slots_[i].losses));
+void ElasticRounds::give_leases() {
+  const bool is_step = task_ == Task::Gradient;
+  const size_t workers = context().workers.seated();
+  const uint64_t window = !is_step                ? kBatchesAhead * workers
+                          : context().window == 0 ? leases_.size()
+                                                  : window_.size(workers);
+  const SlotAffinity::Offer offer{leases_, is_step ? scheduler().steps() * leases_.size() : 0,
+                                  std::min<uint64_t>(folded_ + window, leases_.size())};
+  const Time now = context().out.now();
+  for (const bool may_steal : {false, true}) {
+    for (auto next = applicants_.begin(); next != applicants_.end() && !context().failure;) {
+      const Applicant& applicant = *next++;
+      if (applicant.task != task_ || (!is_step && applicant.task_size() != leases_.size()))
+        continue;
+      std::optional<uint32_t> slot;
+      if (leases_.free().empty() || *leases_.free().begin() >= offer.limit) {
+        slot = take_over();
+        if (!slot) return;
+      } else {
+        slot = may_steal ? affinity_.slot_to_steal(applicant.worker, offer, window_, now)
+                         : affinity_.own_slot(applicant.worker, offer);
+        if (!slot) continue;
+      }
+      context().step_time.on_wait_for_others(seconds(now - applicant.since), std::nullopt, now);
+      lease(applicant, slot);
+      applicants_.erase(std::prev(next));
+    }
+  }
+}
+
+std::optional<uint32_t> ElasticRounds::take_over() {
+  const Time now = context().out.now();
+  if (now < next_overdue_check_) return std::nullopt;
+  const auto overrun = leases_.release_overdue(now, timeout_of(context().spec));
+  if (!overrun) {
+    next_overdue_check_ = now + heartbeat_interval(context().spec) / 2;
     return std::nullopt;
   }
-  if (context().out.now() < next_overdue_check_) return std::nullopt;
-  // The time allowed doubles, so that a slot which is slow for everybody is finished in the end.
-  for (uint32_t i = 0; i < slots_.size(); ++i) {
-    Slot& slot = slots_[i];
-    const Duration taken = context().out.now() - slot.computing_since.value_or(context().out.now());
-    if (!slot.holder ||
-        taken / (int64_t{1} << std::min(slot.overruns, 32U)) <= timeout_of(context().spec))
-      continue;
-    context().alert(
-        fmt::format("{} has had slot {} of step {} for {}, so another worker takes it over.",
-                    name(*slot.holder), i, scheduler().steps(), format_duration(taken)));
-    ++slot.overruns;
-    release(*slot.holder);
-    return i;
-  }
-  next_overdue_check_ = context().out.now() + heartbeat_interval(context().spec) / 2;
-  return std::nullopt;
+  context().alert(fmt::format("{} has had {} for {}, so another worker takes it over.",
+                              name(overrun->holder), describe(overrun->slot),
+                              format_duration(overrun->taken)));
+  return overrun->slot;
 }
 
-void ElasticRounds::lease(uint32_t worker, std::optional<uint32_t> slot) {
+void ElasticRounds::lease(const Applicant& applicant, std::optional<uint32_t> slot) {
+  const uint32_t worker = applicant.worker;
+  if (slot && leases_.at(*slot).losses >= kMostLosses) {
+    return context().fail_with<DataError>(fmt::format(
+        "{} has killed {} workers in a row, so the job stops there. Look at its batch, and at why "
+        "those workers died.",
+        describe(*slot), leases_.at(*slot).losses));
+  }
   applying_.erase(worker);
+  affinity_.on_lease(worker, context().out.now());
   msg::Lease lease;
   lease.round = round_;
   lease.step = scheduler().steps();
   if (slot) {
+    lease.task = task_;
     lease.slot = *slot;
-    lease.attempt = ++slots_[*slot].attempt;
-    slots_[*slot].holder = worker;
-    held_[worker] = *slot;
-    free_.erase(*slot);
-    slots_[*slot].accepted = false;
-    slots_[*slot].computing_since.reset();
+    lease.attempt = leases_.lease(*slot, worker);
+    lease.position = affinity_.position(worker);
+    lease.stride = affinity_.stride();
   }
-  if (const auto [told, is_new] = told_.try_emplace(worker, round_);
-      is_new || told->second != round_) {
-    told->second = round_;
+  if (told_.insert(worker).second)
     lease.progress = std::make_unique<Progress>(scheduler().progress());
-  }
   context().tell(context().workers, worker, std::move(lease));
 }
 
+std::string ElasticRounds::describe(uint32_t slot) const {
+  if (task_ == Task::AfterStep) return fmt::format("after_step({})", scheduler().steps());
+  return fmt::format("{} {} of step {}", task_ == Task::Gradient ? "slot" : "validation batch",
+                     slot, scheduler().steps());
+}
+
 std::string ElasticRounds::waiting_for() const {
-  const bool is_full = !free_.empty() && *free_.begin() - folded_ >= context().window;
-  for (size_t i = 0; i < slots_.size() && !applicants_.empty(); ++i) {
-    if (const auto& holder = slots_[i].holder) {
-      return fmt::format("{} is alive and has not finished slot {} yet{}", name(*holder), i,
+  const bool is_step = task_ == Task::Gradient;
+  const bool is_full =
+      is_step && !leases_.free().empty() && *leases_.free().begin() - folded_ >= context().window;
+  for (uint32_t i = 0; i < leases_.size() && !applicants_.empty(); ++i) {
+    if (const auto& holder = leases_.at(i).holder) {
+      return fmt::format("{} is alive and has not finished {} yet{}", name(*holder),
+                         is_step ? fmt::format("slot {}", i) : describe(i),
                          is_full ? ", and the servers have no --memory for more slots" : "");
     }
   }

@@ -12,7 +12,7 @@ OpenJobRounds::OpenJobRounds(CoordinatorContext& context, CheckpointScheduler& s
       scheduler_(scheduler),
       first_groups_(first.groups),
       origin_(origin),
-      members_{{0, {first.identity, first.rank}}} {}
+      members_{{0, {first.identity, worker_label(first.rank, first.name)}}} {}
 
 void OpenJobRounds::admit(Peer peer, const msg::Attach& request) {
   for (const auto& [seat, member] : members_) {
@@ -26,8 +26,8 @@ void OpenJobRounds::admit(Peer peer, const msg::Attach& request) {
   }
   const uint32_t seat = next_seat_++;
   context_.workers.seat(seat, peer);
-  members_[seat] = {request.identity, request.rank};
-  context_.stats.on_worker(seat, request.rank, context_.out.now());
+  members_[seat] = {request.identity, worker_label(request.rank, request.name)};
+  context_.stats.on_worker(seat, request, context_.out.now());
   context_.out.note(fmt::format("at step {}, {} joined", scheduler_.steps(), name(seat)));
 
   msg::Started started;
@@ -40,7 +40,13 @@ void OpenJobRounds::admit(Peer peer, const msg::Attach& request) {
 }
 
 void OpenJobRounds::on_worker_message(uint32_t worker, Message& message) {
-  if (const auto* abort = message.as<msg::Abort>()) {
+  const auto* abort = message.as<msg::Abort>();
+  if (abort != nullptr && abort->code == static_cast<int>(ExitCode::kStopped)) {
+    const std::string text =
+        fmt::format("at step {}, {} left on SIGTERM", scheduler_.steps(), name(worker));
+    context_.out.note(text);
+    go_on_without(worker, StoppedError(text), false);
+  } else if (abort != nullptr) {
     on_worker_lost(worker,
                    fmt::format("gave up: {}", error_from_peer(abort->code, abort->text).what()));
   } else if (message.as<msg::Leave>() != nullptr) {
@@ -59,9 +65,13 @@ void OpenJobRounds::on_worker_lost(uint32_t worker, const std::string& what) {
   const PeerLostError error(context_.out.labelled(
       fmt::format("at step {}, {} {}", scheduler_.steps(), name(worker), what)));
   context_.out.log(error);
-  context_.tell(context_.workers, worker, to_failure(error));
+  go_on_without(worker, error, true);
+}
+
+void OpenJobRounds::go_on_without(uint32_t worker, const Error& why, bool is_lost) {
+  context_.tell(context_.workers, worker, to_failure(why));
   open_until_ = context_.out.now() + timeout_of(context_.spec);
-  remove(worker, true);
+  remove(worker, is_lost);
   if (!members_.empty()) return;
   context_.out.note("no worker is left, and the job waits for one");
   scheduler_.request();
@@ -88,9 +98,7 @@ void OpenJobRounds::advance() {
   closed_ = members_.empty() && context_.out.now() >= open_until_;
 }
 
-std::string OpenJobRounds::name(uint32_t worker) const {
-  return fmt::format("worker {} (rank {})", worker, members_.at(worker).rank);
-}
+std::string OpenJobRounds::name(uint32_t worker) const { return members_.at(worker).label; }
 
 Progress OpenJobRounds::progress_from(const msg::Report& report) const {
   Progress progress{.groups = report.groups,

@@ -45,9 +45,11 @@ class OpenJobRounds : public Rounds {
  private:
   struct Member {
     uint64_t identity;
-    uint32_t rank;
+    std::string label;
   };
 
+  /// Takes the worker out of a job that is to wait for others, if it was the last.
+  void go_on_without(uint32_t worker, const Error& why, bool is_lost);
   void remove(uint32_t worker, bool is_lost);
 
   CoordinatorContext& context_;

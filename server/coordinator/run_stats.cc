@@ -16,8 +16,14 @@ int64_t plausible(int64_t microseconds) {
 
 }  // namespace
 
-void RunStats::on_worker(uint32_t seat, uint32_t rank, Time now) {
-  workers_[seat] = {{.seat = seat, .rank = rank}, now};
+void RunStats::on_worker(uint32_t seat, const msg::Attach& request, Time now) {
+  workers_[seat] = {{.seat = seat, .rank = request.rank, .name = request.name}, now};
+}
+
+std::string RunStats::label_of(uint32_t seat) const {
+  const auto found = workers_.find(seat);
+  if (found == workers_.end()) return worker_label(seat, {});
+  return worker_label(found->second.first.rank, found->second.first.name);
 }
 
 void RunStats::on_worker_gone(uint32_t seat, bool is_lost) {

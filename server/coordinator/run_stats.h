@@ -14,7 +14,7 @@ class RunStats {
  public:
   explicit RunStats(Time start) : start_(start), last_step_(start) {}
 
-  void on_worker(uint32_t seat, uint32_t rank, Time now);
+  void on_worker(uint32_t seat, const msg::Attach& request, Time now);
   void on_worker_gone(uint32_t seat, bool is_lost);
   void on_activity(uint32_t seat, const msg::Activity& activity, Time now);
   /// Step number `step` has been decided, or `count` from that one on have.
@@ -25,6 +25,7 @@ class RunStats {
   /// Over the last ten seconds or so.
   double steps_per_second(Time now) const;
   uint32_t rank_of(uint32_t seat) { return workers_[seat].first.rank; }
+  std::string label_of(uint32_t seat) const;
   /// All but the step's time, the state, the step, what it waits for, the checkpoint's error and
   /// the staleness.
   CoordinatorStatus status(const PeerTable& workers, bool with_timeline, Time now) const;

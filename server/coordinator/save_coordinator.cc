@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "common/base/arithmetic.h"
+#include "common/job/run_settings.h"
 #include "server/protocol/checkpoint_ref.h"
 
 namespace shardstep {
@@ -30,6 +31,7 @@ void SaveCoordinator::start(uint64_t version, const Progress& progress, const St
   save.runs = runs_;
   save.time_ms = context_.out.server().wall_clock();
   save.progress = std::make_unique<Progress>(progress);
+  save.progress->settings = describe_settings(context_.spec);
   if (context_.spec.mode == Mode::Async) save.index = std::make_unique<StateIndex>(index);
   for (uint32_t shard = 0; shard < context_.shard_count(); ++shard) {
     context_.tell(context_.shards, shard, save);

@@ -44,10 +44,11 @@ void StepTimeMeter::Share::update(int64_t count_us, Time now) {
   last_ = {count_us, now};
 }
 
-void StepTimeMeter::on_activity(uint32_t seat, uint32_t rank, const msg::Activity& activity,
-                                Time now) {
+void StepTimeMeter::on_activity(uint32_t seat, uint32_t rank, std::string label,
+                                const msg::Activity& activity, Time now) {
   Worker& worker = workers_[seat];
   worker.rank = rank;
+  worker.label = std::move(label);
   worker.computing.update(activity.computing_us, now);
 }
 
@@ -96,7 +97,10 @@ std::optional<StepTime> StepTimeMeter::measure(const JobSpec& spec, size_t links
                 .checkpoints = take(saving),
                 .servers = take(busy),
                 .link = take(1)};
-  if (others >= kWorthAdvice / 2 && lateness(latest) > 0.7 * others) time.slow_rank = latest.rank;
+  if (others >= kWorthAdvice / 2 && lateness(latest) > 0.7 * others) {
+    time.slow_rank = latest.rank;
+    time.slow_worker = latest.label;
+  }
   advise(spec, links, time);
   return time;
 }
@@ -107,9 +111,8 @@ void StepTimeMeter::advise(const JobSpec& spec, size_t links, StepTime& time) co
   if (most == time.other_workers) {
     const char* cure = is_open(spec) ? "More slots would keep the faster ones busy."
                                      : "Even out the work, or let the faster take more: slots=.";
-    time.advice = time.slow_rank
-                      ? fmt::format("the others wait for rank {}. {}", *time.slow_rank, cure)
-                      : fmt::format("the workers wait for one another. {}", cure);
+    time.advice = time.slow_rank ? fmt::format("the others wait for {}. {}", time.slow_worker, cure)
+                                 : fmt::format("the workers wait for one another. {}", cure);
   } else if (most == time.checkpoints) {
     time.advice = "steps wait for checkpoints. Raise checkpoint_every, or use faster disks.";
   } else if (most == time.servers) {

@@ -12,7 +12,8 @@ namespace shardstep {
 /// depends on it.
 class StepTimeMeter {
  public:
-  void on_activity(uint32_t seat, uint32_t rank, const msg::Activity& activity, Time now);
+  void on_activity(uint32_t seat, uint32_t rank, std::string label, const msg::Activity& activity,
+                   Time now);
   void on_worker_gone(uint32_t seat) { workers_.erase(seat); }
   void on_shard_busy(uint32_t shard, int64_t busy_us, Time now);
   /// The workers have waited for one another for `seconds` in all, and last for `last`, if known.
@@ -52,6 +53,7 @@ class StepTimeMeter {
 
   struct Worker {
     uint32_t rank = 0;
+    std::string label;
     Share computing;
     /// How long the others have waited for it.
     Recent awaited;

@@ -28,6 +28,7 @@ StatusJson step_time_entry(const StepTime& time) {
           {"other_workers_seconds", time.other_workers},
           {"checkpoints_seconds", time.checkpoints},
           {"slow_rank", time.slow_rank ? StatusJson(*time.slow_rank) : StatusJson()},
+          {"slow_worker", time.slow_rank ? StatusJson(time.slow_worker) : StatusJson()},
           {"advice", text_or_null(time.advice)}};
 }
 
@@ -39,6 +40,7 @@ StatusJson coordinator_fields(const CoordinatorStatus& job) {
   auto workers = StatusJson::array();
   for (const WorkerStatus& worker : job.workers) {
     workers.push_back({{"rank", worker.rank},
+                       {"name", worker.name.empty() ? StatusJson() : StatusJson(worker.name)},
                        {"seat", worker.seat},
                        {"process", worker.process},
                        {"waiting", worker.waiting},

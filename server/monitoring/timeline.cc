@@ -24,7 +24,8 @@ std::string track_name(uint64_t track, const CoordinatorStatus& job) {
   if (track == kCheckpointTrack) return "checkpoints";
   const uint64_t seat = track - kFirstWorkerTrack;
   for (const WorkerStatus& worker : job.workers) {
-    if (worker.seat == seat) return fmt::format("rank {} ({})", worker.rank, worker.process);
+    if (worker.seat == seat)
+      return fmt::format("{} ({})", worker_label(worker.rank, worker.name), worker.process);
   }
   return fmt::format("seat {} (gone)", seat);
 }

@@ -2,21 +2,22 @@
 
 #include "storage/checkpoint/catalog.h"
 #include "storage/checkpoint/job_folder.h"
+#include "storage/checkpoint/shared_files.h"
 
 namespace shardstep {
 namespace {
 
-template <typename Answer, typename Work>
-void answer_with(ServerContext& server, Peer from, std::string lane, Work work) {
+void answer_with(ServerContext& server, Peer from, std::string lane,
+                 std::function<Message()> work) {
   constexpr int kMostUnanswered = 64;
   if (server.admin_ticket.use_count() > kMostUnanswered) {
     throw UnavailableError("the server has too many requests waiting for its disk. Try again.");
   }
-  const auto answer = std::make_shared<Answer>();
+  const auto answer = std::make_shared<Message>(Epoch::kNone, msg::Failure{});
   auto reply = [&server, from, answer,
                 ticket = server.admin_ticket](const IoTask::Outcome& failure) {
     server.effects.sends.push_back(
-        {from, failure ? Message({}, to_failure(*failure)) : Message({}, std::move(*answer))});
+        {from, failure ? Message({}, to_failure(*failure)) : std::move(*answer)});
   };
   server.effects.io_tasks.push_back({std::move(lane),
                                      [answer, work = std::move(work)] { *answer = work(); },
@@ -33,18 +34,32 @@ void list_jobs(ServerContext& server, Peer from, std::map<std::string, msg::JobI
       const auto live = unsaved.extract(job.name);
       job.running = !live.empty();
       job.in_use = job.running && live.mapped().in_use;
+      if (job.running) job.current_step = live.mapped().current_step;
     }
     for (const auto& [name, job] : unsaved) answer.jobs.push_back(job);
-    return answer;
+    return Message({}, std::move(answer));
   };
-  answer_with<msg::Jobs>(server, from, "listing", std::move(list));
+  answer_with(server, from, "listing", std::move(list));
 }
 
 void delete_job(ServerContext& server, Peer from, const std::string& name) {
-  answer_with<msg::Deleted>(server, from, checkpoint_lane(name),
-                            [folder = JobFolder(server.data_dir, name, server.env)] {
-                              return msg::Deleted{.found = folder.remove()};
-                            });
+  answer_with(server, from, checkpoint_lane(name),
+              [folder = JobFolder(server.data_dir, name, server.env)] {
+                return Message({}, msg::Deleted{.found = folder.remove()});
+              });
+}
+
+void list_files(ServerContext& server, Peer from, const msg::ListFiles& request) {
+  answer_with(server, from, "reading", [files = SharedFiles(server.data_dir, server.env), request] {
+    return Message({}, files.list(request));
+  });
+}
+
+void read_file(ServerContext& server, Peer from, const msg::ReadFile& request) {
+  answer_with(server, from, "reading", [files = SharedFiles(server.data_dir, server.env), request] {
+    const std::optional<Bytes> bytes = files.read(request);
+    return Message({}, msg::FileData{.found = bytes.has_value()}, bytes.value_or(Bytes()));
+  });
 }
 
 }  // namespace shardstep

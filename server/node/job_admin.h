@@ -5,12 +5,14 @@
 
 #include "server/protocol/run_context.h"
 
-// What `shardstep jobs` asks of a server. Each answers `from` once the disk has.
+// What `shardstep jobs` and shardstep-ckpt ask of a server. Each answers `from` once the disk has.
 
 namespace shardstep {
 
 /// `running` has, by name, what is known of the jobs in memory.
 void list_jobs(ServerContext& server, Peer from, std::map<std::string, msg::JobInfo> running);
 void delete_job(ServerContext& server, Peer from, const std::string& name);
+void list_files(ServerContext& server, Peer from, const msg::ListFiles& request);
+void read_file(ServerContext& server, Peer from, const msg::ReadFile& request);
 
 }  // namespace shardstep

@@ -64,6 +64,10 @@ void Node::dispatch(Peer from, Message& message) try {
   if (const auto* attach = message.as<msg::Attach>()) return on_attach(from, *attach);
   if (const auto* open = message.as<msg::Open>()) return on_open(from, message.epoch(), *open);
   if (const auto* request = message.as<msg::DeleteJob>()) return on_delete(from, request->name);
+  if (const auto* request = message.as<msg::StopJob>()) return on_stop(from, *request);
+  if (const auto* request = message.as<msg::ListFiles>())
+    return list_files(server_, from, *request);
+  if (const auto* request = message.as<msg::ReadFile>()) return read_file(server_, from, *request);
   if (message.as<msg::ListJobs>() != nullptr) return list_jobs(server_, from, running_jobs());
 
   JobStateMachine* role = find_role(shards_, message.epoch());
@@ -85,6 +89,7 @@ void Node::dispatch(Peer from, Message& message) try {
 void Node::on_attach(Peer from, const msg::Attach& request) {
   const JobSpec& spec = checked_spec(request.spec, request.rank);
   expect(spec.server_ids[0] == options_.server_id, "a worker attached to the wrong server");
+  if (!request.name.empty()) validate_name("worker", request.name);
   if (shutting_down_) {
     server_.effects.sends.push_back(
         {from, Message({}, msg::Busy{.why = "its first server is shutting down"})});
@@ -157,10 +162,23 @@ std::map<std::string, msg::JobInfo> Node::running_jobs() const {
     job.held = {shard};
     job.in_use = job.in_use || in_use;
   };
-  for (const auto& [epoch, coordinator] : coordinators_)
+  for (const auto& [epoch, coordinator] : coordinators_) {
     add(*coordinator, 0, !coordinator->stuck() && !coordinator->deserted());
+    if (const auto step = coordinator->current_step(); step && !coordinator->finished())
+      jobs[coordinator->spec().name].current_step = static_cast<int64_t>(*step);
+  }
   for (const auto& [epoch, shard] : shards_) add(*shard, shard->index(), shard->in_use());
   return jobs;
+}
+
+void Node::on_stop(Peer from, const msg::StopJob& request) {
+  msg::Stopping answer;
+  for (const auto& [epoch, coordinator] : coordinators_) {
+    const bool is_meant = request.epoch == 0 || Epoch{request.epoch} == epoch;
+    if (is_meant && coordinator->spec().name == request.name && !coordinator->finished())
+      answer = coordinator->stop_on_request();
+  }
+  server_.effects.sends.push_back({from, Message({}, std::move(answer))});
 }
 
 void Node::on_delete(Peer from, const std::string& name) {

@@ -74,6 +74,7 @@ class Node {
   void on_open(Peer from, Epoch epoch, const msg::Open& request);
   /// By name.
   std::map<std::string, msg::JobInfo> running_jobs() const;
+  void on_stop(Peer from, const msg::StopJob& request);
   void on_delete(Peer from, const std::string& name);
   void refuse_other_server_list(const JobSpec& spec);
   /// These throw UnavailableError unless there is room.

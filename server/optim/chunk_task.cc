@@ -38,13 +38,43 @@ const BytePool& pool_for_weights(const ChunkTask& task) {
   return task.narrows ? task.plan->pool : task.plan->outbound;
 }
 
+void renew_ema(const ChunkTask& task, ChunkValues& next) {
+  if (task.plan->moves_ema(task.layout())) next.state[kEmaArray] = new_block(task, task.plan->pool);
+}
+
+/// Points the kernel at a segment's weights and moving average, before and after the task.
+kernels::Parameters weights_of(const ChunkTask& task, const ChunkValues& next,
+                               const Segment& segment) {
+  using Start = RoundPlan::EmaStart;
+  kernels::Parameters parameters{task.values.weights.at<float>(segment.offset),
+                                 next.weights.at<float>(segment.offset)};
+  const std::vector<Start>& starts = task.plan->ema_starts;
+  if (starts.empty() || starts[segment.tensor] == Start::kNone) return parameters;
+  const Bytes& stored = task.values.state[kEmaArray];
+  const bool goes_on = starts[segment.tensor] == Start::kStored && !stored.empty();
+  parameters.ema = goes_on ? stored.at<float>(segment.offset) : parameters.weights;
+  parameters.new_ema = next.state[kEmaArray].at<float>(segment.offset);
+  parameters.ema_rate = task.plan->ema_rate;
+  return parameters;
+}
+
+/// Takes up `next`, whose weights no optimizer has made.
+void replace_values(ChunkTask& task, ChunkValues next) {
+  if (task.plan->moves_ema(task.layout())) {
+    renew_ema(task, next);
+    for (const Segment& segment : task.layout().segments)
+      kernels::update_ema(weights_of(task, next, segment), segment.count);
+  }
+  task.values = std::move(next);
+}
+
 void adopt(ChunkTask& task) {
   const msg::Decision& decision = task.plan->decision;
   if (decision.operation == Operation::SetState) {
     task.values.state.at(decision.array) = task.plan->pool.take_copy(task.inputs.front());
   } else {
-    task.values.weights = pool_for_weights(task).take_copy(task.inputs.front());
-    task.values.narrow = {};
+    replace_values(task,
+                   {pool_for_weights(task).take_copy(task.inputs.front()), task.values.state});
   }
 }
 
@@ -77,10 +107,10 @@ void average(ChunkTask& task) {
 }
 
 /// Points the kernel at a segment's arrays, and carries over those that it will not write.
-kernels::Parameters prepare(const ChunkValues& from, const ChunkValues& to, const Segment& segment,
+kernels::Parameters prepare(const ChunkTask& task, const ChunkValues& to, const Segment& segment,
                             const UpdateRule* rule) {
-  kernels::Parameters parameters{from.weights.at<float>(segment.offset),
-                                 to.weights.at<float>(segment.offset)};
+  const ChunkValues& from = task.values;
+  kernels::Parameters parameters = weights_of(task, to, segment);
   if (rule == nullptr) std::copy_n(parameters.weights, segment.count, parameters.new_weights);
   for (size_t array = 0; array < kStateArrays; ++array) {
     if (to.state[array].data() == from.state[array].data()) continue;
@@ -107,6 +137,7 @@ void step(ChunkTask& task) {
     if (std::any_of(task.rules.begin(), task.rules.end(), uses))
       next.state[array] = new_block(task, task.plan->pool);
   }
+  renew_ema(task, next);
   for (size_t i = 0; i < task.rules.size(); ++i) {
     const Segment& segment = task.layout().segments[i];
     const auto& rule = task.rules[i];
@@ -115,13 +146,13 @@ void step(ChunkTask& task) {
                                : gradients_of(task, segment);
     const float* folded = clipped ? nullptr : folded_for(task, segment);
     if (!rule || (gradients.empty() && folded == nullptr)) {
-      prepare(task.values, next, segment, nullptr);
+      kernels::update_ema(prepare(task, next, segment, nullptr), segment.count);
       task.unchanged.push_back(segment.tensor);
       continue;
     }
     const kernels::GradientSum sum{gradients, clipped ? 1 : decision.slot_scale,
                                    clipped ? task.clip_factor : decision.unscale, folded};
-    if (!kernels::step(*rule, sum, prepare(task.values, next, segment, &*rule), segment.count)) {
+    if (!kernels::step(*rule, sum, prepare(task, next, segment, &*rule), segment.count)) {
       task.non_finite = segment.tensor;
       return;
     }
@@ -143,6 +174,13 @@ void reduce(ChunkTask& task) {
 
 }  // namespace
 
+bool RoundPlan::moves_ema(const Chunk& chunk) const {
+  return !ema_starts.empty() &&
+         std::any_of(chunk.segments.begin(), chunk.segments.end(), [&](const Segment& segment) {
+           return ema_starts[segment.tensor] != EmaStart::kNone;
+         });
+}
+
 void ChunkTask::run() noexcept {
   try {
     for (Bytes& input : inputs) {
@@ -153,6 +191,8 @@ void ChunkTask::run() noexcept {
       reduce(*this);
     } else if (kind == Kind::kAdopt) {
       adopt(*this);
+    } else if (kind == Kind::kUpdateEma) {
+      replace_values(*this, values);
     } else {
       if (kind != Kind::kStep) shardstep::average(*this);
       if (steps() && !non_finite) step(*this);

@@ -16,8 +16,8 @@ namespace shardstep {
 /// ones, so sends, checkpoints and the restore point may go on reading the old.
 struct ChunkValues {
   Bytes weights;
-  /// Each is empty until a step needs it.
-  std::array<Bytes, kStateArrays> state;
+  /// The optimizer's arrays and the moving average. Each is empty until a step needs it.
+  std::array<Bytes, kStoredArrays> state;
   /// `weights` in bfloat16, if they travel so and a task has made them.
   Bytes narrow;
 };
@@ -29,6 +29,14 @@ struct RoundPlan {
   msg::Decision decision;
   /// As in ShardLayout.
   BytePool outbound = pool;
+  /// Where a tensor's moving average goes on from. Its first is the weights before the step.
+  enum class EmaStart : uint8_t { kNone, kWeights, kStored };
+  /// Per tensor, or empty if the round moves no average.
+  std::vector<EmaStart> ema_starts;
+  /// 1 - ema_decay.
+  float ema_rate = 0;
+
+  bool moves_ema(const Chunk& chunk) const;
 };
 
 /// The work on one chunk. It owns all that it touches, so any thread may run it, and it may
@@ -47,6 +55,8 @@ struct ChunkTask {
     kMeasureAndStep,
     /// As kAverage, for the next task's `folded`.
     kFold,
+    /// The weights stay, and their moving average goes on towards them.
+    kUpdateEma,
     /// Combines the inputs into `average`, as `piece` says. It has no chunk.
     kReduce,
   };

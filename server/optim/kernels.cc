@@ -163,6 +163,12 @@ HWY_INLINE hn::Vec<D> sum_at(D d, const GradientSum& gradient, size_t i) {
   return hn::Mul(total, hn::Set(d, gradient.sum_scale));
 }
 
+template <class D>
+HWY_INLINE void move_ema(D d, const Parameters& parameters, hn::Vec<D> weight, size_t i) {
+  hn::StoreU(lerp(d, load(d, parameters.ema + i), weight, parameters.ema_rate), d,
+             parameters.new_ema + i);
+}
+
 // The structs come by value, so that the compiler knows that no store changes them. `new_state`
 // begins at element `origin`.
 template <class Optimizer, class D>
@@ -174,8 +180,9 @@ HWY_NOINLINE bool step_range(D d, const UpdateRule rule, const GradientSum sum,
     const auto weight = load(d, parameters.weights + i);
     if (rule.maximize) gradient = hn::Neg(gradient);
     if (rule.l2 != 0) gradient = add_scaled(d, gradient, weight, rule.l2);
-    hn::StoreU(Optimizer::apply(d, rule, weight, gradient, State{parameters, i, i - origin}), d,
-               parameters.new_weights + i);
+    const auto next = Optimizer::apply(d, rule, weight, gradient, State{parameters, i, i - origin});
+    hn::StoreU(next, d, parameters.new_weights + i);
+    if (parameters.ema != nullptr) move_ema(d, parameters, next, i);
   }
   return true;
 }
@@ -249,6 +256,16 @@ bool step(const UpdateRule& rule, const GradientSum& gradient, const Parameters&
   return false;
 }
 
+void update_ema(const Parameters& parameters, size_t count) {
+  if (parameters.ema == nullptr) return;
+  const size_t lanes = hn::Lanes(Full());
+  size_t i = 0;
+  for (; i + lanes <= count; i += lanes)
+    move_ema(Full(), parameters, load(Full(), parameters.new_weights + i), i);
+  for (; i < count; ++i)
+    move_ema(Single(), parameters, load(Single(), parameters.new_weights + i), i);
+}
+
 void sum(const GradientSum& gradient, float* out, size_t count) {
   const size_t lanes = hn::Lanes(Full());
   size_t i = 0;
@@ -279,12 +296,17 @@ HWY_AFTER_NAMESPACE();
 namespace shardstep::kernels {
 
 HWY_EXPORT(step);
+HWY_EXPORT(update_ema);
 HWY_EXPORT(sum);
 HWY_EXPORT(sum_of_squares);
 
 bool step(const UpdateRule& rule, const GradientSum& gradient, const Parameters& parameters,
           size_t count) {
   return HWY_DYNAMIC_DISPATCH(step)(rule, gradient, parameters, count);
+}
+
+void update_ema(const Parameters& parameters, size_t count) {
+  HWY_DYNAMIC_DISPATCH(update_ema)(parameters, count);
 }
 
 void sum(const GradientSum& gradient, float* out, size_t count) {

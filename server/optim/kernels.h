@@ -28,12 +28,19 @@ struct Parameters {
   /// Only those in UpdateRule::arrays are touched. These too may be the same.
   std::array<const float*, kStateArrays> state{};
   std::array<float*, kStateArrays> new_state{};
+  /// Unless they are null, the moving average goes `ema_rate` of the way to the new weights.
+  const float* ema = nullptr;
+  float* new_ema = nullptr;
+  float ema_rate = 0;
 };
 
 /// Sums the gradients and applies `rule`, in one pass. Stops, and returns false, before it would
 /// apply a sum that is not finite.
 [[nodiscard]] bool step(const UpdateRule& rule, const GradientSum& gradient,
                         const Parameters& parameters, size_t count);
+
+/// Only the moving average's part of step(), with `new_weights` as they are.
+void update_ema(const Parameters& parameters, size_t count);
 
 void sum(const GradientSum& gradient, float* out, size_t count);
 

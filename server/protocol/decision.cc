@@ -7,6 +7,7 @@
 
 #include "common/base/text.h"
 #include "common/job/host_group.h"
+#include "common/job/metrics.h"
 #include "server/protocol/message_checks.h"
 
 namespace shardstep {
@@ -14,6 +15,10 @@ namespace {
 
 bool sends_gradients(Operation operation) {
   return operation == Operation::Step || operation == Operation::Average;
+}
+
+std::string_view slot_word(const JobSpec& spec) {
+  return spec.mode == Mode::Elastic ? "slot" : "rank";
 }
 
 /// Compares the commits of two ranks. Under DDP, ranks that differ in any of this drift apart.
@@ -31,6 +36,7 @@ class Comparison {
           first_, call_name(a_.operation), second_, call_name(b_.operation)));
     }
     if (!sends_gradients(a_.operation)) return;
+    require("the loader", loader(a_), loader(b_));
     require("the loss scale", a_.loss_scale, b_.loss_scale);
     require("samples=", given(a_.samples >= 0), given(b_.samples >= 0));
     if (a_.operation == Operation::Average) return;
@@ -52,6 +58,9 @@ class Comparison {
 
  private:
   static std::string_view given(bool is_given) { return is_given ? "given" : "not given"; }
+  static std::string loader(const msg::Commit& commit) {
+    return commit.batching.empty() ? "none" : "for " + printable(commit.batching);
+  }
   static std::string max_norm(const msg::Commit& commit) {
     return commit.max_norm < 0 ? "not given" : fmt::to_string(commit.max_norm);
   }
@@ -65,8 +74,8 @@ class Comparison {
   [[noreturn]] void fail(std::string_view what, std::string_view in_a,
                          std::string_view in_b) const {
     throw MismatchError(
-        fmt::format("{} is {} on rank {} and {} on rank {}. It must be the same on every rank.",
-                    what, in_a, first_, in_b, second_));
+        fmt::format("{0} is {1} on {5} {2} and {3} on {5} {4}. It must be the same on every {5}.",
+                    what, in_a, first_, in_b, second_, slot_word(spec_)));
   }
 
   const JobSpec& spec_;
@@ -123,8 +132,9 @@ void weigh(const JobSpec& spec, std::span<const msg::Commit> commits, const msg:
     active += 1;
     samples += static_cast<double>(commit.samples);
     if (commit.non_finite >= 0 && decision.skip.empty() && lead.operation == Operation::Step) {
-      decision.skip = fmt::format("the gradient of {} on rank {} is not finite",
-                                  quote(spec.tensors[commit.non_finite].name), slot);
+      decision.skip =
+          fmt::format("the gradient of {} on {} {} is not finite",
+                      quote(spec.tensors[commit.non_finite].name), slot_word(spec), slot);
     }
   }
   double divisor = lead.samples >= 0 ? samples : spec.world_size;
@@ -147,6 +157,7 @@ msg::Decision decide(const JobSpec& spec, const Placement& placement,
                      std::span<const msg::Commit> commits) {
   msg::Decision decision;
   decision.round = commits.front().round;
+  for (const msg::Commit& commit : commits) add_metrics(decision.metrics, commit.metrics);
   const size_t first = std::find_if(commits.begin(), commits.end(), is_active) - commits.begin();
   if (first == commits.size()) {
     const bool all_close = std::all_of(commits.begin(), commits.end(), [](const auto& commit) {
@@ -168,6 +179,7 @@ msg::Decision decide(const JobSpec& spec, const Placement& placement,
   decision.may_guess =
       std::all_of(commits.begin(), commits.end(), std::mem_fn(&msg::Commit::takes_guesses));
   decision.array = lead.array;
+  decision.ends_epoch = lead.ends_epoch;
   decision.resized_buffers = lead.resized_buffers;
   if (lead.index) decision.index = std::make_unique<StateIndex>(*lead.index);
   if (sends_gradients(lead.operation)) weigh(spec, commits, lead, decision);

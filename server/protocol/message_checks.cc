@@ -8,6 +8,7 @@
 
 #include "common/base/text.h"
 #include "common/job/host_group.h"
+#include "common/job/metrics.h"
 
 namespace shardstep {
 
@@ -94,6 +95,8 @@ void check_commit(const JobSpec& spec, const Placement& placement, const msg::Co
              (!steps_on_workers(spec) ||
               (commit.operation != Operation::Average && commit.operation != Operation::SetState)),
          "a commit is for another kind of job");
+  check_metrics(commit.metrics);
+  expect(commit.batching.size() <= limits::kNameBytes, "a loader's description is too long");
   if (!is_active(commit)) return;
   expect(commit.revisions.size() == placement.chunks().size() &&
              commit.present.size() == spec.tensors.size() &&

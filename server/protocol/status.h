@@ -16,6 +16,8 @@ namespace shardstep {
 struct WorkerStatus {
   uint32_t seat = 0;
   uint32_t rank = 0;
+  /// As in Attach.
+  std::string name;
   /// "host:pid", as the worker tells it.
   std::string process;
   /// Time outside and inside calls that wait for the servers, as of its last heartbeat.
@@ -56,6 +58,8 @@ struct StepTime {
   double link = 0;
   /// The one that the others mostly wait for.
   std::optional<uint32_t> slow_rank;
+  /// What that worker is called in messages.
+  std::string slow_worker;
   /// Empty if compute is nearly all.
   std::string advice;
   /// The advice is to step on the workers.

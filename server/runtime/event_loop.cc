@@ -93,8 +93,8 @@ bool EventLoop::run(const SignalQueue& signals) {
 // A run's connections and checkpoint threads outlast it, and free their memory in their own time.
 void EventLoop::return_memory(bool has_lost_shard) {
   constexpr std::chrono::milliseconds kQuietTime(200);
-  const bool has_had_event = std::any_of(items_.begin(), items_.end(),
-                                         [](const auto& item) { return item.revents != 0; });
+  const bool has_had_event =
+      std::any_of(items_.begin(), items_.end(), [](const auto& item) { return item.revents != 0; });
   if (has_lost_shard) malloc_trim(0);
   if (!node_.idle()) {
     trim_at_ = Time::max();

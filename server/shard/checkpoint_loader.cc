@@ -95,7 +95,7 @@ CheckpointLoader::Moves CheckpointLoader::read(uint64_t window) {
 
 void CheckpointLoader::add(const msg::Move& move, const Bytes& values) {
   expect(move.tensor < placed_.size() && move.array >= kWeights &&
-             move.array < static_cast<int>(kStateArrays) && move.first < limits::kElements,
+             move.array < static_cast<int>(kStoredArrays) && move.first < limits::kElements,
          "moved values do not fit the job");
   const size_t waiting = outgoing_.size();
   place({move.tensor, move.array, move.first, values});
@@ -147,7 +147,7 @@ LoadedShard CheckpointLoader::finish() {
     }
   }
   for (size_t tensor = 0; tensor < placed_.size(); ++tensor) {
-    for (size_t i = 0; i <= kStateArrays; ++i) {
+    for (size_t i = 0; i <= kStoredArrays; ++i) {
       const bool exists =
           i == 0 ? stored_[tensor] : has_array(contents_.index.arrays[tensor], i - 1);
       if (!exists || placed_[tensor][i] == expected[tensor]) continue;

@@ -62,7 +62,7 @@ class CheckpointLoader {
   Stream<Run> runs_;
   std::deque<Moves::value_type> outgoing_;
   /// Per tensor: the elements placed so far, of the weights and of each state array.
-  std::vector<std::array<uint64_t, 1 + kStateArrays>> placed_;
+  std::vector<std::array<uint64_t, 1 + kStoredArrays>> placed_;
   /// The tensors that the checkpoint has.
   std::vector<bool> stored_;
 };

@@ -50,7 +50,7 @@ void Shard::open(Peer worker, const msg::Open& request) {
   if (halted_ && is_host) out().send(worker, msg::Ended{});
   if (halted_) return;  // The coordinator has told the workers why.
   expect((started_ == is_host || is_open(spec())) && request.shard == index() &&
-             !first_difference(spec(), 0, *request.spec, 0),
+             !first_difference(spec(), "", *request.spec, ""),
          "a worker opened a shard of another job");
   context_.workers.seat(request.seat, worker);
   identities_[request.seat] = request.identity;
@@ -94,7 +94,8 @@ void Shard::on_worker_message(uint32_t seat, Message& message) {
            "a worker reads without waiting for answers");
   }
   if (lookup != nullptr) return rows_.look_up(seat, *lookup, message.payload());
-  expect(fetch == nullptr || fetch->array < static_cast<int>(kStateArrays),
+  expect(fetch == nullptr ||
+             fetch->array < static_cast<int>(spec().ema_decay != 0 ? kStoredArrays : kStateArrays),
          "a fetch names an unknown state array");
   // Credit comes back on arrival. If a chunk held it until it was stepped, a worker could run out
   // before its last chunk, and the step would never come.

@@ -11,11 +11,12 @@ namespace {
 /// Two versions of the weights and of the optimizer's usual state.
 uint64_t copies_held(const JobSpec& spec, const TensorSpec& tensor) {
   if (steps_on_workers(spec)) return 3;  // Two versions, and the snapshot that is arriving.
-  if (tensor.kind != TensorKind::Parameter) return 2;
+  const uint64_t averages = spec.ema_decay != 0 && tensor.kind != TensorKind::Frozen ? 1 : 0;
+  if (tensor.kind != TensorKind::Parameter) return 2 * (1 + averages);
   const bool is_adam =
       spec.optimizer == OptimizerKind::Adam || spec.optimizer == OptimizerKind::AdamW;
   const uint64_t usual_state_arrays = is_adam ? 2 : 1;
-  return 2 * (1 + usual_state_arrays) + (spec.bf16_weights ? 1 : 0);
+  return 2 * (1 + usual_state_arrays + averages) + (spec.bf16_weights ? 1 : 0);
 }
 
 bool is_pushed(const JobSpec& spec, const TensorSpec& tensor) {

@@ -46,7 +46,7 @@ void write_chunks(PartWriter& writer, const ShardLayout& layout, const ShardCont
   const auto& tensors = layout.spec->tensors;
   for (uint32_t tensor = 0; tensor < tensors.size(); ++tensor) {
     const size_t width = dtype_size(wire_dtype(tensors[tensor]));
-    for (int array = kWeights; array < static_cast<int>(kStateArrays); ++array) {
+    for (int array = kWeights; array < static_cast<int>(kStoredArrays); ++array) {
       if (array != kWeights && !has_array(index.arrays[tensor], array)) continue;
       for (const uint32_t id : layout.placement->of_tensor(tensor)) {
         const Chunk& chunk = layout.placement->chunks()[id];

@@ -8,6 +8,28 @@
 #include "server/protocol/message_checks.h"
 
 namespace shardstep {
+namespace {
+
+constexpr unsigned kEmaBit = 1U << kEmaArray;
+
+/// As in RoundPlan. A tensor has no average of its own until a step changes it.
+std::vector<RoundPlan::EmaStart> ema_starts(const JobSpec& spec, const msg::Decision& decision,
+                                            const StateIndex& index) {
+  if (spec.ema_decay == 0 || decision.operation != Operation::Step) return {};
+  std::vector<RoundPlan::EmaStart> starts(spec.tensors.size());
+  for (size_t i = 0; i < starts.size(); ++i) {
+    const TensorSpec& tensor = spec.tensors[i];
+    if (has_array(index.arrays[i], kEmaArray)) {
+      starts[i] = RoundPlan::EmaStart::kStored;
+    } else if (tensor.kind == TensorKind::Buffer || settings_for(decision, i) != nullptr) {
+      starts[i] = RoundPlan::EmaStart::kWeights;
+    }
+    if (wire_dtype(tensor) != DType::Float32) starts[i] = RoundPlan::EmaStart::kNone;
+  }
+  return starts;
+}
+
+}  // namespace
 
 SyncStore::SyncStore(const ShardContext& context, RowStore& rows, std::function<void()> on_version)
     : context_(context),
@@ -128,13 +150,16 @@ void SyncStore::begin_round(msg::Decision decision) {
   outcome_.skipped = decision.skip;
   outcome_.resized_buffers = std::exchange(decision.resized_buffers, {});
   outcome_.wants_snapshot = decision.wants_snapshot;
+  outcome_.metrics = std::exchange(decision.metrics, {});
   is_provisional_ = decision.provisional;
   // Every slot was computed from this version, so every shard has it, and none will go further
   // back.
   if (is_provisional_) restore_point_.reset();
   if (decision.keep) keep_version(contents_);
-  plan_ = std::make_shared<RoundPlan>(RoundPlan{context_.layout.placement, context_.layout.pool,
-                                                std::move(decision), context_.layout.outbound});
+  auto starts = ema_starts(spec_, decision, contents_.index);
+  plan_ = std::make_shared<RoundPlan>(RoundPlan{
+      context_.layout.placement, context_.layout.pool, std::move(decision),
+      context_.layout.outbound, std::move(starts), static_cast<float>(1 - spec_.ema_decay)});
   // Unless `base_` is to be the restore point, it would be a third version.
   guesses_no_clip_ = clipping() && plan_->decision.may_guess && !last_step_was_clipped_ &&
                      (is_provisional_ || plan_->decision.keep);
@@ -198,14 +223,18 @@ void SyncStore::advance_state(const msg::Decision& decision) {
     if (decision.operation == Operation::SetState &&
         spec_.tensors[tensor].kind != TensorKind::Table) {
       index.steps[tensor] = decision.index->steps[tensor];
-      index.arrays[tensor] = decision.index->arrays[tensor];
+      index.arrays[tensor] =
+          (index.arrays[tensor] & kEmaBit) | (decision.index->arrays[tensor] & (kEmaBit - 1));
     }
+    if (!plan_->ema_starts.empty() && plan_->ema_starts[tensor] != RoundPlan::EmaStart::kNone)
+      index.arrays[tensor] |= kEmaBit;
   }
   count_updates(spec_, decision, index);
 }
 
 ChunkTask SyncStore::make_task(ChunkTask::Kind kind, uint32_t index) {
-  expect(kind == ChunkTask::Kind::kAdopt || !contents_.values[index].weights.empty(),
+  expect((kind == ChunkTask::Kind::kAdopt && plan_->ema_starts.empty()) ||
+             !contents_.values[index].weights.empty(),
          "a step came before the initial weights");
   ChunkTask task{.kind = kind,
                  .chunk = context_.layout.chunk_ids()[index],
@@ -229,7 +258,8 @@ void SyncStore::start_chunk(uint32_t index) {
   if (folded.empty() && std::all_of(inputs.begin(), inputs.end(), std::mem_fn(&Bytes::empty))) {
     if (decision.operation == Operation::SetState)
       contents_.values[index].state.at(decision.array) = {};
-    return finish_one();
+    if (!plan_->moves_ema(context_.layout.chunk(index))) return finish_one();
+    return context_.run(make_task(Kind::kUpdateEma, index));
   }
   Kind kind = Kind::kAdopt;
   if (!context_.layout.chunk(index).is_buffer) {
@@ -282,7 +312,7 @@ void SyncStore::on_task_done(ChunkTask task) {
     squares_.add(task.squares);
     averages_[index] = std::exchange(task.average, {});
   }
-  if (task.kind != ChunkTask::Kind::kMeasure)
+  if (task.kind != ChunkTask::Kind::kMeasure && task.kind != ChunkTask::Kind::kUpdateEma)
     is_open(spec_) ? fetches_.on_change(index, task.values) : publish(task);
   contents_.values[index] = std::move(task.values);
   finish_one();

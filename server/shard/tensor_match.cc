@@ -3,9 +3,11 @@
 #include <unordered_map>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "common/base/half.h"
 #include "common/base/text.h"
+#include "common/job/run_settings.h"
 
 namespace shardstep {
 namespace {
@@ -53,15 +55,23 @@ class TensorMatcher {
  private:
   template <typename T, typename U>
   [[noreturn]] void differs(const std::string& what, const T& there, const U& here) const {
-    throw MismatchError(fmt::format(
-        "{} {} in {} and {} in this run. {}", what, there,
-        stored_.imported ? "the imported weights"
-                         : fmt::format("the checkpoint of step {}", stored_.name.step),
-        here,
-        stored_.imported
-            ? "Import a file that fits the model."
-            : "Run it as it was, or choose another job name. `shardstep-ckpt export` gives its "
-              "weights, and `shardstep jobs delete` removes it."));
+    refuse(difference(what, there, here));
+  }
+
+  template <typename T, typename U>
+  std::string difference(const std::string& what, const T& there, const U& here) const {
+    return fmt::format("{} {} in {} and {} in this run", what, there,
+                       stored_.imported
+                           ? "the imported weights"
+                           : fmt::format("the checkpoint of step {}", stored_.name.step),
+                       here);
+  }
+
+  [[noreturn]] void refuse(const std::string& differences) const {
+    if (stored_.imported) throw MismatchError(differences + ". Import a file that fits the model.");
+    throw MismatchError(
+        fmt::format("{}. Run it as it was. {} `shardstep-ckpt export` gives its weights.",
+                    differences, how_to_start_afresh(job_)));
   }
 
   template <typename T>
@@ -71,10 +81,18 @@ class TensorMatcher {
 
   void compare_jobs() const {
     const JobSpec& was = stored_.spec;
-    require("the job is", mode_name(was.mode), mode_name(job_.mode));
-    require(is_open(was) ? "the number of slots is" : "the world size is", was.world_size,
+    std::vector<std::string> found;
+    const auto compare = [&](const std::string& what, const auto& there, const auto& here) {
+      if (there != here) found.push_back(difference(what, there, here));
+    };
+    compare("the job is", mode_name(was.mode), mode_name(job_.mode));
+    compare(is_open(was) ? "the number of slots is" : "the world size is", was.world_size,
             job_.world_size);
-    require("the optimizer is", optimizer_phrase(was.optimizer), optimizer_phrase(job_.optimizer));
+    compare("the optimizer is", optimizer_phrase(was.optimizer), optimizer_phrase(job_.optimizer));
+    // The average would be lost, or left behind by the weights.
+    if (was.ema_decay != 0 && job_.ema_decay == 0)
+      found.push_back(difference("ema_decay is", was.ema_decay, "unset"));
+    if (!found.empty()) refuse(fmt::to_string(fmt::join(found, "; ")));
   }
 
   void compare_tensors(const TensorSpec& was, const TensorSpec& is) const {

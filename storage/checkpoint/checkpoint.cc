@@ -120,7 +120,7 @@ std::vector<int> CheckpointReader::arrays(uint32_t tensor) const {
   if (has_rows(tensors().at(tensor))) return {kRows};
   if (tensors()[tensor].kind == TensorKind::Local) return {};
   std::vector<int> stored = {kWeights};
-  for (int array = 0; array < int{kStateArrays}; ++array) {
+  for (int array = 0; array < int{kStoredArrays}; ++array) {
     const auto holds = [&](const auto& part) { return part->section(tensor, array) != nullptr; };
     if (has_array(header_.index.arrays[tensor], array) ||
         std::any_of(parts_.begin(), parts_.end(), holds)) {

@@ -113,6 +113,10 @@ fs::path JobFolder::part_path(const CheckpointName& name, uint32_t shard) const 
   return path_ / part_file(name, shard);
 }
 
+fs::path JobFolder::mark_path(const CheckpointName& name) const { return path_ / mark_file(name); }
+
+bool JobFolder::is_part_file(std::string_view file) { return parse_part(file).has_value(); }
+
 fs::path JobFolder::partial_path(const CheckpointName& name, uint32_t shard) const {
   return part_path(name, shard).concat(kPartialSuffix);
 }
@@ -150,7 +154,7 @@ std::optional<std::string> JobFolder::job_name() const {
 
 void JobFolder::mark(const CheckpointName& name) const {
   if (!env_->FileExists(path_).ok()) make_durable_folder(*env_, path_);
-  const fs::path path = path_ / mark_file(name);
+  const fs::path path = mark_path(name);
   std::unique_ptr<rocksdb::WritableFile> file;
   require_ok(env_->NewWritableFile(path, &file, {}), "write", path);
   require_ok(file->Fsync(), "write", path);

@@ -55,6 +55,9 @@ class JobFolder {
   rocksdb::Env& env() const { return *env_; }
   bool belongs_to(const std::string& job) const;
   std::filesystem::path part_path(const CheckpointName& name, uint32_t shard) const;
+  std::filesystem::path mark_path(const CheckpointName& name) const;
+  /// Whether part_path() could end in this.
+  static bool is_part_file(std::string_view file);
   /// The part's name while it is being written.
   std::filesystem::path partial_path(const CheckpointName& name, uint32_t shard) const;
 

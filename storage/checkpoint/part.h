@@ -28,8 +28,8 @@ struct PartHeader {
   uint64_t epoch = 0;
   /// Milliseconds since 1970.
   int64_t time_ms = 0;
-  /// Only name, tensors, optimizer, world_size, chunk_bytes and mode are stored. Any State tensors
-  /// follow the manifest's.
+  /// Only name, tensors, optimizer, world_size, chunk_bytes, mode and ema_decay are stored. Any
+  /// State tensors follow the manifest's.
   JobSpec spec;
   /// From a safetensors file: every tensor is a Buffer, and there is no optimizer or world size.
   bool imported = false;

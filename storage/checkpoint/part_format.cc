@@ -74,7 +74,7 @@ rocksdb::Options table_options(rocksdb::Env& env) {
 }
 
 bool run_fits(const JobSpec& spec, uint32_t tensor, int array, uint64_t first, uint64_t bytes) {
-  return tensor < spec.tensors.size() && array >= kWeights && array < int{kStateArrays} &&
+  return tensor < spec.tensors.size() && array >= kWeights && array < int{kStoredArrays} &&
          run_fits(spec.tensors[tensor], first, bytes);
 }
 

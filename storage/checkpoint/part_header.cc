@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/base/text.h"
+#include "common/job/metrics.h"
 #include "storage/files/json_integer.h"
 
 namespace shardstep {
@@ -41,6 +42,7 @@ void fields(Is<JobSpec> auto& spec, auto field) {
   field("world_size", spec.world_size);
   field("chunk_bytes", spec.chunk_bytes);
   field("mode", spec.mode);
+  field("ema_decay", spec.ema_decay);
 }
 
 void fields(Is<StateIndex> auto& index, auto field) {
@@ -53,6 +55,12 @@ void fields(Is<NamedState> auto& state, auto field) {
   field("name", state.name);
 }
 
+void fields(Is<Metric> auto& metric, auto field) {
+  field("name", metric.name);
+  field("sum", metric.sum);
+  field("weight", metric.weight);
+}
+
 void fields(Is<Progress> auto& progress, auto field) {
   field("steps", progress.steps);
   field("groups", progress.groups);
@@ -62,6 +70,14 @@ void fields(Is<Progress> auto& progress, auto field) {
   field("states", progress.states);
   field("skipped", progress.skipped);
   field("host_sizes", progress.host_sizes);
+  field("metrics", progress.metrics);
+  field("epochs", progress.epochs);
+  field("ends_epoch", progress.ends_epoch);
+  field("owes_validation", progress.owes_validation);
+  field("owes_after_step", progress.owes_after_step);
+  field("validation", progress.validation);
+  field("concluded", progress.concluded);
+  field("settings", progress.settings);
 }
 
 void fields(Is<PartHeader> auto& header, auto field) {
@@ -172,11 +188,17 @@ void check_tensors(const PartHeader& header) {
   }
 }
 
+/// The oldest whose readers would not take it wrongly.
+uint64_t format_of(const PartHeader& header) {
+  if (header.spec.ema_decay != 0 || header.progress.concluded) return 3;
+  return steps_on_workers(header.spec) ? 2 : 1;
+}
+
 }  // namespace
 
 std::string encode_header(const PartHeader& header) {
   json stored = encode(header);
-  stored["format"] = steps_on_workers(header.spec) ? 2 : 1;
+  stored["format"] = format_of(header);
   json& lengths = stored["state_bytes"] = json::array();
   for (const NamedState& state : header.progress.states) lengths.push_back(state.value.size());
   return stored.dump();

@@ -107,7 +107,10 @@ struct PartReader::State {
   std::shared_ptr<Cursor> cursor(uint32_t tensor, int array) const {
     std::string where = "tensor " + quote(header.spec.tensors.at(tensor).name);
     if (array >= 0) {
-      where = fmt::format("{} of {}", state_array_names(header.spec.optimizer).at(array), where);
+      where = fmt::format("{} of {}",
+                          array == kEmaArray ? "the moving average"
+                                             : state_array_names(header.spec.optimizer).at(array),
+                          where);
     }
     return std::make_shared<Cursor>(table, start_of(tensor, array), where);
   }
@@ -121,7 +124,7 @@ struct PartReader::State {
     for (size_t i = 0; i < sections.size(); ++i) {
       const Section& section = sections[i];
       if (section.tensor >= header.spec.tensors.size() || section.array < kRows ||
-          section.array >= int{kStateArrays} ||
+          section.array >= int{kStoredArrays} ||
           (section.array == kRows) != has_rows(header.spec.tensors[section.tensor]) ||
           (i > 0 && !comes_before(sections[i - 1], section))) {
         contents.fail("it does not fit the header");

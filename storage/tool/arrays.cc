@@ -76,6 +76,8 @@ TensorArrays arrays_of_runs(const CheckpointPtr& checkpoint, uint32_t tensor) {
   for (const int array : checkpoint->arrays(tensor)) {
     if (array == kWeights) {
       arrays.weights.open = open(array);
+    } else if (array == kEmaArray) {
+      arrays.ema = {spec.dtype, stored, spec.shape, open(array)};
     } else {
       arrays.state.emplace_back(state_array_names(checkpoint->header().spec.optimizer).at(array),
                                 Array{stored, stored, spec.shape, open(array)});
@@ -114,6 +116,8 @@ Arrays arrays_of(const CheckpointPtr& checkpoint, Include include) {
       throw DataError(fmt::format("{} has two arrays that would both be named {}.",
                                   checkpoint->label(), quote(name)));
     };
+    if (arrays.ema && include.optimizer) add("ema." + spec.name, *arrays.ema);
+    if (arrays.ema && include.ema_as_weights) arrays.weights = *arrays.ema;
     std::vector<std::string> names = spec.aliases;
     names.insert(names.begin(), spec.name);
     const std::string ids = arrays.ids ? spec.name + ".ids" : "";

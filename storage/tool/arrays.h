@@ -40,6 +40,8 @@ struct TensorArrays {
   std::optional<Array> ids;
   /// The optimizer's arrays, under torch.optim's names.
   std::vector<std::pair<std::string, Array>> state;
+  /// The moving average, unless that is the same as the weights.
+  std::optional<Array> ema;
   /// How often the optimizer has updated it.
   uint64_t steps = 0;
 };
@@ -49,10 +51,12 @@ TensorArrays arrays_of(const CheckpointPtr& checkpoint, uint32_t tensor);
 struct Include {
   bool transient = false;
   bool optimizer = false;
+  bool ema_as_weights = false;
 };
 
 /// Under the names of a state_dict(). A table gives NAME.ids and NAME.weight, and the optimizer
-/// gives optimizer.NAME.step, optimizer.NAME.exp_avg and so on. Throws DataError if names clash.
+/// gives optimizer.NAME.step, optimizer.NAME.exp_avg and so on, and with it comes ema.NAME.
+/// Throws DataError if names clash.
 Arrays arrays_of(const CheckpointPtr& checkpoint, Include include);
 
 /// Those of a safetensors file.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,11 +13,15 @@ namespace shardstep::ckpt {
 
 using Paths = std::vector<std::filesystem::path>;
 
+class RemoteFolders;
+
 /// Which checkpoint is meant. The default is the newest of the only job.
 struct Selection {
   Paths paths;
   std::optional<std::string> job;
   std::optional<uint64_t> step;
+  /// In place of `paths`, if it is not null.
+  std::shared_ptr<const RemoteFolders> servers;
 };
 
 struct Options {
@@ -24,6 +29,8 @@ struct Options {
   bool json = false;
   /// For diff and export.
   bool optimizer = false;
+  /// For export: the moving average in place of the weights.
+  bool ema = false;
 
   // For show.
   std::optional<std::string> tensor;

@@ -8,10 +8,15 @@
 #include "storage/tool/selection.h"
 
 namespace shardstep::ckpt {
+namespace {
 
-int export_file(const Options& options) {
-  const CheckpointPtr checkpoint = open_checkpoint(options.selection);
-  const Arrays arrays = arrays_of(checkpoint, Include{.optimizer = options.optimizer});
+void export_checkpoint(const CheckpointPtr& checkpoint, const Options& options) {
+  if (options.ema && checkpoint->header().spec.ema_decay == 0) {
+    throw UsageError(fmt::format("{} has no moving average, since it was run without ema_decay.",
+                                 checkpoint->label()));
+  }
+  const Arrays arrays =
+      arrays_of(checkpoint, Include{.optimizer = options.optimizer, .ema_as_weights = options.ema});
   TensorExtents extents;
   Json left_out = Json::array();
   for (const auto& [name, array] : arrays) {
@@ -56,6 +61,13 @@ int export_file(const Options& options) {
     fmt::print("wrote {} to {}: {}, {}\n", checkpoint->label(), quote(options.file.string()),
                counted(extents.size(), "tensor"), format_bytes(bytes));
   }
+}
+
+}  // namespace
+
+int export_file(const Options& options) {
+  open_checkpoint(options.selection,
+                  [&](const CheckpointPtr& checkpoint) { export_checkpoint(checkpoint, options); });
   return 0;
 }
 

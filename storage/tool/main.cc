@@ -7,9 +7,11 @@
 
 #include "common/base/text.h"
 #include "common/job/manifest.h"
+#include "common/net/server_connection.h"
 #include "common/os/program.h"
 #include "shardstep/error.h"
 #include "storage/tool/commands.h"
+#include "storage/tool/remote_folders.h"
 
 namespace shardstep::ckpt {
 namespace {
@@ -64,6 +66,8 @@ class CommandLine {
     CLI::App& out = add_selection(add("export", "Write a safetensors file", export_file));
     out.add_option("--out", o.file, "The file to write")->required();
     out.add_flag("--optimizer", o.optimizer, "Include the optimizer state");
+    out.add_flag("--ema", o.ema, "Write the moving average in place of the weights");
+    add_servers(out);
 
     CLI::App& in = add("import", "Start a job from a safetensors file", import_file);
     in.add_option("--job", o.selection.job, "The new job's name")->required();
@@ -79,7 +83,12 @@ class CommandLine {
         ->needs(copy);
   }
 
-  int run() const {
+  int run() {
+    if (options_.selection.paths.empty()) {
+      options_.selection.servers =
+          std::make_shared<RemoteFolders>(servers_to_ask(servers_, "data folders or --servers"),
+                                          Access::find(token_file_, key_file_));
+    }
     const int code = commands_.at(app_.get_subcommands().front())(options_);
     if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
       throw DataError("cannot write to standard output.");
@@ -97,6 +106,15 @@ class CommandLine {
     sub->add_flag("--json", options_.json, "Print the report as JSON");
     commands_[sub] = command;
     return *sub;
+  }
+
+  void add_servers(CLI::App& sub) {
+    sub.add_option("--servers", servers_,
+                   "Read from running servers, and not from DIR: host:port,host:port "
+                   "[SHARDSTEP_SERVERS]")
+        ->excludes(sub.get_option("DIR")->required(false));
+    sub.add_option("--token-file", token_file_, "The cluster's token [SHARDSTEP_TOKEN_FILE]");
+    sub.add_option("--key-file", key_file_, "A client's key [SHARDSTEP_KEY_FILE]");
   }
 
   CLI::App& add_job(CLI::App& sub) {
@@ -120,6 +138,9 @@ class CommandLine {
 
   CLI::App& app_;
   Options options_;
+  std::string servers_;
+  std::optional<std::string> token_file_;
+  std::optional<std::string> key_file_;
   std::map<const CLI::App*, Command> commands_;
 };
 

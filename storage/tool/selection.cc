@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "common/base/text.h"
+#include "storage/tool/remote_folders.h"
 #include "storage/tool/report.h"
 
 namespace shardstep::ckpt {
@@ -26,9 +27,9 @@ StoredJob settled(StoredJob job) {
   return job;
 }
 
-std::vector<NamedJob> all_jobs(const Paths& data_dirs) {
+std::vector<NamedJob> all_jobs(const Paths& data_dirs, rocksdb::Env* env) {
   std::vector<NamedJob> jobs;
-  for (StoredJob& listed : find_jobs(data_dirs)) {
+  for (StoredJob& listed : find_jobs(data_dirs, env)) {
     StoredJob job = settled(std::move(listed));
     if (!job.checkpoints.empty()) jobs.push_back({job.shown_name(), std::move(job)});
   }
@@ -44,17 +45,20 @@ std::string names_of(const std::vector<NamedJob>& jobs) {
 }
 
 std::string place_of(const Selection& selection) {
+  if (selection.servers) return "these servers' folders";
   return selection.paths.size() == 1 ? quote(selection.paths.front().string()) : "these folders";
 }
 
 }  // namespace
 
 std::vector<NamedJob> select_jobs(const Selection& selection) {
-  const Paths data_dirs = find_data_dirs(selection.paths, say);
-  if (!selection.job) return all_jobs(data_dirs);
-  StoredJob job = settled(find_job(data_dirs, *selection.job));
+  const Paths data_dirs =
+      selection.servers ? selection.servers->data_dirs() : find_data_dirs(selection.paths, say);
+  rocksdb::Env* env = selection.servers ? selection.servers->env() : nullptr;
+  if (!selection.job) return all_jobs(data_dirs, env);
+  StoredJob job = settled(find_job(data_dirs, *selection.job, env));
   if (job.checkpoints.empty()) {
-    const std::vector<NamedJob> others = all_jobs(data_dirs);
+    const std::vector<NamedJob> others = all_jobs(data_dirs, env);
     throw DataError(fmt::format("there is no job {} in {}{}.", quote(*selection.job),
                                 place_of(selection),
                                 others.empty() ? "" : ", only " + names_of(others)));
@@ -90,12 +94,16 @@ bool has_changed(const StoredCheckpoint& checkpoint, const StoredJob& now) {
          same->missing_shards() != checkpoint.missing_shards();
 }
 
-std::shared_ptr<const CheckpointReader> open_checkpoint(const Selection& selection) {
+std::shared_ptr<const CheckpointReader> open_checkpoint(
+    const Selection& selection,
+    const std::function<void(const std::shared_ptr<const CheckpointReader>&)>& read) {
   for (int attempt = 1;; ++attempt) {
     const NamedJob job = select_job(selection);
     const StoredCheckpoint& stored = select_checkpoint(job, selection.step);
     try {
-      return std::make_shared<const CheckpointReader>(stored);
+      auto checkpoint = std::make_shared<const CheckpointReader>(stored);
+      if (read) read(checkpoint);
+      return checkpoint;
     } catch (const DataError&) {
       if (attempt == kAttempts || !has_changed(stored, StoredJob(job.stored.folders))) throw;
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -31,7 +32,10 @@ const StoredCheckpoint& select_checkpoint(const NamedJob& job, std::optional<uin
 /// Whether a server has added to or taken from the checkpoint's files, going by a later listing.
 bool has_changed(const StoredCheckpoint& checkpoint, const StoredJob& now);
 
-/// If the checkpoint is pruned before all its parts are open, this selects again.
-std::shared_ptr<const CheckpointReader> open_checkpoint(const Selection& selection);
+/// If the checkpoint is pruned before all its parts are open, this selects again. A server's part
+/// does not stay open, so the same goes for a failure in `read`.
+std::shared_ptr<const CheckpointReader> open_checkpoint(
+    const Selection& selection,
+    const std::function<void(const std::shared_ptr<const CheckpointReader>&)>& read = nullptr);
 
 }  // namespace shardstep::ckpt

@@ -21,6 +21,7 @@ from tests.bench import (
     hogwild,
     kills,
     links,
+    loading,
     page,
     remote,
     report,
@@ -72,6 +73,7 @@ BENCHMARKS = TAKING_TURNS | {
     "elastic-failures": lambda plan: elastic.failures(plan.rounds),
     "elastic-kills": kills.kills,
     "elastic-straggler": lambda plan: elastic.straggler(plan.rounds),
+    "elastic-loading": lambda plan: loading.loading(plan.rounds),
 }
 
 

@@ -34,12 +34,12 @@ def _xxh3(data, seed=0):
 
 
 def raise_the_format(path):
-    """Makes a part's header, which is its first block, say format 3 under valid checksums."""
+    """Makes a part's header, which is its first block, say format 9 under valid checksums."""
     data = bytearray(path.read_bytes())
     start = data.index(b'{"checkpoint_id"')
     end = start + json.JSONDecoder().raw_decode(data[start:].decode("latin-1"))[1]
     assert data[start:end].count(b'"format":1,') == 1
-    data[start:end] = data[start:end].replace(b'"format":1,', b'"format":3,')
+    data[start:end] = data[start:end].replace(b'"format":1,', b'"format":9,')
     # RocksDB puts 8 bytes between our key and its value, and 8 and a type before its checksum.
     checksum = _xxh3(data[start:end], seed=_xxh3(bytes(14)))
     data[start - 16 : start - 8] = checksum.to_bytes(8, "big")

@@ -48,7 +48,7 @@ def test_a_newer_format_is_refused_and_no_older_checkpoint_replaces_it(trainer, 
     newest = part(two[shard], 4)
     raise_the_format(newest)
     before = contents(*two)
-    trainer.refused(two, MISMATCH, newest.name, "format 3", two[shard].address)
+    trainer.refused(two, MISMATCH, newest.name, "format 9", two[shard].address)
     assert "Falling back" not in two[0].output
     assert contents(*two) == before
     assert marked_steps(*two) == [0, 2, 4]

@@ -259,9 +259,9 @@ def test_misuse_is_named(wrap, message):
         MISUSES[message](wrap()[1])
 
 
-def test_slots_are_for_elastic_jobs(wrap):
-    with pytest.raises(UsageError, match="run --slots"):
-        next(wrap(slots=None)[1].job.slots(1))
+def test_slots_are_for_synchronous_jobs(wrap):
+    with pytest.raises(UsageError, match="this one is asynchronous"):
+        next(wrap(slots=None, mode="async")[1].job.slots(1))
     with pytest.raises(UsageError, match="slots are for synchronous jobs"):
         wrap(name="async", mode="async")
     with pytest.raises(UsageError, match="slots is 0"):

@@ -73,7 +73,7 @@ def test_only_the_slot_of_a_stopped_worker_is_repeated_and_at_once(
     cluster, alone, tmp_path, how, number, code
 ):
     stop = functools.partial(how, tmp_path / "never")
-    victim = cluster.start(script.stop_at, PLACE, stop, STEPS, timeout=NEVER)
+    victim = cluster.start(script.stop_at, PLACE, stop, STEPS, timeout=NEVER, grace=0)
     victim.expect("handling SIGTERM" if how is exit_on_sigterm else "reached the place")
     other = cluster.start(script.train, STEPS, timeout=NEVER)
     other.expect("began 3 3")

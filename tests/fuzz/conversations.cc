@@ -122,6 +122,38 @@ void record_elastic(Recorder& recorder) {
   });
 }
 
+void record_tasks(Recorder& recorder) {
+  recorder.run(2, [&](int rank) {
+    Toy toy = toy_for(rank, 2);
+    toy.options.slots = 2;
+    toy.options.ema_decay = 0.5;
+    toy.options.worker_name = std::to_string(rank);
+    ToyWorker worker(toy, recorder);
+    WorkerCore& job = worker.job();
+    const auto evaluate = [&](int64_t) {
+      job.mean(1, 2, "accuracy");
+      job.read_ema([&](uint32_t tensor, size_t) {
+        return make_host_tensor(DType::Float32, element_count(ToyWorker::manifest_of(toy)[tensor]));
+      });
+    };
+    auto slots = job.slots(2, {.after_step = [](int64_t) {}, .validation = {3, evaluate}});
+    job.set_load_time(0.001);
+    for (const Slot& slot : slots) {
+      job.mean(slot.slot);
+      train(worker);
+    }
+    job.close();
+  });
+  const End command{0, 900};
+  const std::string folder = JobFolder(Rig::kDataDir, "job").path().filename();
+  recorder.send({command, Message({}, msg::StopJob{.name = "job"})});
+  recorder.send({command, Message({}, msg::ListFiles{.folder = folder})});
+  recorder.send({command, Message({}, msg::ReadFile{.folder = folder,
+                                                    .name = "00000001-step-0.shard-0-of-2.sst",
+                                                    .size = 64})});
+  recorder.happen([command](Rig& rig) { rig.hang_up(command); });
+}
+
 void record_async(Recorder& recorder) {
   recorder.run(2, [&](int rank) {
     Toy toy = toy_for(rank, 2);
@@ -212,8 +244,9 @@ void record_remote(Recorder& recorder) {
 const std::vector<Conversation>& conversations() {
   static const auto all = [] {
     std::vector<Conversation> made;
-    for (const auto record : {record_fixed, record_fixed_rows, record_elastic, record_async,
-                              record_bounded, record_imported, record_remote, record_on_workers}) {
+    for (const auto record :
+         {record_fixed, record_fixed_rows, record_elastic, record_async, record_bounded,
+          record_imported, record_remote, record_on_workers, record_tasks}) {
       Recorder recorder;
       record(recorder);
       made.push_back(recorder.take());

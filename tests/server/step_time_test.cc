@@ -1,4 +1,4 @@
-#include "server/coordinator/slot_window.h"
+#include "server/coordinator/leases/slot_window.h"
 #include "server/coordinator/step_time_meter.h"
 #include "tests/support.h"
 
@@ -15,7 +15,8 @@ class StepTimeTest : public ::testing::Test {
     for (int64_t step = 0; step < 10; ++step) {
       now_ += 1s;
       for (uint32_t rank = 0; rank < 4; ++rank)
-        meter_.on_activity(rank, rank, {.computing_us = step * compute_ms * 1000}, now_);
+        meter_.on_activity(rank, rank, worker_label(rank, {}),
+                           {.computing_us = step * compute_ms * 1000}, now_);
       meter_.on_shard_busy(0, step * busy_ms * 1000, now_);
       if (step > 0) meter_.on_held_back(held_back, now_);
       meter_.on_clip(clips_);

@@ -47,6 +47,11 @@ struct Plan {
   bool has_table = false;
   bool clips = false;
   bool steps_on_workers = false;
+  /// The script loops over slots(), with metrics, validation and after_step.
+  bool has_hooks = false;
+  bool has_ema = false;
+  /// Its workers say that they load batches ahead.
+  bool loads_ahead = false;
   /// With more than one, the hosts sum.
   uint32_t ranks_per_host = 1;
   uint32_t faults = 0;

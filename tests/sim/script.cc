@@ -1,5 +1,6 @@
 #include "tests/sim/script.h"
 
+#include <cmath>
 #include <numeric>
 
 #include <fmt/format.h>
@@ -79,7 +80,8 @@ Options options_for(const Plan& plan, uint32_t rank) {
           .checkpoint_keep = 1 + plan.seed % 2,
           .mode = plan.mode == Mode::Async ? "async" : "sync",
           .max_staleness = plan.max_staleness,
-          .slots = plan.mode == Mode::Elastic ? std::optional<int>(plan.slots) : std::nullopt};
+          .slots = plan.mode == Mode::Elastic ? std::optional<int>(plan.slots) : std::nullopt,
+          .ema_decay = plan.has_ema ? std::optional(0.5) : std::nullopt};
 }
 
 class Script {
@@ -99,9 +101,7 @@ class Script {
 
   void run() {
     if (plan_.mode == Mode::Async) return push_freely();
-    if (plan_.mode == Mode::Elastic) {
-      for (const Slot& slot : job_.slots(plan_.steps)) compute(slot.step, slot.slot);
-    }
+    if (plan_.mode == Mode::Elastic || plan_.has_hooks) loop_over_slots();
     while (job_.step() < plan_.steps) compute(job_.step(), job_.rank());
     job_.close();
     check_weights(plan_.steps);
@@ -110,6 +110,72 @@ class Script {
  private:
   uint32_t table() const { return plan_.tensors + 1; }
   float& counter() { return floats(model_.tensors.back())[0]; }
+
+  void loop_over_slots() {
+    auto slots = job_.slots(plan_.steps, plan_.has_hooks ? hooks() : SlotHooks());
+    if (plan_.loads_ahead) job_.set_load_time(seconds(kLongestCompute));
+    for (const Slot& slot : slots) {
+      judge_.require(!plan_.has_hooks || advances_ == slot.step,
+                     "advance() has missed or repeated");
+      job_.mean(static_cast<double>(slot.step + slot.slot));
+      if (slot.slot == 0) check_ema(slot.step);
+      compute(slot.step, slot.slot);
+    }
+    if (!plan_.has_hooks) return;
+    const bool runs_hooks = plan_.mode == Mode::Elastic || job_.rank() == 0;
+    judge_.require(advances_ == plan_.steps && (!runs_hooks || after_steps_ == plan_.steps),
+                   "the last step has not been followed exactly once");
+  }
+
+  SlotHooks hooks() {
+    constexpr int64_t kBatches = 5;
+    constexpr int64_t kEvery = 3;
+    for (int64_t* count : {&advances_, &after_steps_}) {
+      job_.register_state(
+          count == &advances_ ? "advances" : "after steps",
+          [count] { return std::to_string(*count); },
+          [count](const std::string& state) { *count = std::stoll(state); });
+    }
+    const auto after_step = [this](int64_t steps) {
+      check_weights(steps);
+      dawdle();
+      judge_.require(++after_steps_ == steps, "after_step has missed a step, or repeated one");
+      judge_.require(
+          job_.means()["loss"] == static_cast<double>(steps - 1) + (plan_.slots - 1) / 2.0,
+          "a mean has not counted each slot once");
+      const bool is_validated = steps % kEvery == 0 || steps == plan_.steps;
+      // Each batch gives its own power of two, so the sum tells which have counted.
+      const double expected = static_cast<double>(steps * ((1 << kBatches) - 1)) / kBatches;
+      judge_.require(job_.validation()["loss"] == (is_validated ? expected : 0),
+                     "a validation has not counted each batch once");
+    };
+    const auto evaluate = [this](int64_t batch) {
+      check_weights(job_.step());
+      dawdle();
+      job_.mean(static_cast<double>(job_.step() << batch));
+    };
+    return {.advance = [this](bool) { ++advances_; },
+            .after_step = after_step,
+            .validation = {.batches = kBatches, .evaluate = evaluate, .every = kEvery}};
+  }
+
+  void dawdle() { network_.sleep(Duration(network_.random() % Duration(kLongestCompute).count())); }
+
+  /// Of the buffer that counts the steps.
+  void check_ema(int64_t step) {
+    if (!plan_.has_ema || step == 0) return;
+    const uint64_t connection = connections_();
+    std::vector<TensorView> averages(model_.tensors.size());
+    job_.read_ema([&](uint32_t tensor, size_t) {
+      return averages[tensor] = make_host_tensor(DType::Float32, model_.tensors[tensor].elements);
+    });
+    // A worker that has lost its slot may be sent a later step's.
+    if (connection != connections_() || !averages.back()) return;
+    const float average = floats(averages.back())[0];
+    const float of_step = std::ceil(average);
+    judge_.require(average == of_step - 1 + std::exp2(-of_step) && of_step >= step,
+                   "the moving average has missed a step, or repeated one");
+  }
 
   void check_weights(int64_t step) {
     for (uint32_t i = 0; i < plan_.tensors; ++i)
@@ -128,7 +194,7 @@ class Script {
       model_.grads[i] = make_host_tensor(DType::Float32, Judge::kElements);
       fill(floats(model_.grads[i]));
       job_.on_gradient(i, model_.grads[i]);
-      if (i < 2) network_.sleep(Duration(network_.random() % Duration(kLongestCompute).count()));
+      if (i < 2) dawdle();
     }
     if (plan_.has_table) {
       RowGradient rows{make_host_tensor(DType::Int64, ids.size()),
@@ -209,6 +275,8 @@ class Script {
   Network& network_;
   Judge& judge_;
   const std::function<uint64_t()>& connections_;
+  int64_t advances_ = 0;
+  int64_t after_steps_ = 0;
   ToyModel model_;
   WorkerCore job_;
 };

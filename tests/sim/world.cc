@@ -138,6 +138,10 @@ Plan plan_for(uint64_t seed, Bug bug) {
   plan.steps_on_workers = plan.mode == Mode::Sync && !plan.has_table && from_1_to(2) == 1;
   if (plan.mode == Mode::Sync && from_1_to(2) == 1) plan.ranks_per_host = 1 + from_1_to(2);
   if (plan.mode == Mode::Elastic && from_1_to(4) == 1) plan.slots = 8;
+  plan.has_hooks = plan.mode != Mode::Async && from_1_to(2) == 1;
+  plan.has_ema =
+      plan.mode != Mode::Async && !plan.has_table && !plan.steps_on_workers && from_1_to(2) == 1;
+  plan.loads_ahead = plan.mode == Mode::Elastic && from_1_to(2) == 1;
   return plan;
 }
 

@@ -11,11 +11,12 @@ add_library(shardstep_core STATIC
   device/test_device.cc
   embedding/row_client.cc embedding/row_packing.cc
   host/chunk_carrier.cc host/host_links.cc host/piece_carrier.cc
-  job/gradient_pusher.cc job/optimizer_state.cc job/open_worker_registration.cc job/script_state.cc
-  job/weight_guard.cc job/worker_state.cc
+  job/data_order.cc job/gradient_pusher.cc job/loop_tracker.cc job/optimizer_state.cc
+  job/open_worker_registration.cc job/script_state.cc job/weight_guard.cc job/worker_state.cc
   model/job_checks.cc model/model_adapter.cc
-  modes/async_step_mode.cc modes/data_order.cc modes/elastic_step_mode.cc modes/fixed_step_mode.cc
+  modes/async_step_mode.cc modes/elastic_step_mode.cc modes/fixed_loop.cc modes/fixed_step_mode.cc
   modes/pending_step.cc modes/post_step_edit_detector.cc modes/replicated_step_mode.cc
+  modes/sigterm_deferral.cc
   net/client.cc net/client_calls.cc net/client_host.cc
   net/gradient_encoder.cc net/handshake.cc net/link_window.cc
   net/network.cc

@@ -7,6 +7,7 @@
 #include "common/base/text.h"
 #include "worker/core/modes/async_step_mode.h"
 #include "worker/core/modes/elastic_step_mode.h"
+#include "worker/core/modes/fixed_loop.h"
 #include "worker/core/modes/replicated_step_mode.h"
 
 namespace shardstep {
@@ -39,6 +40,13 @@ WorkerCore::WorkerCore(const Options& options, std::vector<TensorSpec> tensors,
   start();
   if (replicated_ != nullptr && std::exchange(is_new_, false)) replicated_->begin(true);
   warn_of_siblings();
+  if (auto* fixed = dynamic_cast<FixedStepMode*>(step_mode_.get())) {
+    fixed_loop_ = std::make_unique<FixedLoop>(
+        worker_, *fixed,
+        FixedLoop::Calls{.finish_step = [this] { finish_pending_step(); },
+                         .checkpoint = [this] { save(); }});
+  }
+  loop_ = fixed_loop_ ? fixed_loop_.get() : dynamic_cast<StepLoop*>(step_mode_.get());
 }
 
 void WorkerCore::start() {
@@ -62,7 +70,7 @@ void WorkerCore::start() {
 void WorkerCore::take_up(const msg::Started& started) {
   worker_.steps = static_cast<int64_t>(started.progress->steps);
   if (step() > 0 || !started.joined) {
-    say(fmt::format("{}: rank {} {} step {}.", job_label(worker_.spec), rank(),
+    say(fmt::format("{}: {} {} step {}.", job_label(worker_.spec), worker_.settings.label(),
                     started.joined ? "joins the running job at" : "resumes from the checkpoint of",
                     step()));
   }
@@ -206,6 +214,13 @@ std::vector<uint64_t> WorkerCore::read_state(const CreateState& create) {
   return fetch_state(worker_, create);
 }
 
+void WorkerCore::read_ema(const CreateState& create) {
+  const auto lock = enter();
+  if (worker_.spec.ema_decay == 0)
+    throw UsageError("this job keeps no moving average. Give its optimizer an ema_decay.");
+  fetch_array(worker_, kEmaArray, create);
+}
+
 void WorkerCore::write_state(const OptimizerState& state) {
   const auto lock = enter();
   if (!is_new_) {
@@ -222,6 +237,11 @@ void WorkerCore::write_state(const OptimizerState& state) {
 
 void WorkerCore::checkpoint() {
   const auto lock = enter();
+  save();
+}
+
+void WorkerCore::save() {
+  finish_pending_step();
   if (replicated_ != nullptr) return replicated_->checkpoint();
   const ParameterGroups groups = worker_.groups();
   worker_.guard.warn_of_frozen_edits(worker_.unedited_values(groups), groups, worker_.referee());
@@ -282,6 +302,7 @@ void WorkerCore::abandon(const std::string& did) noexcept {
   // A thread that is waiting in a call holds the lock, and leaving must not wait for it.
   if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
     worker_.session().abandon(did);
+    if (loop_ != nullptr) loop_->leave_loop();
     worker_.remotes.leave();
     worker_.registration.leave();
     worker_.pusher.forget();

@@ -13,13 +13,12 @@
 #include "worker/core/call_mutex.h"
 #include "worker/core/job/optimizer_state.h"
 #include "worker/core/job/zero_grad_tracker.h"
-#include "worker/core/modes/data_order.h"
 #include "worker/core/modes/pending_step.h"
+#include "worker/core/modes/step_loop.h"
 #include "worker/core/modes/step_mode.h"
 
 namespace shardstep {
 
-class ElasticStepMode;
 class ReplicatedStepMode;
 
 /// Whether the optimizer is to run on the workers. If the servers lack it, `unknown_optimizer` is
@@ -42,6 +41,9 @@ class WorkerCore final : public Job {
   /// Whether the job still needs its first optimizer state from this worker.
   bool is_new() const { return is_new_; }
   bool is_elastic() const { return worker_.spec.mode == Mode::Elastic; }
+  /// Whether the script is in after_step or in a validation.
+  bool is_in_hook() const { return loop_ != nullptr && task() != LoopTask::kGradient; }
+  bool is_fixed() const { return !is_open(worker_.spec); }
 
   const std::string& name() const override { return worker_.spec.name; }
   int rank() const override { return static_cast<int>(worker_.settings.rank); }
@@ -61,14 +63,26 @@ class WorkerCore final : public Job {
 
   int slot_count() const override { return static_cast<int>(worker_.spec.world_size); }
   uint64_t slot_seed(int64_t step, int slot) const override;
-  int64_t begin_slots(int64_t steps) override;
-  int64_t begin_loader(int64_t steps, int64_t examples, int64_t batch_size, bool shuffle) override;
+  uint64_t validation_seed(int64_t batch) const;
+  int64_t begin_loop(const LoopPlan& plan) override;
+  LoopTask task() const override { return loop().task(); }
   std::optional<Slot> next_slot(int64_t total_steps,
                                 const std::function<void(bool)>& advance) override;
   void begin_slot() override;
   void leave_slots() noexcept override;
   std::vector<int64_t> batch_indices(int64_t examples, int64_t batch_size, bool shuffle,
                                      Slot slot) override;
+  // For a front end that reads streams, or loads ahead. As in LoopTracker and StepLoop.
+  void end_epoch_with(int64_t step);
+  std::pair<uint32_t, uint32_t> lease_pattern();
+  int64_t weights_serial() const { return loop().weights_serial(); }
+  void set_load_time(std::optional<double> seconds);
+
+  void add_to_mean(double value, double weight, const std::string& name) override;
+  std::map<std::string, double> means() override;
+  std::map<std::string, double> validation() override;
+  int64_t epoch() override { return worker_.loop.epoch(); }
+  bool epoch_ended() override { return worker_.loop.epoch_ended(); }
 
   // From autograd's hooks, before and after it adds to a gradient. They wait for the network only
   // to finish an open step.
@@ -118,6 +132,8 @@ class WorkerCore final : public Job {
 
   /// As fetch_state(). One rank alone may call it.
   std::vector<uint64_t> read_state(const CreateState& create);
+  /// The same for the moving average. A tensor that is not created is its own average.
+  void read_ema(const CreateState& create);
   /// Makes rank 0's `state` the servers'. Every rank calls it.
   void write_state(const OptimizerState& state);
   /// Throws UsageError, naming `call`, in an open job.
@@ -155,9 +171,15 @@ class WorkerCore final : public Job {
   void finish_pending_step();
   /// Whether the job starts from this worker's weights and state.
   bool is_source() const { return rank() == 0 || is_open(worker_.spec); }
-  ElasticStepMode& elastic();
-
-  DataOrder& data_order(int64_t examples, int64_t batch_size, bool shuffle);
+  /// Throws UsageError in an asynchronous job.
+  StepLoop& loop() const;
+  /// Throws UsageError, naming `feature`, if the servers would ignore it.
+  void require_new_servers(const char* feature) const;
+  /// Adds the script's metrics, and what its loop has to say.
+  void describe_step(msg::Commit& commit);
+  // Two public calls, without the lock.
+  void reset_gradients(bool set_to_none);
+  void save();
 
   /// Gives a new job this worker's weights, or takes up one that exists.
   void start();
@@ -187,7 +209,9 @@ class WorkerCore final : public Job {
   /// From prepare_gradients(), as WorkerState::grad_norm.
   double local_norm_ = -1;
   ZeroGradTracker discards_;
-  std::optional<DataOrder> data_order_;
+  /// Null in an asynchronous job. An elastic job's is its StepMode.
+  StepLoop* loop_ = nullptr;
+  std::unique_ptr<StepLoop> fixed_loop_;
   std::unique_ptr<PendingStep> pending_step_;
 
   std::atomic<bool> holding_ = false;

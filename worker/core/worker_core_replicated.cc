@@ -40,6 +40,7 @@ void WorkerCore::receive_gradients() {
 
 void WorkerCore::begin_local_step() {
   const auto lock = enter();
+  loop().check_step();
   const ParameterGroups groups = worker_.groups();
   worker_.require_same_parameters();
   worker_.script.end_resumption(groups);
@@ -78,6 +79,7 @@ void WorkerCore::end_local_step(bool skipped) {
                         .overflow_is_expected = true};
   worker_.guard.claim(step_end.values, groups);
   msg::Commit& commit = step_end.commit;
+  describe_step(commit);
   share_resized_buffers(commit);
   commit.report = std::make_unique<msg::Report>(worker_.script.report(groups, step()));
   commit.groups = std::move(groups.settings);
@@ -85,6 +87,7 @@ void WorkerCore::end_local_step(bool skipped) {
   if (skipped) commit.non_finite = 0;  // Which tensor is not known, and is shown nowhere.
   requests_ = {};
   step_mode_->step(std::move(step_end));
+  loop().on_stepped();
   worker_.grad_norm = std::exchange(local_norm_, -1);
 }
 

@@ -80,6 +80,10 @@ void WorkerCore::note_backward(uint32_t tensor) {
 void WorkerCore::forget_gradients(bool set_to_none) {
   if (is_forked()) return;
   const std::lock_guard lock(mutex_);
+  reset_gradients(set_to_none);
+}
+
+void WorkerCore::reset_gradients(bool set_to_none) {
   worker_.remotes.zero_gradients(set_to_none);
   worker_.pusher.forget();
   worker_.rows.forget_gradients();
@@ -129,6 +133,7 @@ void WorkerCore::prefetch_rows(WantedRows wanted) {
 
 bool WorkerCore::take_step(std::optional<int64_t> samples) {
   const auto lock = enter();
+  if (loop_ != nullptr) loop_->check_step();
   step_mode_->prepare_step();
   ParameterGroups groups = worker_.groups();
   StepGradient gradient{.values = worker_.unedited_values(groups),
@@ -138,6 +143,7 @@ bool WorkerCore::take_step(std::optional<int64_t> samples) {
   worker_.script.end_resumption(groups);
   commit_gradients(Operation::Step, worker_.model.gradients(), samples, gradient);
   msg::Commit& commit = gradient.commit;
+  describe_step(commit);
   share_resized_buffers(commit);
   commit.report = std::make_unique<msg::Report>(worker_.script.report(groups, step()));
   commit.groups = std::move(groups.settings);
@@ -158,6 +164,7 @@ bool WorkerCore::take_step(std::optional<int64_t> samples) {
   } else {
     clip_factor = step_mode_->step(std::move(gradient));
   }
+  if (loop_ != nullptr) loop_->on_stepped();
   worker_.pusher.forget();
   worker_.rows.forget_gradients();
   // Stock clipping shrinks .grad itself, which shows in a loop that does not zero it.

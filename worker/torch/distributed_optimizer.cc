@@ -260,6 +260,26 @@ void DistributedOptimizer::load(torch::serialize::InputArchive& archive) {
   load_state_dict(*stock);
 }
 
+NamedTensors DistributedOptimizer::ema_state_dict() const {
+  const TorchModel& model = parts_->model;
+  std::map<uint32_t, at::Tensor> averages;
+  parts_->core.read_ema([&](uint32_t tensor, size_t /*array*/) {
+    averages[tensor] = at::zeros(model.manifest()[tensor].shape, c10::kFloat);
+    return model.view(averages[tensor], tensor);
+  });
+  NamedTensors named;
+  const std::vector<at::Tensor> values = model.tensors();
+  for (uint32_t i = 0; i < values.size(); ++i) {
+    const TensorSpec& spec = model.manifest()[i];
+    const at::Tensor value = values[i].detach();
+    const at::Tensor average =
+        averages.contains(i) ? averages[i].to(value.options()) : value.clone();
+    named.emplace_back(spec.name, average);
+    for (const std::string& alias : spec.aliases) named.emplace_back(alias, average);
+  }
+  return named;
+}
+
 void DistributedOptimizer::close() {
   parts_->core.close();
   parts_->model.unhook();

@@ -165,16 +165,21 @@ TensorView TorchModel::view(const at::Tensor& of, size_t tensor) const {
   return view;
 }
 
-std::vector<TensorView> TorchModel::values() {
-  std::vector<TensorView> views;
-  views.reserve(manifest_.size());
-  for (const at::Tensor& parameter : parameters_) views.push_back(view(parameter, views.size()));
-  if (!list_buffers_) return views;
+std::vector<at::Tensor> TorchModel::tensors() const {
+  std::vector<at::Tensor> all = parameters_;
+  if (!list_buffers_) return all;
   const NamedTensors buffers = list_buffers_();
   if (buffers.size() != is_first_name_.size()) throw buffers_changed();
   for (size_t i = 0; i < buffers.size(); ++i) {
-    if (is_first_name_[i]) views.push_back(view(buffers[i].second, views.size()));
+    if (is_first_name_[i]) all.push_back(buffers[i].second);
   }
+  return all;
+}
+
+std::vector<TensorView> TorchModel::values() {
+  std::vector<TensorView> views;
+  views.reserve(manifest_.size());
+  for (const at::Tensor& tensor : tensors()) views.push_back(view(tensor, views.size()));
   return views;
 }
 

@@ -26,6 +26,8 @@ class TorchModel final : public ModelAdapter {
 
   const std::vector<TensorSpec>& manifest() const { return manifest_; }
   const at::Tensor& parameter(size_t tensor) const { return parameters_.at(tensor); }
+  /// The parameters and buffers as they are now, in the manifest's order.
+  std::vector<at::Tensor> tensors() const;
   /// Throws UsageError if the model does not have it.
   uint32_t index_of(const at::Tensor& parameter) const;
   /// `tensor` is the manifest's entry that `of` belongs to. Throws UsageError.

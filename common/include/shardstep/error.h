@@ -17,6 +17,8 @@ enum class ExitCode {
   kProtocol = 76,
   kAccess = 77,
   kMismatch = 78,
+  /// Not in sysexits.h.
+  kStopped = 79,
 };
 
 /// The base of every error that Shardstep raises.
@@ -52,6 +54,8 @@ using ProtocolError = CodedError<ExitCode::kProtocol>;
 using AccessError = CodedError<ExitCode::kAccess>;
 /// Workers disagree: on the model, the cluster, a hyperparameter or the next call.
 using MismatchError = CodedError<ExitCode::kMismatch>;
+/// `shardstep jobs stop` has saved the job and ended its run.
+using StoppedError = CodedError<ExitCode::kStopped>;
 /// A remote module raised an exception. Its host goes on serving.
 using RemoteError = CodedError<ExitCode::kRemote>;
 

@@ -20,7 +20,7 @@ spec:
       - action: FailJob
         onExitCodes:
           operator: In
-          values: [64, 65, 76, 77, 78]
+          values: [64, 65, 76, 77, 78, 79]
       # A server stayed away, which is not this worker's fault.
       - action: Ignore
         onExitCodes:

@@ -26,7 +26,7 @@ spec:
       - action: FailJob
         onExitCodes:
           operator: In
-          values: [64, 65, 76, 77, 78]
+          values: [64, 65, 76, 77, 78, 79]
       - action: Ignore
         onExitCodes:
           operator: In

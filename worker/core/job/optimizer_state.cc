@@ -18,43 +18,46 @@ StateIndex OptimizerState::checked_index(const JobSpec& spec) const {
   return index;
 }
 
-std::vector<uint64_t> fetch_state(WorkerState& worker, const CreateState& create) {
+StateIndex fetch_array(WorkerState& worker, size_t array, const CreateState& create) {
   const JobSpec& spec = worker.spec;
-  StateIndex index;
-  const auto names = state_array_names(spec.optimizer);
-  for (size_t array = 0; array < kStateArrays && !names[array].empty(); ++array) {
-    std::vector<TensorView> views(spec.tensors.size());
-    const auto need = [&](uint32_t tensor) {
-      if (views[tensor]) return;
-      views[tensor] = create(tensor, array);
-      check_state(spec.tensors[tensor], views[tensor]);
-    };
-    const auto on_chunk = [&](const IncomingChunk& chunk) {
-      for (const Segment& segment : worker.state_packer.changed_segments(chunk))
-        need(segment.tensor);
-      worker.state_packer.unpack(chunk, views);
-    };
-    const std::shared_ptr<void> restore(nullptr, [&](void*) { worker.on_state_rows = nullptr; });
-    worker.on_state_rows = [&](const RowBlock& rows) {
-      expect(spec.tensors[rows.tensor()].kind == TensorKind::Sparse, "a table's state was sent");
-      need(rows.tensor());
-      for (size_t i = 0; i < rows.size(); ++i) {
-        write_elements(views[rows.tensor()], rows.ids()[i] * rows.dim(), rows.dim(), DType::Float32,
-                       rows.row(i));
-      }
-    };
-    msg::Done done;
-    worker.sessions->insist(
-        [&] { done = worker.session().fetch(static_cast<int>(array), on_chunk); });
-    expect(done.index != nullptr, "the optimizer state came without its index");
-    index = *done.index;
-    // An empty tensor has state too, though it is in no chunk.
-    for (uint32_t tensor = 0; tensor < views.size(); ++tensor) {
-      const TensorSpec& it = spec.tensors[tensor];
-      if (has_array(index.arrays[tensor], array) && it.kind != TensorKind::Table && it.host.empty())
-        need(tensor);
+  std::vector<TensorView> views(spec.tensors.size());
+  const auto need = [&](uint32_t tensor) {
+    if (views[tensor]) return;
+    views[tensor] = create(tensor, array);
+    check_state(spec.tensors[tensor], views[tensor]);
+  };
+  const auto on_chunk = [&](const IncomingChunk& chunk) {
+    for (const Segment& segment : worker.state_packer.changed_segments(chunk)) need(segment.tensor);
+    worker.state_packer.unpack(chunk, views);
+  };
+  const std::shared_ptr<void> restore(nullptr, [&](void*) { worker.on_state_rows = nullptr; });
+  worker.on_state_rows = [&](const RowBlock& rows) {
+    expect(spec.tensors[rows.tensor()].kind == TensorKind::Sparse, "a table's state was sent");
+    need(rows.tensor());
+    for (size_t i = 0; i < rows.size(); ++i) {
+      write_elements(views[rows.tensor()], rows.ids()[i] * rows.dim(), rows.dim(), DType::Float32,
+                     rows.row(i));
     }
+  };
+  msg::Done done;
+  worker.sessions->insist(
+      [&] { done = worker.session().fetch(static_cast<int>(array), on_chunk); });
+  expect(done.index != nullptr, "the optimizer state came without its index");
+  const StateIndex& index = *done.index;
+  // An empty tensor has state too, though it is in no chunk.
+  for (uint32_t tensor = 0; tensor < views.size(); ++tensor) {
+    const TensorSpec& it = spec.tensors[tensor];
+    if (has_array(index.arrays[tensor], array) && it.kind != TensorKind::Table && it.host.empty())
+      need(tensor);
   }
+  return index;
+}
+
+std::vector<uint64_t> fetch_state(WorkerState& worker, const CreateState& create) {
+  StateIndex index;
+  const auto names = state_array_names(worker.spec.optimizer);
+  for (size_t array = 0; array < kStateArrays && !names[array].empty(); ++array)
+    index = fetch_array(worker, array, create);
   return index.steps;
 }
 

@@ -30,6 +30,8 @@ struct WorkerState;
 
 /// Reads the servers' optimizer state into new tensors, and returns each tensor's step count.
 std::vector<uint64_t> fetch_state(WorkerState& worker, const CreateState& create);
+/// The same for one array, which may be kEmaArray.
+StateIndex fetch_array(WorkerState& worker, size_t array, const CreateState& create);
 /// Takes part in the rounds that make the state of the `source` the servers'.
 void send_state(WorkerState& worker, const OptimizerState& state, bool source);
 

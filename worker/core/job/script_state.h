@@ -20,8 +20,9 @@ class ScriptState {
   // The states that Shardstep itself keeps.
   static constexpr const char* kResizedBuffers = "shardstep.resized_buffers";
   static constexpr const char* kBatching = "shardstep.batching";
+  static constexpr const char* kOwedHooks = "shardstep.owed_hooks";
   static bool is_own(const std::string& name) {
-    return name == kResizedBuffers || name == kBatching;
+    return name == kResizedBuffers || name == kBatching || name == kOwedHooks;
   }
 
   /// The arguments must outlive it.

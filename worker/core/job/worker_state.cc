@@ -30,6 +30,7 @@ WorkerState::WorkerState(const Options& options, std::vector<TensorSpec> tensors
       pusher(spec, *packer, [this](OutgoingChunk chunk) { route(std::move(chunk)); }),
       guard(spec, *packer, registration),
       script(spec, model),
+      loop(settings, spec, steps, script),
       rows(spec) {
   route = to_session;
   const std::vector<TensorView> all = values();
@@ -47,11 +48,16 @@ WorkerState::WorkerState(const Options& options, std::vector<TensorSpec> tensors
   msg::Attach request;
   request.spec = std::make_unique<JobSpec>(spec);
   request.rank = settings.rank;
+  request.name = settings.worker_name;
   request.groups = script.first_groups();
   request.identity = network.random();
   sessions = std::make_unique<ReconnectingSession>(
       network, settings, std::move(request), placement,
-      Session::Hooks{.check_interrupt = [this] { model.check_interrupt(); },
+      Session::Hooks{.check_interrupt =
+                         [this] {
+                           if (on_wait) on_wait();
+                           model.check_interrupt();
+                         },
                      .full_report = [this] { return script.full_report(groups()); },
                      .on_rows = [this](const IncomingRows& incoming) { on_rows(incoming); },
                      .settle = [this] { packer->flush(); }});
@@ -267,6 +273,8 @@ void WorkerState::record_step(const msg::Done& done, bool overflow_is_expected) 
   skipped = !done.skipped.empty();
   grad_norm = done.grad_norm;
   owes_snapshot = done.wants_snapshot;
+  metrics.of_step = done.metrics;
+  metrics.of_validation.clear();
   if (!done.resized_buffers.empty()) {
     script.keep(ScriptState::kResizedBuffers, done.resized_buffers);
     model.unpack_resized_buffers(done.resized_buffers, false);

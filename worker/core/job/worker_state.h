@@ -8,6 +8,8 @@
 
 #include "worker/core/embedding/row_client.h"
 #include "worker/core/job/gradient_pusher.h"
+#include "worker/core/job/loop_tracker.h"
+#include "worker/core/job/metric_recorder.h"
 #include "worker/core/job/script_state.h"
 #include "worker/core/job/weight_guard.h"
 #include "worker/core/net/reconnecting_session.h"
@@ -80,11 +82,15 @@ struct WorkerState {
   GradientPusher pusher;
   WeightGuard guard;
   ScriptState script;
+  LoopTracker loop;
+  MetricRecorder metrics;
   RowClient rows;
   /// Whether the script may go on while chunks are leaving, so that they must be copies.
   bool overlaps = false;
   /// Whether the servers want one before the next step.
   bool owes_snapshot = false;
+  /// If set, it is called now and then during a wait.
+  std::function<void()> on_wait;
   /// Set while a state array is being fetched.
   std::function<void(const RowBlock&)> on_state_rows;
 

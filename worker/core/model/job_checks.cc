@@ -68,9 +68,10 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
                .checkpoint_keep = settings.checkpoint_keep,
                .max_staleness = settings.max_staleness,
                .scale_by_staleness = settings.scale_by_staleness,
-               .seed = settings.seed,
+               .seed = settings.mode == Mode::Elastic ? settings.seed : 0,
                .bf16_gradients = settings.bf16_gradients,
-               .bf16_weights = settings.bf16_weights && optimizer != OptimizerKind::OnWorkers};
+               .bf16_weights = settings.bf16_weights && optimizer != OptimizerKind::OnWorkers,
+               .ema_decay = settings.ema_decay};
   for (const Address& server : settings.servers) spec.addresses.push_back(server.str());
   for (size_t i = 0; i < spec.tensors.size() && spec.tensors[i].host.empty(); ++i) {
     if (has_rows(spec.tensors[i]))

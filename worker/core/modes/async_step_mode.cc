@@ -42,6 +42,7 @@ float AsyncStepMode::step(StepGradient gradient) {
   msg::Commit& commit = gradient.commit;
   commit.round = ++pushes_;
   commit.attempt = 1;
+  Metrics metrics = std::exchange(commit.metrics, {});
   double norm = -1;
   if (const double max_norm = std::exchange(commit.max_norm, -1); max_norm >= 0) {
     norm = commit.non_finite < 0 ? norm_of(gradient) : INFINITY;
@@ -84,6 +85,7 @@ float AsyncStepMode::step(StepGradient gradient) {
   }
   next_turn(std::move(request));
   done.grad_norm = norm;
+  done.metrics = std::move(metrics);
   worker_.record_step(done, applied && gradient.overflow_is_expected);
   return commit.clip_factor;
 }

@@ -3,19 +3,20 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
-#include "worker/core/modes/data_order.h"
+#include "common/os/output_queue.h"
 
 namespace shardstep {
 
 void ElasticStepMode::begin(bool /*created*/) {
   installed_.reset();
   set_state(State::kNoSlot);
+  worker_.on_wait = [this] { heed_sigterm(); };
   worker_.sessions->allow_rejoining([this](const msg::Started&) {
     installed_.reset();
     if (state_ == State::kComputing) set_state(State::kInVain);
   });
   for (bool has_weights = false; !has_weights;) {
-    worker_.sessions->attempt([&] { has_weights = lease_and_install(0); });
+    worker_.sessions->attempt([&] { has_weights = lease_and_install({}); });
   }
 }
 
@@ -25,9 +26,8 @@ void ElasticStepMode::set_state(State state) {
   worker_.route = state == State::kComputing ? worker_.to_session : [](const OutgoingChunk&) {};
 }
 
-bool ElasticStepMode::lease_and_install(uint64_t until) {
-  lease_ =
-      worker_.session().ask<msg::Lease>(msg::Request{.until = until, .batching = loop_.batching});
+bool ElasticStepMode::lease_and_install(msg::Request request) {
+  lease_ = worker_.session().ask<msg::Lease>(std::move(request));
   worker_.sessions->confirm();
   if (lease_.progress) progress_ = std::move(*lease_.progress);
   if (installed_ == lease_.round) return true;
@@ -43,53 +43,77 @@ bool ElasticStepMode::lease_and_install(uint64_t until) {
   });
   if (done.gone) return false;
   installed_ = lease_.round;
+  ++installs_;
   worker_.record_step(done, overflow_is_expected_);
   return true;
 }
 
-int64_t ElasticStepMode::begin_loop(int64_t steps, std::string batching) {
-  const Loop& last = finished_loop_;
-  const bool repeats = !batching.empty() && !last.batching.empty() && steps == last.steps;
-  if (repeats && last.end == steps) {
-    say(fmt::format("{}: loader() is run again with the same steps, and so takes {} more.",
-                    job_label(worker_.spec), steps));
-  } else if (!repeats && steps > 0 && steps <= last.end) {
-    // No error: a script may well run its loop once more, in case it had left it early.
-    say(fmt::format(
-        "{}: warning: this loop is to end at step {}, and the one before ran to step {}, so it "
-        "does nothing. Steps count from the start of the job: pass {} for {} more.",
-        job_label(worker_.spec), steps, last.end, last.end + steps, steps));
-  }
-  batchings_.insert(batching);
-  worker_.script.keep(ScriptState::kBatching, batching);
-  loop_ = {steps, repeats ? last.end + steps : steps, std::move(batching)};
-  return loop_.end;
+// ---- The loop ----
+
+void ElasticStepMode::begin_loop() {
+  load_us_ = -1;
+  if (!sigterm_) sigterm_.emplace(worker_.settings.grace_seconds);
 }
 
-// The coordinator holds the workers of one run to one batching. A new run may change it.
-void ElasticStepMode::tell_of_new_batching() {
-  const std::string& saved = find_state(progress_, ScriptState::kBatching);
-  if (saved.empty() || loop_.batching.empty() || !batchings_.insert(saved).second) return;
-  say(fmt::format(
-      "{}: warning: up to step {} its loader() took {}, and it now takes {}. The order of the "
-      "data changes with that, so examples of this epoch may be repeated or left out.",
-      job_label(worker_.spec), progress_.steps, printable(saved), loop_.batching));
+void ElasticStepMode::set_load_time(std::optional<double> seconds) {
+  load_us_ = seconds ? static_cast<int64_t>(*seconds * 1e6) : -1;
 }
 
-std::optional<Slot> ElasticStepMode::next_slot(int64_t total_steps,
-                                               const std::function<void(bool)>& advance) {
-  if (state_ == State::kComputing || state_ == State::kInVain) {
+std::optional<Slot> ElasticStepMode::next_slot(const Advance& advance) {
+  if (owes_gradient()) {
+    if (task() == LoopTask::kAfterStep) return hand_out(LoopTask::kGradient, slot().step, 0);
     give_back();
-    throw UsageError(
-        "the loop over slots() went on without calling step(). Every slot must, or its step would "
-        "never end. For a slot without data, call step() with no gradients.");
+    throw slot_without_step();
   }
   worker_.unedited_values(worker_.groups());
+  msg::Request request = worker_.loop.request();
+  request.load_us = load_us_;
+  request.result = take_result();
   set_state(State::kNoSlot);
   post_step_edits_.check(advance != nullptr);
-  for (bool ready = false; !ready;) {
+  await_lease(std::move(request));
+
+  const bool is_gradient = lease_.task == wire::Task::Gradient;
+  if (lease_.attempt != 0) set_state(is_gradient ? State::kComputing : State::kInTask);
+  restore_script(advance);
+  if (lease_.attempt == 0) {
+    worker_.loop.finish();
+    post_step_edits_.on_loop_end();
+    return std::nullopt;
+  }
+  worker_.pusher.start_round();
+  LoopTask next =
+      lease_.task == wire::Task::Validation ? LoopTask::kValidation : LoopTask::kAfterStep;
+  if (is_gradient) {
+    worker_.loop.compare_batching(progress_);
+    const bool has_hook = progress_.owes_after_step && worker_.loop.plan().has_after_step;
+    if (lease_.slot != 0 || !has_hook) next = LoopTask::kGradient;
+  }
+  return hand_out(next, static_cast<int64_t>(lease_.step), lease_.slot);
+}
+
+std::unique_ptr<msg::TaskResult> ElasticStepMode::take_result() {
+  if (state_ != State::kInTask) return nullptr;
+  auto result = std::make_unique<msg::TaskResult>();
+  result->metrics = worker_.metrics.take();
+  if (lease_.task == wire::Task::AfterStep) {
+    worker_.script.keep(ScriptState::kResizedBuffers,
+                        find_state(progress_, ScriptState::kResizedBuffers));
+    result->report = std::make_unique<msg::Report>(worker_.script.full_report(worker_.groups()));
+  }
+  return result;
+}
+
+void ElasticStepMode::await_lease(msg::Request request) {
+  if (request.result && SigtermDeferral::is_pending()) {
+    request.until = 0;  // It hands in the result, and asks for nothing.
+    worker_.sessions->attempt([&] { worker_.session().ask<msg::Lease>(request); });
+  }
+  for (bool ready = false; !ready; request.result.reset()) {
+    heed_sigterm();
     worker_.sessions->attempt([&] {
-      if (!lease_and_install(static_cast<uint64_t>(std::max<int64_t>(total_steps, 0)))) return;
+      if (!lease_and_install(request)) return;
+      heed_sigterm();
       if (lease_.attempt == 0) {
         worker_.session().checkpoint();
       } else {
@@ -98,31 +122,43 @@ std::optional<Slot> ElasticStepMode::next_slot(int64_t total_steps,
       ready = true;
     });
   }
-  if (lease_.attempt != 0) set_state(State::kComputing);
+}
+
+void ElasticStepMode::restore_script(const Advance& advance) {
   restore_buffers();
   worker_.script.restore(progress_);
+  worker_.loop.restore(progress_);
+  worker_.metrics.of_step = progress_.metrics;
+  worker_.metrics.of_validation = progress_.validation;
   // The job has the state that slot 0 began the last step with.
-  if (progress_.steps > 0 && advance)
+  if (progress_.steps > 0 && advance && !progress_.concluded)
     post_step_edits_.advance(progress_.steps, [&] { advance(progress_.skipped); });
-  if (lease_.attempt == 0) {
-    finished_loop_ = loop_;
-    post_step_edits_.on_loop_end();
-    return std::nullopt;
-  }
-  tell_of_new_batching();
-  worker_.pusher.start_round();
-  return Slot{static_cast<int64_t>(lease_.step), static_cast<int>(lease_.slot)};
 }
 
 void ElasticStepMode::begin_slot() {
-  if (lease_.slot == 0) {  // The script's once-a-step work has run.
+  if (lease_.slot == 0 && owes_gradient()) {  // The script's once-a-step work has run.
     restore_buffers();
     worker_.session().post([](Client& client, Time) { client.tell(msg::Computing{}); });
   }
-  worker_.pusher.forget();
-  worker_.rows.forget_gradients();
-  worker_.model.begin_slot(slot_seed(worker_.spec.seed, lease_.step, lease_.slot));
+  reset_script(worker_);
 }
+
+void ElasticStepMode::leave_loop() {
+  give_back();
+  heed_sigterm();
+  sigterm_.reset();
+}
+
+void ElasticStepMode::heed_sigterm() {
+  if (!sigterm_ || !SigtermDeferral::is_pending() || state_ != State::kNoSlot) return;
+  say(fmt::format("{}: {} leaves on SIGTERM, with no work in hand.", job_label(worker_.spec),
+                  worker_.settings.label()));
+  worker_.session().abandon("left on SIGTERM", ExitCode::kStopped);
+  flush_output(Clock::now() + std::chrono::seconds(1));
+  SigtermDeferral::die();
+}
+
+// ---- Steps ----
 
 void ElasticStepMode::restore_buffers() {
   worker_.model.unpack_resized_buffers(find_state(progress_, ScriptState::kResizedBuffers), true);
@@ -132,8 +168,10 @@ void ElasticStepMode::restore_buffers() {
   worker_.packer->finish_unpacking();
 }
 
-void ElasticStepMode::prepare_step() {
-  if (state_ == State::kComputing || state_ == State::kInVain) return;
+void ElasticStepMode::check_step() const {
+  if (state_ == State::kInTask || (owes_gradient() && task() != LoopTask::kGradient))
+    throw step_in_hook();
+  if (owes_gradient()) return;
   throw UsageError(state_ == State::kStepped ? "step() was called twice for one slot."
                                              : "this job is elastic, so step() belongs inside a "
                                                "loop over job.slots() or job.loader().");
@@ -162,13 +200,13 @@ float ElasticStepMode::step(StepGradient gradient) {
 }
 
 void ElasticStepMode::give_back() {
-  const bool has_slot = state_ == State::kComputing;
+  const bool has_slot = state_ == State::kComputing || state_ == State::kInTask;
   set_state(State::kNoSlot);
   if (has_slot) worker_.session().post([](Client& client, Time) { client.tell(msg::GiveBack{}); });
 }
 
 void ElasticStepMode::close() {
-  give_back();
+  leave_loop();
   post_step_edits_.warn();
   save_and_leave(worker_);
 }

@@ -47,14 +47,15 @@ void FixedStepMode::refuse_siblings() const {
   }
 }
 
-void FixedStepMode::follow_others(Operation until) {
+msg::Done FixedStepMode::follow_others(Operation until, Metrics metrics) {
   for (const std::vector<TensorView> values = worker_.values();;) {
     msg::Commit commit;
     commit.operation = until;
-    const msg::Done done = worker_.install(values, [&](const Session::OnChunk& on_chunk) {
+    commit.metrics = std::exchange(metrics, {});
+    msg::Done done = worker_.install(values, [&](const Session::OnChunk& on_chunk) {
       return worker_.run_round(std::move(commit), {}, on_chunk);
     });
-    if (done.operation == until) return;
+    if (done.operation == until) return done;
     if (done.operation == Operation::Step) worker_.record_step(done, true);
   }
 }

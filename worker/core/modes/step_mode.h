@@ -24,7 +24,7 @@ class StepMode {
   virtual void begin(bool created) = 0;
   /// Whether gradients may leave while backward is still at work.
   virtual bool pushes_early() const { return true; }
-  /// Throws UsageError if this is no time for a step.
+  /// Before the gradients of a step are looked at.
   virtual void prepare_step() {}
   /// Returns what clipping has multiplied the gradient by.
   virtual float step(StepGradient gradient) = 0;

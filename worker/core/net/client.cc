@@ -100,6 +100,7 @@ void Client::on_welcome(size_t link, const msg::Welcome& welcome) {
   revision_ = std::min(revision_, welcome.revision);
   if (!handshake_.welcome(link, welcome.server_id, spec_)) return;
   if (revision_ == 0) request_.host = 0;
+  if (revision_ < 2 && spec_.ema_decay != 0) throw server_too_old("ema_decay");
   phase_ = Phase::kStarting;
   attach();
 }
@@ -158,6 +159,7 @@ void Client::on_control_message(Message& message, Time now) {
   } else if (auto* started = message.as<msg::Started>()) {
     expect(phase_ == Phase::kStarting && started->progress, "a start is out of turn");
     steps_ = started->progress->steps;
+    started->revision = revision_;
     if (request_.host != 0) join_host(started->progress->host_sizes);
     phase_ = Phase::kIdle;
     for (Link& link : links_) link.last_heard = now;
@@ -253,6 +255,7 @@ void Client::on_done(size_t shard, msg::Done done) {
   done.gone = done.gone || outcome_.gone;
   done.staleness = std::max(done.staleness, outcome_.staleness);
   if (done.resized_buffers.empty()) done.resized_buffers = std::move(outcome_.resized_buffers);
+  if (done.metrics.empty()) done.metrics = std::move(outcome_.metrics);
   if (done.state.empty()) done.state = std::move(outcome_.state);
   // In an asynchronous job each shard counts only the steps of its own tensors.
   for (size_t i = 0; done.index && outcome_.index && i < spec_.tensors.size(); ++i) {
@@ -373,14 +376,14 @@ void Client::report_waiting(Time now) {
     if (is_process_group(spec_)) where = "in a collective";
   }
   next_report_ = now + kLaterReports;
-  effects_.notes.push_back(fmt::format("{}: rank {} has waited {} {}: {}.", job_label(spec_),
-                                       request_.rank, format_duration(waited), where,
-                                       waiting_for()));
+  effects_.notes.push_back(fmt::format("{}: {} has waited {} {}: {}.", job_label(spec_),
+                                       worker_label(request_.rank, request_.name),
+                                       format_duration(waited), where, waiting_for()));
 }
 
 std::string Client::waiting_for() const {
   if (const auto complaint = handshake_.complaint(spec_)) {
-    return fmt::format("rank {}{} {}", request_.rank,
+    return fmt::format("{}{} {}", worker_label(request_.rank, request_.name),
                        is_open(spec_) ? "" : fmt::format(" of {}", spec_.world_size), *complaint);
   }
   if (!coordinator_waits_for_.empty()) return coordinator_waits_for_;

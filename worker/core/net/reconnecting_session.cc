@@ -39,7 +39,7 @@ std::unique_ptr<Session> ReconnectingSession::connect() const {
 }
 
 void ReconnectingSession::reconnect(const PeerLostError& cause, Resume resume) {
-  say(fmt::format("{} Rank {} joins the job again.", cause.what(), settings_.rank));
+  say(fmt::format("{} Now {} joins the job again.", cause.what(), settings_.label()));
   request_.spec->resume = resume;
   try {
     hooks_.settle();

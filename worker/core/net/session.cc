@@ -8,7 +8,7 @@ namespace shardstep {
 
 Session::Session(Network& network, const Settings& settings, msg::Attach request,
                  std::shared_ptr<const Placement> placement, Hooks hooks)
-    : who_(fmt::format("{}: rank {}", job_label(*request.spec), settings.rank)),
+    : who_(fmt::format("{}: {}", job_label(*request.spec), settings.label())),
       hooks_(std::move(hooks)),
       connection_(network.connect(settings,
                                   Client(std::move(request), std::move(placement), network.now()))),
@@ -93,9 +93,9 @@ ClientEvent Session::await(const OnChunk& on_chunk, const std::function<bool()>&
   throw;
 }
 
-void Session::abandon(const std::string& did) noexcept {
+void Session::abandon(const std::string& did, ExitCode code) noexcept {
   if (is_over()) return;
-  const PeerLostError error(fmt::format("{} {}.", who_, did));
+  const Error error(code, fmt::format("{} {}.", who_, did));
   connection_->post([error](Client& client, Time now) { client.abort(error, now); });
   end(error);
 }

@@ -67,7 +67,7 @@ class Session {
   bool checkpoint(uint64_t digest = 0);
 
   /// Leaves, and tells the others that this rank `did` something, unless the job is over already.
-  void abandon(const std::string& did) noexcept;
+  void abandon(const std::string& did, ExitCode code = ExitCode::kRunAgain) noexcept;
 
   bool is_over() const { return ended_by_.has_value(); }
   /// Throws if the job is over.

@@ -18,6 +18,8 @@ namespace shardstep {
 namespace {
 
 constexpr double kDefaultTimeout = 60;
+/// Kubernetes, and the clouds with the shortest notice, kill a process 30 s after its SIGTERM.
+constexpr double kDefaultGrace = 20;
 constexpr double kDefaultCheckpointSeconds = 600;
 constexpr int kDefaultCheckpointsKept = 3;
 
@@ -105,7 +107,22 @@ void choose_mode(const Options& options, Settings& settings) {
   settings.slots = is_async ? 1 : slots.value_or(settings.world_size);
   settings.max_staleness = bound.value_or(-1);
   settings.scale_by_staleness = options.scale_by_staleness;
-  settings.seed = slots ? options.seed : 0;
+  settings.seed = options.seed;
+  if (options.ema_decay == 0) throw UsageError("ema_decay is 0. Leave it out to keep no average.");
+  settings.ema_decay = options.ema_decay.value_or(0);
+  settings.grace_seconds =
+      setting<double>(options.grace, "grace", {"SHARDSTEP_GRACE"}, 0, UINT32_MAX)
+          .value_or(kDefaultGrace);
+}
+
+std::string choose_name(const Options& options, const Settings& settings) {
+  if (settings.mode == Mode::Sync) return {};
+  const std::string usual =
+      process_name() + (settings.world_size > 1 ? fmt::format("/rank{}", settings.rank) : "");
+  std::string name =
+      options.worker_name.value_or(trimmed_environment("SHARDSTEP_WORKER_NAME").value_or(usual));
+  validate_name("worker", name);
+  return name;
 }
 
 void choose_transport(const Options& options, Settings& settings) {
@@ -165,6 +182,7 @@ Settings::Settings(const Options& options) {
   rank = place.rank;
   world_size = place.world_size;
   choose_mode(options, *this);
+  worker_name = choose_name(options, *this);
   if (options.step_on || trimmed_environment("SHARDSTEP_STEP_ON")) {
     steps_on_workers =
         choice(options.step_on, "step_on", "SHARDSTEP_STEP_ON", {"servers", "workers"}) == 1;

@@ -18,6 +18,8 @@ struct Settings {
   explicit Settings(const Options& options);
 
   Duration timeout() const { return std::chrono::milliseconds(timeout_ms); }
+  /// What messages call this worker.
+  std::string label() const { return worker_label(rank, worker_name); }
 
   /// For a job whose chunks hold so many bytes in all, or 0 for a process group.
   uint32_t chunk_bytes_for(uint64_t model_bytes) const;
@@ -48,6 +50,11 @@ struct Settings {
   int max_staleness = -1;
   bool scale_by_staleness = false;
   uint64_t seed = 0;
+  /// 0 if there is no moving average.
+  double ema_decay = 0;
+  /// Empty in a fixed job.
+  std::string worker_name;
+  double grace_seconds = 0;
   Access access;
   uint64_t shared_memory = 0;
   uint32_t connections = 1;

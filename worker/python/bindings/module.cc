@@ -48,6 +48,14 @@ class PythonWorkerCore {
     });
   }
 
+  void read_ema(const nb::callable& create) const {
+    const WithoutGil released;
+    core_->read_ema([&](uint32_t tensor, size_t /*array*/) {
+      const nb::gil_scoped_acquire gil;
+      return model_.view(create(tensor), tensor);
+    });
+  }
+
   void write_state(std::vector<uint64_t> steps, const nb::list& arrays) const {
     OptimizerState state(model_.manifest().size());
     state.steps = std::move(steps);
@@ -196,6 +204,25 @@ void define(nb::module_& module) {
   field("connections", &Options::connections);
   field("wire", &Options::wire);
   field("host_sums", &Options::host_sums);
+  field("ema_decay", &Options::ema_decay);
+  field("worker_name", &Options::worker_name);
+  field("grace", &Options::grace);
+
+  nb::class_<LoopPlan>(module, "LoopPlan")
+      .def(nb::init())
+      .def_rw("length", &LoopPlan::length)
+      .def_rw("counts_epochs", &LoopPlan::counts_epochs)
+      .def_rw("batch_size", &LoopPlan::batch_size)
+      .def_rw("examples", &LoopPlan::examples)
+      .def_rw("shuffle", &LoopPlan::shuffle)
+      .def_rw("stream", &LoopPlan::stream)
+      .def_rw("validation_batches", &LoopPlan::validation_batches)
+      .def_rw("validate_every", &LoopPlan::validate_every)
+      .def_rw("has_after_step", &LoopPlan::has_after_step);
+  nb::enum_<LoopTask>(module, "LoopTask")
+      .value("GRADIENT", LoopTask::kGradient)
+      .value("VALIDATION", LoopTask::kValidation)
+      .value("AFTER_STEP", LoopTask::kAfterStep);
 
   nb::class_<PythonWorkerCore>(module, "WorkerCore")
       .def(nb::init<const Options&, std::string_view, nb::object>())
@@ -207,6 +234,8 @@ void define(nb::module_& module) {
       .def_prop_ro("resumed", forward(&WorkerCore::resumed))
       .def_prop_ro("is_new", forward(&WorkerCore::is_new))
       .def_prop_ro("is_elastic", forward(&WorkerCore::is_elastic))
+      .def_prop_ro("is_in_hook", forward(&WorkerCore::is_in_hook))
+      .def_prop_ro("is_fixed", forward(&WorkerCore::is_fixed))
       .def_prop_ro("slot_count", forward(&WorkerCore::slot_count))
       .def_prop_ro("skipped", forward(&WorkerCore::skipped))
       .def_prop_ro("grad_norm", forward(&WorkerCore::grad_norm))
@@ -218,8 +247,18 @@ void define(nb::module_& module) {
       .def("staleness", forward(&WorkerCore::staleness))
       .def("require_whole", forward(&WorkerCore::require_whole))
       .def("slot_seed", forward(&WorkerCore::slot_seed))
-      .def("begin_slots", forward(&WorkerCore::begin_slots))
-      .def("begin_loader", forward(&WorkerCore::begin_loader))
+      .def("validation_seed", forward(&WorkerCore::validation_seed))
+      .def("begin_loop", forward(&WorkerCore::begin_loop))
+      .def("task", forward(&WorkerCore::task))
+      .def("end_epoch_with", forward(&WorkerCore::end_epoch_with))
+      .def("lease_pattern", forward(&WorkerCore::lease_pattern))
+      .def("weights_serial", forward(&WorkerCore::weights_serial))
+      .def("set_load_time", forward(&WorkerCore::set_load_time), nb::arg().none())
+      .def("add_to_mean", forward(&WorkerCore::add_to_mean))
+      .def("means", forward(&WorkerCore::means))
+      .def("validation", forward(&WorkerCore::validation))
+      .def("epoch", forward(&WorkerCore::epoch))
+      .def("epoch_ended", forward(&WorkerCore::epoch_ended))
       .def("next_slot", &PythonWorkerCore::next_slot, nb::arg(), nb::arg().none())
       .def("begin_slot", forward(&WorkerCore::begin_slot))
       .def("leave_slots", forward(&WorkerCore::leave_slots))
@@ -254,6 +293,7 @@ void define(nb::module_& module) {
       .def("prepare_gradients", forward(&WorkerCore::prepare_gradients), nb::arg("samples").none())
       .def("end_local_step", forward(&WorkerCore::end_local_step))
       .def("read_state", &PythonWorkerCore::read_state)
+      .def("read_ema", &PythonWorkerCore::read_ema)
       .def("write_state", &PythonWorkerCore::write_state)
       .def("close", forward(&WorkerCore::close))
       .def("drop", forward(&WorkerCore::drop))

@@ -11,15 +11,19 @@ from ._errors import (
     PeerLostError,
     ProtocolError,
     RemoteError,
+    StoppedError,
     UnavailableError,
     UsageError,
 )
 from ._grad_scaler import GradScaler
 from ._job import Job, rank, world_size
+from ._loop.means import Mean
+from ._loop.validation import Validation
 from ._optimizer import DistributedOptimizer
 from ._remote import RemoteFuture, RemoteModule
 from ._serve import serve
 from ._tables import Embedding, EmbeddingBag
+from ._weights import load_weights
 
 __version__ = _core.version
 
@@ -32,14 +36,18 @@ __all__ = [
     "Error",
     "GradScaler",
     "Job",
+    "Mean",
     "MismatchError",
     "PeerLostError",
     "ProtocolError",
     "RemoteError",
     "RemoteFuture",
     "RemoteModule",
+    "StoppedError",
     "UnavailableError",
     "UsageError",
+    "Validation",
+    "load_weights",
     "rank",
     "serve",
     "world_size",

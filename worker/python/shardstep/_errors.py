@@ -63,6 +63,12 @@ class MismatchError(Error):
     exit_code = 78
 
 
+class StoppedError(Error):
+    """``shardstep jobs stop`` has saved the job and ended its run."""
+
+    exit_code = 79
+
+
 class RemoteError(Error):
     """A remote module raised an exception. Its host goes on serving."""
 

@@ -33,7 +33,8 @@ class GradScaler(torch.amp.GradScaler):
         if record["stage"] is not OptState.READY:
             raise UsageError("unscale_() or step() was already called since the last update().")
         distributed = _distributed(optimizer)
-        if distributed._worker_core.is_elastic and distributed.job._scaler is not self:
+        schedule = distributed.job._schedule
+        if distributed._worker_core.is_elastic and not (schedule and schedule.scaler is self):
             raise UsageError(
                 "in an elastic job, give the scaler to slots() or loader() as scaler=."
             )

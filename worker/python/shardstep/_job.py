@@ -1,21 +1,24 @@
 """A worker's place in its job."""
 
+import contextlib
 import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, SupportsFloat
 
-from torch import nn, optim
+from torch import Tensor, optim
 from torch.utils.data import default_collate
 
-from . import _core, _state_codec
+from . import _core
 from ._errors import UsageError
+from ._loop.driver import Driver, Hooks, Schedule
+from ._loop.indexed import IndexedBatches, IndexedSource
+from ._loop.means import Mean, MeansByStep
+from ._loop.prefetch import LoaderOptions
+from ._loop.streams import StreamBatches, StreamPositions, is_stream
+from ._loop.validation import Validation
+from ._model_adapter import ModelAdapter
 from ._optimizer_state import UNSENT_EDIT, StateBridge
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> Any: ...
+from ._registered_state import RegisteredStates, Stateful
 
 
 def rank() -> int:
@@ -36,14 +39,16 @@ class Job:
         core: _core.WorkerCore,
         optimizers: Sequence[optim.Optimizer],
         state: StateBridge | None,
+        adapter: ModelAdapter,
     ) -> None:
         self._worker_core = core
         self._optimizers = optimizers
         self._state = state
-        self._registered: dict[str, Stateful] = {}
-        self._scheduler: Any = None
-        self._scaler: Any = None
-        self._has_begun_slots = False
+        self._adapter = adapter
+        self._registered = RegisteredStates(core)
+        self._schedule: Schedule | None = None
+        self._stream_positions: StreamPositions | None = None
+        self._means = MeansByStep(core)
 
     @property
     def name(self) -> str:
@@ -107,43 +112,19 @@ class Job:
         """
         if self._state is not None and self._state.is_edited():
             warnings.warn(UNSENT_EDIT, stacklevel=2)
+        self._registered.note_data_positions()
         self._worker_core.checkpoint()
 
     def register_state(self, name: str, obj: Stateful) -> None:
         """Keeps this rank's ``obj.state_dict()`` in each checkpoint, and restores it now.
 
         The state that goes with a step is that at the next ``step()``, ``checkpoint()`` or
-        ``close()``. It must be plain data: numbers, text, containers and tensors.
+        ``close()``. It must be plain data: numbers, text, containers and tensors. Of a data
+        loader, such as a ``StatefulDataLoader``, it is that at the end of the step.
         """
-        if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
-            raise UsageError(
-                f'"{name}" is a {type(obj).__name__}, which has no state_dict() and '
-                "load_state_dict(). Wrap it in an object that has both."
-            )
         if isinstance(getattr(obj, "job", None), Job) or any(obj is o for o in self._optimizers):
             raise UsageError(f'"{name}" is an optimizer, whose state is in checkpoints already.')
-        if isinstance(obj, Iterable) and not isinstance(obj, nn.Module):
-            warnings.warn(
-                f'"{name}" gives data. Its state is taken at the next step(), when it has given '
-                "one more batch, which a resumed run would skip. Place the data by job.step.",
-                stacklevel=2,
-            )
-        # The garbage collector cannot see through the core, and a scheduler refers back to it.
-        job = weakref.proxy(self)
-        if name in self._registered:
-            raise UsageError(f'a state named "{name}" is already registered.')
-        self._registered[name] = obj
-        try:
-            self._worker_core.register_state(
-                name,
-                lambda: _state_codec.encode(job._registered[name].state_dict(), name),
-                lambda state: job._registered[name].load_state_dict(
-                    _state_codec.decode(state, name)
-                ),
-            )
-        except BaseException:
-            del self._registered[name]
-            raise
+        self._registered.add(name, obj)
 
     @property
     def staleness(self) -> dict[int, int]:
@@ -156,8 +137,39 @@ class Job:
         return self._worker_core.slot_count
 
     def slot_seed(self, step: int, slot: int) -> int:
-        """What an elastic job seeds the random generators with before that slot."""
+        """What ``slots()`` seeds the random generators with before that slot."""
         return self._worker_core.slot_seed(step, slot)
+
+    def mean(self, value: SupportsFloat, weight: SupportsFloat = 1, name: str = "") -> Mean:
+        """Enters ``value`` in a weighted mean over all slots or ranks of this step.
+
+        Call it before ``step()``, which carries it. In a validation the mean is over all batches.
+        Values of one name go into one mean. One value for each batch may go without a name, and is
+        then the "loss".
+        """
+        numbers = [each.detach() if isinstance(each, Tensor) else each for each in (value, weight)]
+        self._worker_core.add_to_mean(float(numbers[0]), float(numbers[1]), name)
+        return self._means.expect(name or "loss")
+
+    @property
+    def means(self) -> dict[str, float]:
+        """Those of the last step that is done. In an elastic job, read them in ``after_step``."""
+        return self._worker_core.means()
+
+    @property
+    def validation(self) -> dict[str, float]:
+        """The means of that step's validation. Empty if it had none."""
+        return self._worker_core.validation()
+
+    @property
+    def epoch(self) -> int:
+        """The passes of ``loader()`` over its data that are done."""
+        return self._worker_core.epoch()
+
+    @property
+    def epoch_ended(self) -> bool:
+        """Whether the last step that is done was the last of an epoch."""
+        return self._worker_core.epoch_ended()
 
     def slots(
         self,
@@ -166,80 +178,103 @@ class Job:
         scheduler: Any = None,
         scaler: Any = None,
         each_step: Callable[[int], object] | None = None,
+        after_step: Callable[[int], object] | None = None,
+        validation: Validation | None = None,
     ) -> Iterator[tuple[int, int]]:
-        """The (step, slot) pairs that this worker is leased, until the job has done its steps.
+        """The (step, slot) pairs that this worker computes, until the job has done its steps.
 
         The body of the loop calls ``step()`` once. Before it, the weights, buffers, registered
         state and random generators are put as that slot needs them. After the loop the model has
-        the final weights, and they are checkpointed. A change that the body makes after ``step()``
-        would be undone, and raises UsageError.
+        the final weights, and they are checkpointed. In an elastic job, a change that the body
+        makes after ``step()`` would be undone, and raises UsageError. In a fixed job a rank's slot
+        is its rank.
 
         Args:
             total_steps: Of the job, restored ones included.
             scheduler: A learning-rate scheduler, which this steps once for each step.
             scaler: The ``shardstep.GradScaler`` that the loop uses.
-            each_step: For logging and evaluation. It gets the step, with that step's weights in
-                the model, on the worker that takes slot 0, and again if that slot is repeated.
+            each_step: Gets the step, with that step's weights in the model, on the worker that
+                takes slot 0 and before that slot. It runs again if the slot is repeated.
+            after_step: The same after every step and its validation, the last included. It gets
+                the number of steps done, and is the place to log ``means`` and ``validation``.
+            validation: Work that the workers share between two steps.
         """
-        end = self._worker_core.begin_slots(int(total_steps))
-        yield from self._slots(end, scheduler=scheduler, scaler=scaler, each_step=each_step)
-
-    def _slots(
-        self, end: int, *, scheduler: Any = None, scaler: Any = None, each_step: Any = None
-    ) -> Iterator[tuple[int, int]]:
-        self._follow(scheduler, scaler)
-        advance = None if scheduler is None and scaler is None else self._advance
-        try:
-            while (lease := self._worker_core.next_slot(end, advance)) is not None:
-                if each_step is not None and lease[1] == 0:
-                    each_step(lease[0])
-                self._worker_core.begin_slot()
-                yield lease
-        finally:
-            self._worker_core.leave_slots()
+        plan = _core.LoopPlan()
+        plan.length = int(total_steps)
+        hooks = Hooks(each_step, after_step, validation)
+        yield from self._driver(scheduler, scaler, hooks, LoaderOptions()).run(plan)
 
     def loader(
         self,
         dataset: Any,
         batch_size: int,
-        steps: int,
+        steps: int | None = None,
         *,
-        shuffle: bool = True,
+        epochs: int | None = None,
+        shuffle: bool | None = None,
         collate_fn: Callable[[list[Any]], Any] = default_collate,
-        **keywords: Any,
+        num_workers: int = 0,
+        prefetch_factor: int | None = None,
+        pin_memory: bool = False,
+        scheduler: Any = None,
+        scaler: Any = None,
+        each_step: Callable[[int], object] | None = None,
+        after_step: Callable[[int], object] | None = None,
+        validation: Validation | None = None,
     ) -> Iterator[Any]:
-        """``slots(steps, **keywords)`` over a map-style dataset, giving each slot's batch.
+        """``slots()`` over a data set, giving each slot's batch. A resumed job keeps its place.
 
-        Each epoch is a new shuffle, and leaves out the examples that would not fill a last step.
-        Running it again with the same ``steps``, as a loop over epochs does, takes that many more.
+        Args:
+            dataset: Each epoch of a map-style one leaves out the examples that would not fill a
+                last step. A stream, such as an ``IterableDataset``, is read whole and in order by
+                every worker, and its last batches are of another size so that nothing is left out.
+            batch_size: Of one slot.
+            steps, epochs: Where the loop ends, counted from the start of the job. Give one of them.
+                Running it again with the same number, as a loop over epochs does, takes that many
+                more.
+            shuffle: Whether each epoch of a map-style data set has a new order. Default: True.
+            collate_fn, num_workers, prefetch_factor, pin_memory: As for a ``DataLoader``. What the
+                data set and ``collate_fn`` draw from the random generators does not depend on them.
         """
-        end = self._worker_core.begin_loader(int(steps), len(dataset), batch_size, shuffle)
-        for step, slot in self._slots(end, **keywords):
-            indices = self._worker_core.batch_indices(len(dataset), batch_size, shuffle, step, slot)
-            several = getattr(dataset, "__getitems__", None)
-            yield collate_fn(several(indices) if several else [dataset[i] for i in indices])
-
-    def _follow(self, scheduler: Any, scaler: Any) -> None:
-        if self._has_begun_slots:
-            if (scheduler, scaler) != (self._scheduler, self._scaler):
-                raise UsageError("give every slots() of a job the same scheduler and scaler.")
+        length = steps if epochs is None else epochs
+        if length is None or (steps is not None and epochs is not None):
+            raise UsageError("give loader() either steps or epochs.")
+        plan = _core.LoopPlan()
+        plan.length, plan.counts_epochs = int(length), epochs is not None
+        factor = 2 if prefetch_factor is None else prefetch_factor
+        options = LoaderOptions(num_workers, factor, pin_memory)
+        driver = self._driver(scheduler, scaler, Hooks(each_step, after_step, validation), options)
+        core = self._worker_core
+        if not is_stream(dataset):
+            source = IndexedSource(dataset, collate_fn)
+            shuffles = shuffle is None or bool(shuffle)
+            yield from driver.run(plan, IndexedBatches(core, source, batch_size, shuffles))
             return
-        if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau):
-            raise UsageError("slots() cannot step a ReduceLROnPlateau, which needs a metric.")
-        if scaler is not None and not hasattr(scaler, "_advance"):
-            raise UsageError("the scaler of an elastic job must be a shardstep.GradScaler.")
-        for name, state in (("slots.scheduler", scheduler), ("slots.scaler", scaler)):
-            if state is not None:
-                self.register_state(name, state)
-        self._scheduler, self._scaler, self._has_begun_slots = scheduler, scaler, True
+        if shuffle:
+            raise UsageError("loader() cannot shuffle a stream. Have it shuffle itself, by a seed.")
+        if self._stream_positions is None:
+            self._stream_positions = StreamPositions()
+            self.register_state("loader.stream", self._stream_positions)
+        batches = StreamBatches(core, dataset, batch_size, collate_fn, self._stream_positions)
+        yield from driver.run(plan, batches)
 
-    def _advance(self, skipped: bool) -> None:
-        if self._scheduler is not None:
-            # Or it warns a worker that has just joined that the optimizer has never stepped.
-            self._scheduler.optimizer._opt_called = True
-            self._scheduler.step()
-        if self._scaler is not None:
-            self._scaler._advance(skipped)
+    def _driver(self, scheduler: Any, scaler: Any, hooks: Hooks, options: LoaderOptions) -> Driver:
+        if self._schedule is None:
+            schedule = Schedule(scheduler, scaler, self._worker_core.is_elastic)
+            for name, state in (("slots.scheduler", scheduler), ("slots.scaler", scaler)):
+                if state is not None:
+                    self.register_state(name, state)
+            self._schedule = schedule
+        elif (scheduler, scaler) != (self._schedule.scheduler, self._schedule.scaler):
+            raise UsageError("give every slots() of a job the same scheduler and scaler.")
+        return Driver(self._worker_core, self._schedule, hooks, self._adapter.evaluating, options)
+
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        self._means.resolve()
+        yield
+        self._means.after_step()
+        self._registered.note_data_positions()
 
     def __repr__(self) -> str:
         return f"<Job {self.name!r}: rank {self.rank} of {self.world_size}, step {self.step}>"

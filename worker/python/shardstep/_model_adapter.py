@@ -1,11 +1,12 @@
 """A model and its optimizer, as the core sees them."""
 
+import contextlib
+import copy
 import functools
 import gc
-import random
-import sys
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from . import _core
 from ._buffers import Buffers, plain_name
 from ._errors import UsageError
+from ._loop.generators import seed_generators
 from ._module_hooks import reach_parts
 from ._optimizer_list import OptimizerList
 from ._overlap import Overlap
@@ -220,6 +222,35 @@ class ModelAdapter:
                 )
         return [parameter for parameter in members if id(parameter) not in self._ignored]
 
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside it the model is in eval mode, and no gradients are recorded."""
+        if (model := self._module()) is None:
+            model = self._skeleton
+        modes = [(module, module.training) for module in model.modules()]
+        model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            model.train(modes[0][1])
+            for module, was_training in modes:
+                module.training = was_training
+
+    def state_dict_with(self, replacements: dict[int, Tensor]) -> dict[str, Tensor]:
+        """A copy of the model's state_dict(), with other values for the tensors so numbered."""
+        if (model := self._module()) is None:
+            model = self._skeleton
+        given = {name: new for i, new in replacements.items() for name in self.entries[i].names}
+        state = {}
+        for full_name, value in model.state_dict().items():
+            name = plain_name(full_name)
+            if name in given and given[name].shape == value.shape:
+                state[name] = given[name].to(value)
+            else:
+                state[name] = copy.deepcopy(value)
+        return state
+
     def is_inside_ddp(self) -> bool:
         """Slow. Nothing leads from a module to its wrapper, so it looks at every object."""
         return any(
@@ -372,10 +403,6 @@ class ModelAdapter:
     def begin_slot(self, seed: int) -> None:
         for parameter in self.optimized():
             parameter.grad = None
-        # Not torch.manual_seed(), which is slow for devices that are not in use.
-        torch.default_generator.manual_seed(seed)
+        seed_generators(seed)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed)
-        random.seed(seed)
-        if numpy := sys.modules.get("numpy"):
-            numpy.random.seed(seed % 2**32)

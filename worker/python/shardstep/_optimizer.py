@@ -91,7 +91,12 @@ class DistributedOptimizer(optim.Optimizer):
         scale_by_staleness: For "async": divides each update's rate by one more than its staleness.
         slots: Makes the job elastic: a step is this many gradients, whichever workers compute
             them. See ``Job.slots()``. Default: SHARDSTEP_SLOTS.
-        seed: What an elastic job's slots and data order are seeded from.
+        seed: What ``Job.slots()`` and ``Job.loader()`` seed the generators and the order from.
+        ema_decay: Has the servers keep a moving average of the model: see ``ema_state_dict()``.
+        worker_name: What logs, errors and the status call this worker of an elastic or
+            asynchronous job. Default: SHARDSTEP_WORKER_NAME, or its host and process id.
+        grace: Seconds for which an elastic worker's loop puts off a SIGTERM, to deliver its slot
+            first. A script's own handler is left alone. Default: SHARDSTEP_GRACE, or 20.
         token_file: Holds the cluster's token. Default: SHARDSTEP_TOKEN or SHARDSTEP_TOKEN_FILE.
         key_file: Holds a client's key. Default: SHARDSTEP_KEY or SHARDSTEP_KEY_FILE.
         shared_memory: The most bytes of gradients in memory shared with servers of this host; 0
@@ -132,6 +137,9 @@ class DistributedOptimizer(optim.Optimizer):
         scale_by_staleness: bool = False,
         slots: int | None = None,
         seed: int = 0,
+        ema_decay: float | None = None,
+        worker_name: str | None = None,
+        grace: float | None = None,
         token_file: str | os.PathLike[str] | None = None,
         key_file: str | os.PathLike[str] | None = None,
         shared_memory: int | None = None,
@@ -166,7 +174,7 @@ class DistributedOptimizer(optim.Optimizer):
         kind = "OnWorkers" if on_workers else optimizer_name(optimizer)
         self._worker_core = _core.WorkerCore(options, kind, adapter)
         self._state = None if on_workers else StateBridge(optimizer, adapter, self._worker_core)
-        self.job = Job(self._worker_core, members_of(optimizer), self._state)
+        self.job = Job(self._worker_core, members_of(optimizer), self._state, adapter)
         """This worker's view of the job."""
         adapter.hook(self._worker_core)
         for each in members_of(optimizer):
@@ -177,6 +185,7 @@ class DistributedOptimizer(optim.Optimizer):
             self, _leave, self._worker_core, optimizer, adapter, self._state
         )
         self._adapter = adapter
+        self._ema_in_hook: tuple[int, dict[str, Tensor]] | None = None
         if overlap:
             self._worker_core.allow_overlap()
 
@@ -217,11 +226,13 @@ class DistributedOptimizer(optim.Optimizer):
         """
         require_adapter(self)
         samples = None if samples is None else int(samples)
-        if isinstance(self._adapter, Replica):
-            scaling = vars(self).get("found_inf"), vars(self).get("grad_scale")
-            loss = self._adapter.step(self._worker_core, closure, samples, *scaling)
-        elif self._state is not None:
-            loss = self._step_on_servers(self._state, closure, samples)
+        self._ema_in_hook = None
+        with self.job._stepping():
+            if isinstance(self._adapter, Replica):
+                scaling = vars(self).get("found_inf"), vars(self).get("grad_scale")
+                loss = self._adapter.step(self._worker_core, closure, samples, *scaling)
+            elif self._state is not None:
+                loss = self._step_on_servers(self._state, closure, samples)
         for each in members_of(self._stock):
             vars(each)["_opt_called"] = True  # Or a scheduler on it warns that it never stepped.
         return loss
@@ -317,6 +328,27 @@ class DistributedOptimizer(optim.Optimizer):
         self._refuse_after_close()
         self._stock.load_state_dict(state_dict)
 
+    def ema_state_dict(self) -> dict[str, Tensor]:
+        """The model's ``state_dict()`` with the moving average that ``ema_decay`` asks for.
+
+        After every step, each parameter and float32 buffer of it has become
+        ``ema_decay * average + (1 - ema_decay) * value``. One rank alone may call it. The batches
+        of one validation get the same tensors, which are fetched once.
+        """
+        core, entries = self._worker_core, self._adapter.entries
+        if core.is_in_hook and self._ema_in_hook and self._ema_in_hook[0] == core.weights_serial():
+            return dict(self._ema_in_hook[1])
+        averages: dict[int, Tensor] = {}
+
+        def create(index: int) -> Tensor:
+            shape = entries[index].tensor.shape
+            return averages.setdefault(index, torch.empty(shape, dtype=torch.float32, device="cpu"))
+
+        core.read_ema(create)
+        state = self._adapter.state_dict_with(averages)
+        self._ema_in_hook = (core.weights_serial(), state) if core.is_in_hook else None
+        return dict(state)
+
     def _refuse_after_close(self) -> None:
         if self._state is not None and not self._leave.alive:
             raise UsageError("the optimizer's state ended with its job. Use it before close().")
@@ -326,6 +358,7 @@ class DistributedOptimizer(optim.Optimizer):
         if self._leave.alive:
             if self._state is not None and self._state.is_edited():
                 warnings.warn(UNSENT_EDIT, stacklevel=2)
+            self.job._registered.note_data_positions()
             self._worker_core.close()
             self._leave()
 

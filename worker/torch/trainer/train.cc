@@ -12,7 +12,7 @@
 
 #include "common/base/text.h"
 #include "common/job/staleness.h"
-#include "worker/core/modes/data_order.h"
+#include "worker/core/job/data_order.h"
 #include "worker/core/settings/settings.h"
 #include "worker/torch/safetensors_io.h"
 #include "worker/torch/trainer/device_choice.h"

@@ -56,7 +56,7 @@ struct Options {
   /// Makes the job elastic: a step is this many gradients, whichever workers compute them. See
   /// Job::slots(). SHARDSTEP_SLOTS.
   std::optional<int> slots;
-  /// What an elastic job's slots and data order are seeded from.
+  /// What Job::slots() and Job::loader() seed the generators and the data's order from.
   uint64_t seed = 0;
 
   /// A file with the cluster's token, or with a client's key. Else SHARDSTEP_TOKEN,
@@ -76,6 +76,16 @@ struct Options {
   /// changes the order of the sum. "auto" is on for a new fixed job with several hosts, and as it
   /// was for a stored one; or "on" or "off". SHARDSTEP_HOST_SUMS, else "auto".
   std::optional<std::string> host_sums;
+
+  /// Has the servers keep a moving average of the weights and buffers, which after each step is
+  /// `ema_decay * average + (1 - ema_decay) * value`. It begins as the first weights.
+  std::optional<double> ema_decay;
+  /// What logs, errors and the status call this worker of an elastic or asynchronous job.
+  /// SHARDSTEP_WORKER_NAME, else its host and process id, and its rank if it has one.
+  std::optional<std::string> worker_name;
+  /// Seconds for which an elastic worker's loop puts off a SIGTERM, to deliver its slot first. A
+  /// program's own handler is left alone. SHARDSTEP_GRACE, else 20.
+  std::optional<double> grace;
 };
 
 /// This worker's place, from RANK and WORLD_SIZE, else from the variables of Slurm or of an

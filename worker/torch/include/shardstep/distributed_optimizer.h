@@ -115,6 +115,10 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
+  /// The moving average that Options::ema_decay asks for: a copy of every parameter and buffer, by
+  /// name. One rank alone may call it.
+  NamedTensors ema_state_dict() const;
+
   /// Returns once the final weights are durable and in the model. In a fixed job it joins.
   void close();
 

@@ -42,7 +42,8 @@ class GradScaler {
     unscaled_.clear();
   }
 
-  /// In an elastic job: register the scaler, and call this from SlotHooks::advance.
+  /// In an elastic job: register the scaler, and call this from SlotHooks::advance. In a fixed one
+  /// update() has done it.
   void advance(bool overflowed) {
     clean_steps_ = overflowed ? 0 : clean_steps_ + 1;
     if (overflowed) scale_ *= backoff_factor_;

@@ -14,6 +14,11 @@ constexpr uint64_t slot_seed(uint64_t job_seed, uint64_t step, uint64_t slot) {
   return mix_bits(mix_bits(mix_bits(job_seed + 1) + step) + slot) >> 1U;
 }
 
+/// The same for a batch of validation. It is the same after every step, so that results compare.
+constexpr uint64_t validation_seed(uint64_t job_seed, uint64_t batch) {
+  return slot_seed(job_seed, UINT64_MAX, batch);
+}
+
 /// Which examples each slot of each step takes. It is a function of its arguments alone. Each epoch
 /// is a new shuffle, and leaves out the examples that would not fill a last step.
 class DataOrder {

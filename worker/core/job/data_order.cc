@@ -1,4 +1,4 @@
-#include "worker/core/modes/data_order.h"
+#include "worker/core/job/data_order.h"
 
 #include <numeric>
 

@@ -22,6 +22,8 @@ class SlotWindow {
     mean += (seconds - mean) / 4;
   }
   void forget(uint32_t worker) { paces_.erase(worker); }
+  /// In seconds for a slot, or 0 if the worker has had none.
+  double pace(uint32_t worker) const { return paces_.contains(worker) ? paces_.at(worker) : 0; }
 
   /// Makes room for the further slots that fast workers finish while the slowest has one.
   void adapt() {

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/net/access.h"
+#include "common/net/address.h"
+#include "common/net/reconnecting_socket.h"
+
+namespace shardstep {
+
+/// A command's connection to one server, for one request at a time. Every call throws the server's
+/// refusal, or UnavailableError if there is no server there.
+class ServerConnection {
+ public:
+  ServerConnection(const Address& server, const Access& access);
+
+  /// Throws UsageError, naming `feature`, if the server's kWireRevision is lower.
+  void require_revision(uint32_t revision, std::string_view feature) const;
+
+  Message ask(const Message& request);
+  /// The same, for an answer of a known type.
+  template <typename Answer, typename Request>
+  Answer ask(Request request) {
+    Message reply = ask(Message({}, std::move(request)));
+    Answer* answer = reply.as<Answer>();
+    expect(answer != nullptr, "a server answered another question");
+    return std::move(*answer);
+  }
+
+ private:
+  Message await_answer(bool is_welcomed);
+
+  std::string name_;
+  zmq::context_t context_;
+  ReconnectingSocket link_;
+  uint32_t revision_ = 0;
+};
+
+/// The servers of a command's --servers, or if that is empty of SHARDSTEP_SERVERS. Throws
+/// UsageError, which names the command's `flags`.
+std::vector<Address> servers_to_ask(const std::string& given, std::string_view flags);
+
+}  // namespace shardstep
