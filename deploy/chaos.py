@@ -103,7 +103,7 @@ def main() -> None:
         sys.exit("chaos: the weights differ")
     log = "".join(re.findall(r"\[server 0\] (.*\n)", output))
     # Slots are also repeated when their workers give up on a lost server.
-    died_in_a_slot = rf"\(rank \d+\) disconnected.*\n.*{REPEATED}"
+    died_in_a_slot = rf'worker "[^"]*" disconnected.*\n.*{REPEATED}'
     for role, sign in (("worker", died_in_a_slot), ("server", RESUMED)):
         if f"restarting {role}" not in output or not re.search(sign, log):
             sys.exit(f"chaos: no fault struck a {role} in the middle of a step")

@@ -50,6 +50,10 @@ CLI::App& add_run(CLI::App& app, RunPlan& plan) {
   add_setting<std::string>(run, plan, "--host-sums", "SHARDSTEP_HOST_SUMS",
                            "Whether workers sum their gradients before they send them")
       ->check(CLI::IsMember({"auto", "on", "off"}));
+  add_setting<double>(run, plan, "--ema-decay", "SHARDSTEP_EMA_DECAY",
+                      "Has the servers keep a moving average of the weights");
+  add_setting<double>(run, plan, "--grace", "SHARDSTEP_GRACE",
+                      "Seconds for an elastic worker to deliver its slot after SIGTERM");
   run.add_option("--max-restarts", plan.max_restarts,
                  "How often to restart each process that fails")
       ->check(CLI::Range(0, INT32_MAX, "0 or more"))

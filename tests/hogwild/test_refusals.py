@@ -52,7 +52,7 @@ def test_a_misfit_is_turned_away_and_the_job_goes_on(pair, settings, other, dim,
         (lambda o: o.average_gradients(), r"average_gradients\(\) needs every rank"),
         (lambda o: o.job.push_weights(), r"push_weights\(\) needs every rank"),
         (lambda o: o.load_state_dict(o.state_dict()), r"load_state_dict\(\) needs every rank"),
-        (lambda o: next(o.job.slots(1)), "for elastic jobs"),
+        (lambda o: next(o.job.slots(1)), "for elastic and fixed jobs"),
     ],
 )
 def test_a_call_for_another_mode(settings, call, phrase):

@@ -1,5 +1,6 @@
 """mean(), after_step and Validation, and what they refuse."""
 
+import itertools
 import math
 
 import pytest
@@ -8,7 +9,7 @@ from torch import nn, optim
 
 import shardstep
 from shardstep import MismatchError, UsageError, Validation
-from tests.loops.training import batches, learn
+from tests.loops.training import Journal, batches, learn
 
 both_kinds = pytest.mark.parametrize("slots", [3, None], ids=["elastic", "fixed"])
 
@@ -90,13 +91,71 @@ def test_the_schedule_is_stepped_once_whether_the_loop_ends_or_breaks(wrap, slot
     assert (run(4), run(4), run(6)) == (4, 4, 6)
 
 
-def test_a_fixed_loop_does_not_step_a_scheduler_that_its_body_has(wrap):
-    model, optimizer = wrap(None)
-    scheduler = optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
-    for _ in optimizer.job.slots(3, scheduler=scheduler):
-        learn(model, optimizer)
-        scheduler.step()
-    assert scheduler.last_epoch == 3
+@both_kinds
+@pytest.mark.parametrize("is_chained", [False, True])
+def test_a_scheduler_that_the_body_steps_is_not_stepped_again(wrap, slots, is_chained):
+    def run(breaks_at=None):
+        model, optimizer = wrap(slots, resume="allow")
+        scheduler = inner = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        if is_chained:
+            scheduler = optim.lr_scheduler.ChainedScheduler([inner])
+        with optimizer:
+            for step, _ in optimizer.job.slots(6, scheduler=scheduler):
+                learn(model, optimizer)
+                scheduler.step()
+                if step == breaks_at:
+                    break
+        return inner.last_epoch, optimizer.param_groups[0]["lr"]
+
+    run(breaks_at=2)
+    assert run() == (6, 0.1 / 2**6)
+
+
+@both_kinds
+def test_each_hook_counts_once_and_in_its_own_loop_wherever_a_run_ends(wrap, slots):
+    def run(stop=None):
+        optimizer, journal = wrap(slots, resume="allow")[1], Journal()
+        job = optimizer.job
+        job.register_state("journal", journal)
+        with optimizer:
+            for name, steps in (("A", 2), ("B", 5)):
+                for step, slot in job.slots(
+                    steps,
+                    each_step=lambda step, name=name: journal.append(f"{name} before {step}"),
+                    after_step=lambda step, name=name: journal.append(f"{name} after {step}"),
+                ):
+                    if stop == ("before", step):
+                        return None
+                    optimizer.step()
+                    if stop == ("after", step) and slot + 1 == job.slot_count:
+                        return None
+        return journal
+
+    for stop in (("before", 1), ("after", 1), ("after", 2), ("before", 4)):
+        run(stop)
+    assert run() == [
+        f"{'AABBB'[step]} {hook}"
+        for step in range(5)
+        for hook in (f"before {step}", f"after {step + 1}")
+    ]
+
+
+@both_kinds
+def test_epochs_are_whole_when_the_batches_change_between_loops(wrap, slots):
+    def run(stages):
+        with wrap(slots, resume="allow")[1] as optimizer:
+            for _ in optimizer.job.slots(1):
+                optimizer.step()
+            taken = [
+                batches(optimizer, range(count), size, epochs=epoch + 1)
+                for epoch, (count, size) in enumerate(stages)
+            ]
+        assert (optimizer.job.epoch, optimizer.job.epoch_ended) == (len(stages), True)
+        return [sorted(itertools.chain.from_iterable(each)) for each in taken]
+
+    stages = [(48, 4), (48, 8), (48, 2), (30, 5)]
+    assert run(stages[:2]) == [[*range(48)]] * 2
+    assert run(stages) == [[], [], [*range(48)], [*range(30)]]
 
 
 def test_a_worker_with_another_validation_is_turned_away(wrap):

@@ -1,7 +1,9 @@
 """loader() over streams."""
 
+import dataclasses
 import itertools
 import random
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -73,7 +75,18 @@ def of_hugging_face(shuffled):
     return stream.shuffle(seed=1, buffer_size=16) if shuffled else stream
 
 
+@dataclasses.dataclass(slots=True)
+class Record:
+    fields: SimpleNamespace
+
+
+class LaggingRecords(Lagging):
+    def __iter__(self):
+        return (Record(SimpleNamespace(n=number)) for number in super().__iter__())
+
+
 def collate(samples):
+    samples = [each.fields.n if isinstance(each, Record) else each for each in samples]
     return torch.tensor([each["n"] if isinstance(each, dict) else each for each in samples])
 
 
@@ -84,6 +97,7 @@ STREAMS = {
     "datasets": lambda: of_hugging_face(False),
     "datasets, shuffled": lambda: of_hugging_face(True),
     "lagging": lambda: Lagging(100),
+    "lagging objects": lambda: LaggingRecords(100),
     "shuffled by the global generator": lambda: ShuffledByGlobalGenerator(100),
 }
 
@@ -103,7 +117,7 @@ def test_a_resumed_stream_loses_nothing_and_repeats_nothing(wrap, recwarn, kind,
     assert (whole[:100] != whole[100:]) == ("shuffled" in kind)
     assert run("parts", 3) + run("parts", 9) + run("parts", 13) + run("parts", epochs=2) == whole
     is_read_again = any("read again" in str(each.message) for each in recwarn)
-    assert is_read_again == (kind in ("datasets, shuffled", "lagging"))
+    assert is_read_again == (kind in ("datasets, shuffled", "lagging", "lagging objects"))
 
 
 def test_loader_workers_do_not_split_a_stream_that_would_split_itself(wrap):
@@ -149,6 +163,14 @@ def test_a_stream_that_has_changed_is_refused_and_another_is_told_of(wrap, capfd
     assert "it now takes batches of 2 from the stream" in capfd.readouterr().err
 
 
+def test_epochs_of_a_data_set_cannot_be_counted_from_a_streams_end(wrap):
+    optimizer = wrap()[1]
+    batches(optimizer, Numbers(12), 2, epochs=1)
+    with pytest.raises(UsageError, match="steps, and not epochs"):
+        batches(optimizer, range(12), 2, epochs=2)
+    assert sorted(flat(batches(optimizer, range(12), 2, 4))) == [*range(12)]
+
+
 def take_a_share_by_rank():
     model = torch.nn.Linear(1, 1)
     optimizer = shardstep.DistributedOptimizer(model, torch.optim.SGD(model.parameters()))
@@ -166,6 +188,7 @@ def test_ranks_that_have_split_the_stream_themselves_are_refused(pair):
     [
         (Numbers(2), {}, "has 2 samples in epoch 0, and each of a step's 3 slots"),
         (Numbers(9), {"shuffle": True}, "cannot shuffle a stream"),
+        (Numbers(9, lambda _: object()), {}, "of the type object, in which there are no numbers"),
         (iter(range(9)), {}, "can be called again"),
         (DataLoader(range(9)), {}, "Give its .dataset"),
     ],

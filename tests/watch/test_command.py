@@ -21,7 +21,7 @@ def test_a_server_that_is_down_is_shown_beside_the_others(host, tmp_path):
         down, up = status(*servers, "--json", code=69)["servers"]
         status(*servers, "--timeline", tmp_path / "trace.json", code=69)
     assert f"server 127.0.0.1:{port}: no server" in text and f"server {live}: up" in text
-    assert "no job is running" in text
+    assert "no job is running" not in text and "no job is running" in status("--servers", live)
     assert "no server" in down["error"] and up["error"] is None
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"] == []
 

@@ -66,6 +66,7 @@ class WorkerCore final : public Job {
   uint64_t validation_seed(int64_t batch) const;
   int64_t begin_loop(const LoopPlan& plan) override;
   LoopTask task() const override { return loop().task(); }
+  bool opens_step(Slot slot) const override { return slot.slot == 0 && !loop().is_step_open(); }
   std::optional<Slot> next_slot(int64_t total_steps,
                                 const std::function<void(bool)>& advance) override;
   void begin_slot() override;

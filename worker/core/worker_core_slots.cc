@@ -63,7 +63,7 @@ void WorkerCore::leave_slots() noexcept {
 std::vector<int64_t> WorkerCore::batch_indices(int64_t examples, int64_t batch_size, bool shuffle,
                                                Slot slot) {
   const auto lock = lock_in_parent();
-  return worker_.loop.data_order(examples, batch_size, shuffle).indices(slot.step, slot.slot);
+  return worker_.loop.batch_indices(examples, batch_size, shuffle, slot);
 }
 
 void WorkerCore::end_epoch_with(int64_t step) {

@@ -32,11 +32,18 @@ int64_t LoopTracker::begin(LoopPlan plan) {
   check_validation(plan);
   Loop loop{.plan = std::move(plan)};
   choose_order(loop);
-  const int64_t unit = loop.plan.counts_epochs ? std::max<int64_t>(loop.steps_per_epoch, 1) : 1;
-  loop.length = std::clamp<int64_t>(loop.plan.length, 0, kLongestLoop / unit) * unit;
-  const int64_t end = choose_end(loop);
-  loop.until = loop.ends_by_epoch() && end > 0 ? INT64_MAX : end;
-  if (loop.ends_by_epoch()) loop.until_epoch = end;
+  place_epochs(loop);
+  loop.plan.length = std::clamp<int64_t>(loop.plan.length, 0, kLongestLoop);
+  loop.until = loop.end = choose_end(loop);
+  if (loop.ends_by_epoch()) {
+    loop.until = loop.end > 0 ? INT64_MAX : 0;
+    loop.until_epoch = loop.end;
+  } else if (loop.plan.counts_epochs) {
+    const int64_t most = kLongestLoop / loop.steps_per_epoch;
+    loop.until = loop.first_step +
+                 std::clamp<int64_t>(loop.end - loop.first_epoch, 0, most) * loop.steps_per_epoch;
+  }
+  warn_if_over(loop);
   orders_.insert(loop.order);
   script_.keep(ScriptState::kBatching, loop.order);
   last_of_stream_ = -1;
@@ -59,30 +66,60 @@ void LoopTracker::choose_order(Loop& loop) {
     loop.order += fmt::format(" with seed {}", settings_.seed);
 }
 
+void LoopTracker::place_epochs(Loop& loop) const {
+  const Loop& last = finished_;
+  if (loop.steps_per_epoch == last.steps_per_epoch) {
+    loop.first_step = last.first_step;
+    loop.first_epoch = last.first_epoch;
+    return;
+  }
+  // A loader that is given steps has its order from the step alone.
+  if (loop.steps_per_epoch > 0 && !loop.plan.counts_epochs) return;
+  if (!last.plan.stream.empty()) {
+    throw UsageError(
+        "a worker that starts later could not tell where the stream of the loop before has ended. "
+        "So give this loader() steps, and not epochs.");
+  }
+  loop.first_step = last.until;
+  loop.first_epoch =
+      last.steps_per_epoch == 0
+          ? last.first_epoch
+          : (last.even_step(last.until) + last.steps_per_epoch - 1) / last.steps_per_epoch;
+}
+
 int64_t LoopTracker::choose_end(const Loop& loop) const {
   const Loop& last = finished_;
-  if (loop.ends_by_epoch() != last.ends_by_epoch()) return loop.length;
-  const bool in_epochs = loop.plan.counts_epochs;
-  if (!loop.order.empty() && !last.order.empty() && loop.length == last.length) {
-    if (last.end() == loop.length) {
-      say(fmt::format("{}: loader() is run again with the same {}, and so takes {} more.",
-                      job_label(spec_), in_epochs ? "epochs" : "steps", loop.plan.length));
-    }
-    return std::min(last.end() + loop.length, kLongestLoop);
+  const LoopPlan& plan = loop.plan;
+  if (loop.order.empty() || last.order.empty() || plan.length != last.plan.length ||
+      plan.counts_epochs != last.plan.counts_epochs) {
+    return plan.length;
   }
-  // No error: a script may well run its loop once more, in case it had left it early.
-  if (loop.length > 0 && loop.length <= last.end()) {
-    const std::string advice =
-        in_epochs ? "Epochs count from the start of the job, so pass more of them."
-                  : fmt::format("Steps count from the start of the job: pass {} for {} more.",
-                                last.end() + loop.length, loop.length);
-    say(fmt::format(
-        "{0}: warning: this loop is to end at {1} {2}, and the one before ran to {1} {3}, so it "
-        "does nothing. {4}",
-        job_label(spec_), loop.ends_by_epoch() ? "epoch" : "step", loop.length, last.end(),
-        advice));
+  if (last.end == plan.length) {
+    say(fmt::format("{}: loader() is run again with the same {}, and so takes {} more.",
+                    job_label(spec_), plan.counts_epochs ? "epochs" : "steps", plan.length));
   }
-  return loop.length;
+  return std::min(last.end + plan.length, kLongestLoop);
+}
+
+// No error: a script may well run its loop once more, in case it had left it early.
+void LoopTracker::warn_if_over(const Loop& loop) const {
+  const Loop& last = finished_;
+  if (loop.end == 0 || loop.ends_by_epoch() != last.ends_by_epoch()) return;
+  if (loop.ends_by_epoch() ? loop.end > last.end : loop.until > last.until) return;
+  if (loop.plan.counts_epochs) {
+    return say(fmt::format(
+        "{}: warning: this loop is to end at epoch {}, which the one before has reached, so it "
+        "does nothing. Epochs count from the start of the job.",
+        job_label(spec_), loop.end));
+  }
+  say(fmt::format(
+      "{}: warning: this loop is to end at step {}, and the one before ran to step {}, so it "
+      "does nothing. Steps count from the start of the job: pass {} for {} more.",
+      job_label(spec_), loop.end, last.until, last.until + loop.end, loop.end));
+}
+
+void LoopTracker::finish() {
+  if (loop_.until >= finished_.until || finished_.ends_by_epoch()) finished_ = loop_;
 }
 
 std::string LoopTracker::batching() const {
@@ -104,6 +141,11 @@ msg::Request LoopTracker::request() const {
   request.validation_batches = plan().validation_batches;
   request.has_after_step = plan().has_after_step;
   return request;
+}
+
+std::vector<int64_t> LoopTracker::batch_indices(int64_t examples, int64_t batch_size, bool shuffle,
+                                                Slot slot) {
+  return data_order(examples, batch_size, shuffle).indices(loop_.even_step(slot.step), slot.slot);
 }
 
 DataOrder& LoopTracker::data_order(int64_t examples, int64_t batch_size, bool shuffle) {
@@ -129,18 +171,19 @@ void LoopTracker::restore(const Progress& progress) {
 }
 
 int64_t LoopTracker::epoch() const {
-  return loop_.steps_per_epoch > 0 ? steps_ / loop_.steps_per_epoch : epochs_;
+  return loop_.steps_per_epoch > 0 ? loop_.even_step(steps_) / loop_.steps_per_epoch : epochs_;
 }
 
 bool LoopTracker::epoch_ended() const {
-  return loop_.steps_per_epoch > 0 ? steps_ > 0 && steps_ % loop_.steps_per_epoch == 0
-                                   : ends_epoch_;
+  return loop_.steps_per_epoch > 0
+             ? steps_ > 0 && loop_.even_step(steps_) % loop_.steps_per_epoch == 0
+             : ends_epoch_;
 }
 
 void LoopTracker::describe_step(msg::Commit& commit) const {
   const int64_t done = steps_ + 1;
-  commit.ends_epoch =
-      loop_.steps_per_epoch > 0 ? done % loop_.steps_per_epoch == 0 : last_of_stream_ == steps_;
+  commit.ends_epoch = loop_.steps_per_epoch > 0 ? loop_.even_step(done) % loop_.steps_per_epoch == 0
+                                                : last_of_stream_ == steps_;
   const bool ends_loop =
       done >= loop_.until || (commit.ends_epoch && epochs_ + 1 >= loop_.until_epoch);
   const bool is_due =

@@ -24,7 +24,11 @@ class LoopTracker {
   /// Returns the step at which the loop ends, at the latest. Throws UsageError.
   int64_t begin(LoopPlan plan);
   /// The loop has run to its end.
-  void finish() { finished_ = loop_; }
+  void finish();
+  /// Whether the job's last step was the loop's last.
+  bool has_just_ended() const {
+    return steps_ == loop_.until || (epochs_ == loop_.until_epoch && ends_epoch_);
+  }
   bool is_running() const { return steps_ < loop_.until && epochs_ < loop_.until_epoch; }
   const LoopPlan& plan() const { return loop_.plan; }
   /// As in Request. The workers of a job must agree on it.
@@ -33,7 +37,7 @@ class LoopTracker {
   msg::Request request() const;
 
   /// Throws UsageError if the examples do not fill a step.
-  DataOrder& data_order(int64_t examples, int64_t batch_size, bool shuffle);
+  std::vector<int64_t> batch_indices(int64_t examples, int64_t batch_size, bool shuffle, Slot slot);
   /// Warns if the job's steps so far had other batches, going by its `progress`.
   void compare_batching(const Progress& progress);
 
@@ -51,20 +55,30 @@ class LoopTracker {
  private:
   struct Loop {
     LoopPlan plan;
-    /// In steps, or for a stream perhaps in epochs.
-    int64_t length = 0;
+    /// Where it ends, in the plan's unit.
+    int64_t end = 0;
     int64_t until = 0;
     int64_t until_epoch = INT64_MAX;
     /// 0 unless it has a number of examples.
     int64_t steps_per_epoch = 0;
+    /// Where epochs of that length begin: the step, and the epochs before it.
+    int64_t first_step = 0;
+    int64_t first_epoch = 0;
     /// How it cuts the data, in words. Empty for slots().
     std::string order;
 
     bool ends_by_epoch() const { return plan.counts_epochs && steps_per_epoch == 0; }
-    int64_t end() const { return ends_by_epoch() ? until_epoch : until; }
+    /// The step's number if all epochs so far had been of this length.
+    int64_t even_step(int64_t step) const {
+      return step - first_step + first_epoch * steps_per_epoch;
+    }
   };
 
+  DataOrder& data_order(int64_t examples, int64_t batch_size, bool shuffle);
   void choose_order(Loop& loop);
+  /// Epochs of a new length begin where the last loop ended.
+  void place_epochs(Loop& loop) const;
+  void warn_if_over(const Loop& loop) const;
   /// A loader that is run again goes as much further.
   int64_t choose_end(const Loop& loop) const;
 

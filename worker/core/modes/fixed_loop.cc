@@ -55,14 +55,19 @@ std::optional<Slot> FixedLoop::next_slot(const Advance& advance) {
   }
   const LoopPlan& plan = worker_.loop.plan();
   if (settle(kAdvance) && advance) advance(worker_.skipped);
-  if ((owed_ & kValidation) != 0 && plan.validation_batches > 0) {
-    if (const auto batch = go_on_validating())
-      return hand_out(LoopTask::kValidation, worker_.steps, *batch);
+  // A resumed script passes through loops that had ended before the step that owes these.
+  if (worker_.loop.is_running() || worker_.loop.has_just_ended()) {
+    if ((owed_ & kValidation) != 0 && plan.validation_batches > 0) {
+      if (const auto batch = go_on_validating())
+        return hand_out(LoopTask::kValidation, worker_.steps, *batch);
+    }
+    settle(kValidation);
+    if (settle(kAfterStep) && plan.has_after_step && worker_.settings.rank == 0)
+      return hand_out(LoopTask::kAfterStep, worker_.steps, 0);
   }
-  settle(kValidation);
-  if (settle(kAfterStep) && plan.has_after_step && worker_.settings.rank == 0)
-    return hand_out(LoopTask::kAfterStep, worker_.steps, 0);
   if (worker_.loop.is_running()) {
+    is_step_open_ = (owed_ & kGradient) != 0;
+    owe(kGradient);
     state_ = State::kComputing;
     return hand_out(LoopTask::kGradient, worker_.steps, worker_.settings.rank);
   }

@@ -28,13 +28,15 @@ class FixedLoop final : public StepLoop {
   void check_step() const override;
   void describe_step(msg::Commit& commit) override;
   void on_stepped() override;
+  bool is_step_open() const override { return is_step_open_; }
   int64_t weights_serial() const override { return worker_.steps; }
   Pattern pattern() const override { return {worker_.settings.rank, worker_.spec.world_size}; }
 
  private:
   enum class State { kOutside, kInTask, kComputing, kStepped };
   /// What has still to follow a step. Checkpoints hold it, so that a resumed run does just that.
-  enum Owed : unsigned { kAdvance = 1U, kValidation = 2U, kAfterStep = 4U };
+  /// kGradient is the rest of the next step, once its each_step has run.
+  enum Owed : unsigned { kAdvance = 1U, kValidation = 2U, kAfterStep = 4U, kGradient = 8U };
 
   void owe(unsigned owed);
   /// Whether it was owed.
@@ -49,6 +51,7 @@ class FixedLoop final : public StepLoop {
   /// Where the job was when the loop began.
   int64_t first_step_ = 0;
   unsigned owed_ = 0;
+  bool is_step_open_ = false;
   /// What the step in hand will owe, and whether it ends an epoch.
   unsigned to_owe_ = 0;
   bool ends_epoch_ = false;

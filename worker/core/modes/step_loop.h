@@ -36,6 +36,8 @@ class StepLoop {
   /// And that has returned.
   virtual void on_stepped() {}
 
+  /// Whether the script's state already has the effect of this step's each_step.
+  virtual bool is_step_open() const { return false; }
   /// Which tasks this worker will probably get.
   virtual Pattern pattern() const = 0;
   /// Changes whenever the model has been given weights.

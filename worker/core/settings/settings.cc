@@ -108,8 +108,9 @@ void choose_mode(const Options& options, Settings& settings) {
   settings.max_staleness = bound.value_or(-1);
   settings.scale_by_staleness = options.scale_by_staleness;
   settings.seed = options.seed;
-  if (options.ema_decay == 0) throw UsageError("ema_decay is 0. Leave it out to keep no average.");
-  settings.ema_decay = options.ema_decay.value_or(0);
+  const auto decay = setting<double>(options.ema_decay, "ema_decay", {"SHARDSTEP_EMA_DECAY"}, 0, 1);
+  if (decay == 0) throw UsageError("ema_decay is 0. Leave it out to keep no average.");
+  settings.ema_decay = decay.value_or(0);
   settings.grace_seconds =
       setting<double>(options.grace, "grace", {"SHARDSTEP_GRACE"}, 0, UINT32_MAX)
           .value_or(kDefaultGrace);

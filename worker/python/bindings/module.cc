@@ -250,6 +250,10 @@ void define(nb::module_& module) {
       .def("validation_seed", forward(&WorkerCore::validation_seed))
       .def("begin_loop", forward(&WorkerCore::begin_loop))
       .def("task", forward(&WorkerCore::task))
+      .def("opens_step",
+           [](const PythonWorkerCore& self, int64_t step, int slot) {
+             return self.core().opens_step({step, slot});
+           })
       .def("end_epoch_with", forward(&WorkerCore::end_epoch_with))
       .def("lease_pattern", forward(&WorkerCore::lease_pattern))
       .def("weights_serial", forward(&WorkerCore::weights_serial))

@@ -264,6 +264,8 @@ class Job:
             for name, state in (("slots.scheduler", scheduler), ("slots.scaler", scaler)):
                 if state is not None:
                     self.register_state(name, state)
+            if schedule.watches_body:
+                self.register_state("slots.scheduler_is_stepped", schedule)
             self._schedule = schedule
         elif (scheduler, scaler) != (self._schedule.scheduler, self._schedule.scaler):
             raise UsageError("give every slots() of a job the same scheduler and scaler.")

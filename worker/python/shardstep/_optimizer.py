@@ -93,6 +93,7 @@ class DistributedOptimizer(optim.Optimizer):
             them. See ``Job.slots()``. Default: SHARDSTEP_SLOTS.
         seed: What ``Job.slots()`` and ``Job.loader()`` seed the generators and the order from.
         ema_decay: Has the servers keep a moving average of the model: see ``ema_state_dict()``.
+            Default: SHARDSTEP_EMA_DECAY, or none.
         worker_name: What logs, errors and the status call this worker of an elastic or
             asynchronous job. Default: SHARDSTEP_WORKER_NAME, or its host and process id.
         grace: Seconds for which an elastic worker's loop puts off a SIGTERM, to deliver its slot

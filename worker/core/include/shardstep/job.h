@@ -124,6 +124,8 @@ class Job {
   virtual std::optional<Slot> next_slot(int64_t total_steps,
                                         const std::function<void(bool)>& advance) = 0;
   virtual LoopTask task() const { return LoopTask::kGradient; }
+  /// Whether SlotHooks::each_step is to run before the slot in hand.
+  virtual bool opens_step(Slot slot) const { return slot.slot == 0; }
   virtual void begin_slot() = 0;
   virtual void leave_slots() noexcept = 0;
   virtual std::vector<int64_t> batch_indices(int64_t examples, int64_t batch_size, bool shuffle,
@@ -160,7 +162,7 @@ class Job {
         begin_slot();
         hooks.validation.evaluate(slot->slot);
       } else {
-        if (slot->slot == 0 && hooks.each_step) hooks.each_step(slot->step);
+        if (hooks.each_step && opens_step(*slot)) hooks.each_step(slot->step);
         begin_slot();
         return slot;
       }

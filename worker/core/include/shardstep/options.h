@@ -79,6 +79,7 @@ struct Options {
 
   /// Has the servers keep a moving average of the weights and buffers, which after each step is
   /// `ema_decay * average + (1 - ema_decay) * value`. It begins as the first weights.
+  /// SHARDSTEP_EMA_DECAY.
   std::optional<double> ema_decay;
   /// What logs, errors and the status call this worker of an elastic or asynchronous job.
   /// SHARDSTEP_WORKER_NAME, else its host and process id, and its rank if it has one.

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import optim
 
-from .. import _core
+from .. import _core, _state_codec
 from .._errors import UsageError
 from .indexed import IndexedBatches
 from .prefetch import LoaderOptions, Prefetcher
@@ -33,18 +33,32 @@ class Schedule:
         self.scheduler = scheduler
         self.scaler = scaler
         self._is_elastic = is_elastic
-        self._before_body: int | None = None
+        # An elastic job undoes what the body does after step(). In a fixed job that stands, and a
+        # scheduler that the body has stepped is left alone.
+        self.watches_body = scheduler is not None and not is_elastic
+        self._before_body: object = None
+        self._was_stepped = False
 
-    def _count(self) -> int | None:
-        return getattr(self.scheduler, "last_epoch", None)
+    def _position(self) -> object:
+        if hasattr(self.scheduler, "last_epoch"):
+            return self.scheduler.last_epoch
+        return _state_codec.encode(self.scheduler.state_dict(), "slots.scheduler")
 
     def before_body(self) -> None:
-        self._before_body = self._count()
+        if self.watches_body:
+            self._before_body, self._was_stepped = self._position(), False
+
+    def state_dict(self) -> bool:
+        """Whether the body has stepped the scheduler, for a checkpoint that it then takes."""
+        has_moved = self._before_body is not None and self._before_body != self._position()
+        return self._was_stepped or has_moved
+
+    def load_state_dict(self, was_stepped: bool) -> None:
+        self._was_stepped = was_stepped
 
     def advance(self, skipped: bool) -> None:
-        # An elastic job has undone what the body did after step(). In a fixed job that stands.
-        before, self._before_body = self._before_body, None
-        is_done = not self._is_elastic and before not in (None, self._count())
+        is_done = self.state_dict()
+        self._before_body, self._was_stepped = None, False
         if self.scheduler is not None and not is_done:
             # Or it warns a worker that has just joined that the optimizer has never stepped.
             self.scheduler.optimizer._opt_called = True
@@ -117,7 +131,7 @@ class Driver:
             if task is _core.LoopTask.AFTER_STEP and hooks.after_step is not None:
                 hooks.after_step(step)
                 continue
-            if hooks.each_step is not None and slot == 0:
+            if hooks.each_step is not None and core.opens_step(step, slot):
                 hooks.each_step(step)
             core.begin_slot()
             schedule.before_body()

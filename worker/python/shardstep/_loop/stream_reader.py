@@ -1,8 +1,10 @@
 """Cuts a stream into steps, and finds a step again."""
 
 import copy
+import dataclasses
 import hashlib
 import itertools
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -35,17 +37,26 @@ class Step(NamedTuple):
     following: Position
 
 
-def _parts(value: Any) -> Iterator[bytes]:
+def _parts(value: Any, depth: int = 8) -> Iterator[bytes]:
     """Whatever of a sample is the same in every process."""
+    if depth == 0:
+        return
     if isinstance(value, torch.Tensor):
         yield repr(value.flatten()[:: value.numel() // 4096 + 1].tolist()).encode()
     elif isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _parts(item)
+            yield from _parts(item, depth - 1)
     elif isinstance(value, str | bytes | int | float):
         yield ascii(value).encode()
     elif hasattr(value, "tobytes") and getattr(value, "dtype", None) != "O":
         yield value.tobytes()
+    elif dataclasses.is_dataclass(value):
+        yield from _parts([getattr(value, f.name) for f in dataclasses.fields(value)], depth - 1)
+    elif isinstance(value, os.PathLike):
+        yield os.fsencode(value)
+    else:
+        public = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[:1] != "_"}
+        yield from _parts(public, depth - 1)
 
 
 def _digest(value: Any) -> str:
@@ -84,9 +95,15 @@ class StreamReader:
 
     def identify(self) -> str:
         """A hash of the first step's samples."""
-        identity = _digest(self._begin_epoch(0))
+        samples = self._begin_epoch(0)
         self.rewind()
-        return identity
+        if _mark(samples) == _mark([]):
+            raise UsageError(
+                f"the stream's samples are of the type {type(samples[0]).__name__}, in which there "
+                "are no numbers, text or tensors to check its position by. Yield each with "
+                "something that tells it apart, such as its number."
+            )
+        return _digest(samples)
 
     def rewind(self) -> None:
         """Leaves the stream as it was given."""
