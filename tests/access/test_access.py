@@ -75,7 +75,16 @@ def test_the_wrong_secret_reads_and_changes_nothing_and_is_told_why(
 
     with pytest.raises(shardstep.AccessError, match=why):
         one_step(servers, job="private", timeout=10**6, **argument(secrets, wrong))
-    for command in (["status"], ["jobs", "list"], ["jobs", "delete", "private"]):
+    with pytest.raises(shardstep.AccessError, match=why):
+        shardstep.load_weights(
+            nn.Linear(2, 2), servers=servers, job="private", **argument(secrets, wrong)
+        )
+    for command in (
+        ["status"],
+        ["jobs", "list"],
+        ["jobs", "stop", "private"],
+        ["jobs", "delete", "private"],
+    ):
         said = tool(
             *command, "--servers", servers, *flag(secrets, wrong), program="shardstep", code=DENIED
         )
@@ -86,6 +95,8 @@ def test_the_wrong_secret_reads_and_changes_nothing_and_is_told_why(
     assert [(job["name"], job["step"]) for job in tool(*listing, program="shardstep")] == [
         ("private", 1)
     ]
+    where = {"servers": servers, "job": "private", **argument(secrets, right)}
+    assert shardstep.load_weights(nn.Linear(2, 2), **where) == 1
 
 
 @pytest.mark.parametrize(("kind", "is_readable"), [("token", True), ("key", False)])

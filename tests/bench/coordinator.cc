@@ -59,8 +59,10 @@ class Play {
 
   Duration step() {
     spent_ = {};
+    msg::Request request;
+    request.until = UINT64_MAX;
     for (uint32_t rank = 0; rank < spec_.world_size; ++rank)
-      is_open(spec_) ? post(rank, msg::Request{.until = UINT64_MAX}) : post(rank, commit());
+      is_open(spec_) ? post(rank, request) : post(rank, commit());
     settle();
     if (coordinator_.status(false, server_.now).step != ++round_)
       throw std::logic_error("the step was not decided");

@@ -22,8 +22,8 @@ ARGUMENTS = {
 }
 
 
-def run_example(name, arguments, gate):
-    """Imports it, waits for the gate, and runs it slowly enough to be killed."""
+def run_example(name, arguments, gate, last_gate):
+    """Imports it, and runs it slowly enough to be killed. The last gate is before step 13."""
     multiprocessing.set_start_method("fork", force=True)
     sys.path.insert(0, str(ROOT / "examples"))
     sys.argv = [name, *map(str, arguments)]
@@ -32,7 +32,8 @@ def run_example(name, arguments, gate):
 
     def slow_mean(job, value, weight=1, name=""):
         print("validating" if name else f"began {job.step} 0")
-        time.sleep(0.03)
+        time.sleep(0.02)
+        wait_until(lambda: job.step < 13 or last_gate.exists(), "the last gate")
         return mean(job, value, weight, name)
 
     shardstep.Job.mean = slow_mean
@@ -59,7 +60,8 @@ def test_kills_workers_and_loader_workers_change_no_bit(host, cluster, tmp_path,
         variables = {"SHARDSTEP_SERVERS": cluster.addresses, "SHARDSTEP_JOB": job}
         variables |= {"SHARDSTEP_SLOTS": 4, "SHARDSTEP_CHECKPOINT_EVERY": 2, "HF_HUB_OFFLINE": 1}
         flags = [*arguments, "--epochs", 3, "--loader-workers", loader_workers]
-        return Forked(host, run_example, name, flags, tmp_path / gate, variables=variables)
+        gates = (tmp_path / gate, tmp_path / ("." if job == "alone" else "finish"))
+        return Forked(host, run_example, name, flags, *gates, variables=variables)
 
     alone = start("alone", 0, ".")
     crew = [start("shared", 2, gate) for gate in ("go", "go", "go", "spare", "spare")]
@@ -67,13 +69,14 @@ def test_kills_workers_and_loader_workers_change_no_bit(host, cluster, tmp_path,
     for worker in crew:
         worker.expect("ready")
     (tmp_path / "go").touch()
-    crew[0].expect(r"began [2-9] ")
+    crew[0].expect(r"began ([2-9]|1\d) ")
     crew[0].kill()
-    crew[1].expect("validating")
+    crew[1].expect("validating|began 13 ")
     crew[1].kill()
     (tmp_path / "spare").touch()
-    crew[2].expect(r"began (9|1\d) ")
+    wait_until(lambda: any("began 13 " in each.output for each in crew), "step 13")
     cluster.restart_server(0)
+    (tmp_path / "finish").touch()
     for worker in crew[2:]:
         worker.succeeds()
 

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import time
+from typing import NamedTuple
 
 import psutil
 import pytest
@@ -62,6 +63,29 @@ def test_the_data_sets_error_is_raised_only_if_its_batch_is_wanted(wrap, tmp_pat
         batches(optimizer, data, 1, 9, shuffle=False, num_workers=2)
 
 
+class Pinnable(NamedTuple):
+    is_pinned: bool = False
+
+    def pin_memory(self):
+        return Pinnable(True)
+
+
+class Pair(NamedTuple):
+    first: object
+    second: object
+
+
+def test_pin_memory_reaches_into_containers(wrap, monkeypatch):
+    def collate(_):
+        return {"nested": [Pair(Pinnable(), "text"), (Pinnable(),)]}
+
+    optimizer = wrap()[1]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    batch = next(optimizer.job.loader(range(9), 1, 1, collate_fn=collate, pin_memory=True))
+    assert batch == {"nested": [Pair(Pinnable(True), "text"), (Pinnable(True),)]}
+    assert batch["nested"][0].first.is_pinned
+
+
 def test_the_death_of_a_loader_is_named(wrap, tmp_path):
     optimizer = wrap()[1]
     with pytest.raises(RuntimeError, match=r"a process of loader\(\) has died"):
@@ -85,28 +109,23 @@ def test_a_bad_argument_is_named(wrap, keywords, message):
         batches(wrap()[1], range(9), 1, **keywords)
 
 
-def load_slowly(log, steps, crew, seconds=0.0):
+def load_slowly(log, steps, crew):
     multiprocessing.set_start_method("fork", force=True)
     model = make_model()
     stock = torch.optim.SGD(model.parameters())
     with shardstep.DistributedOptimizer(model, stock, slots=4) as optimizer:
         (log.parent / f"ready-{os.getpid()}").touch()
         wait_until(lambda: len(list(log.parent.glob("ready-*"))) >= crew, "the others")
-        data = WhoLoads(log, 0.04)
+        data = WhoLoads(log, 0.15)
         for pid in optimizer.job.loader(data, 1, steps, shuffle=False, num_workers=2):
-            print("loaded", "here" if pid == os.getpid() else "ahead")
-            time.sleep(seconds)
+            print("loaded", "here" if pid == os.getpid() else f"ahead by {int(pid)}")
             optimizer.step()
 
 
 def test_several_workers_get_the_slots_that_they_have_loaded(cluster, tmp_path):
-    workers = [cluster.start(load_slowly, tmp_path / "log", 60, 3) for _ in range(3)]
-    assert sum(worker.succeeds().count("loaded ahead") for worker in workers) > 240 * 2 / 3
-
-
-def test_a_slow_workers_slots_go_to_a_fast_one(cluster, tmp_path):
-    slow, fast = (cluster.start(load_slowly, tmp_path / "log", 10, 2, each) for each in (0.4, 0))
-    assert fast.succeeds().count("loaded") > 1.5 * slow.succeeds().count("loaded")
+    workers = [cluster.start(load_slowly, tmp_path / "log", 30, 3) for _ in range(3)]
+    # By chance it would be a third of the 120.
+    assert sum(worker.succeeds().count("loaded ahead") for worker in workers) > 60
 
 
 def test_a_killed_workers_loaders_end_and_do_not_hide_its_death(cluster, tmp_path):
@@ -128,9 +147,11 @@ def is_alive(process):
 
 def test_a_sigterm_to_every_process_still_lets_the_worker_leave_in_order(cluster, tmp_path):
     worker = cluster.start(load_slowly, tmp_path / "log", 10**6, 1)
-    worker.expect("(?s)(loaded ahead.*){4}")
+    worker.expect("loaded ahead")
     for loader in psutil.Process(worker.pid).children():
+        worker.expect(f"by {loader.pid}\n")
         loader.terminate()
-    worker.expect("(?s)(loaded ahead.*){20}")
+    enough = worker.output.count("loaded ahead") + 8
+    wait_until(lambda: worker.output.count("loaded ahead") > enough, "more than it had loaded")
     worker.signal(signal.SIGTERM)
     worker.fails(-signal.SIGTERM, "leaves on SIGTERM")

@@ -10,6 +10,7 @@ import pytest
 from tests.elastic.forks import Forked
 from tests.loops import training
 from tests.loops.training import HELD_OUT, as_printed, printed_result, train, train_and_print
+from tests.processes import wait_until
 
 SLOTS = 3
 both_kinds_of_data = pytest.mark.parametrize("stream", [False, True], ids=["indexed", "stream"])
@@ -138,12 +139,18 @@ def test_a_finished_job_that_is_given_more_epochs_goes_on(servers, request, stre
     assert run("parts", 2) == run("whole", 2)
 
 
-def say_task(task, step):
+def meet_in_the_last_validation(folder, task, step):
     print(task, step)
+    if (task, step) == ("validation", 8):
+        (folder / f"here-{os.getpid()}").touch()
+        wait_until(lambda: len(list(folder.glob("here-*"))) == 2, "the other worker")
 
 
-def test_the_workers_that_are_there_share_a_validation(cluster):
-    settings = {"slots": SLOTS, "seconds": 0.05, "interrupt": say_task}
+def test_the_workers_that_are_there_share_a_validation(cluster, tmp_path):
+    settings = {
+        "slots": SLOTS,
+        "interrupt": functools.partial(meet_in_the_last_validation, tmp_path),
+    }
     workers = [cluster.start(training.train, **settings) for _ in range(2)]
     shares = [worker.succeeds().count("validation 8\n") for worker in workers]
     assert sum(shares) == 5 and min(shares) > 0

@@ -4,10 +4,11 @@ import copy
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, MutableMapping
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +17,8 @@ import torch
 
 from .._errors import UsageError
 from .generators import restore_generators, save_generators
+
+_SECONDS_BETWEEN_REPORTS = 30
 
 
 class Source(Protocol):
@@ -84,11 +87,19 @@ def _load_ahead(order: Any) -> _Loaded | None:
     return _Loaded(batch, save_generators(), time.monotonic() - began)
 
 
+def _result_of(future: "Future[_Loaded | None]") -> _Loaded | None:
+    began = time.monotonic()
+    while wait([future], _SECONDS_BETWEEN_REPORTS).not_done:
+        waited = time.monotonic() - began
+        print(f"shardstep: loader() has waited {waited:.0f} s for a batch.", file=sys.stderr)
+    return future.result()
+
+
 def _pinned(batch: Any) -> Any:
     if hasattr(batch, "pin_memory"):
         return batch.pin_memory()
-    if isinstance(batch, Mapping):
-        pinned: Any = copy.copy(batch)
+    if isinstance(batch, MutableMapping):
+        pinned = copy.copy(batch)
         pinned.update({key: _pinned(value) for key, value in batch.items()})
         return pinned
     if isinstance(batch, tuple | list):
@@ -133,7 +144,7 @@ class Prefetcher:
         first = self._highest + 1 + (position - self._highest - 1) % stride
         try:
             self._plan(self._pool, range(first, first + self._depth * stride, stride))
-            loaded = None if future is None else future.result()
+            loaded = None if future is None else _result_of(future)
         except BrokenProcessPool as error:
             raise RuntimeError(
                 "a process of loader() has died, perhaps for want of memory. With num_workers=0 "

@@ -6,44 +6,13 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch import nn, optim
+from torch import optim
 
 import shardstep
 from shardstep import UsageError
+from tests.loops.training import batches, learn
 
 SLOTS = 3
-
-
-@pytest.fixture
-def wrap(servers, request):
-    """Makes a model with BatchNorm and its optimizer. Each `name` is a job of its own."""
-    made = []
-
-    def make(**settings):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
-        settings = {"servers": servers, "job": request.node.name, "slots": SLOTS} | settings
-        stock = optim.SGD(model.parameters(), lr=0.1)
-        made.append(shardstep.DistributedOptimizer(model, stock, **settings))
-        return model, made[-1]
-
-    yield make
-    for optimizer in made:
-        optimizer.close()
-
-
-def learn(model, optimizer):
-    optimizer.zero_grad()
-    model(torch.randn(4, 2)).exp().sum().backward()
-    optimizer.step()
-
-
-def batches(optimizer, *arguments, **keywords):
-    taken = []
-    for batch in optimizer.job.loader(*arguments, **keywords):
-        taken.append(batch.tolist())
-        optimizer.step()
-    return taken
 
 
 def test_the_loader_gives_each_example_at_most_once_in_an_epoch(wrap):
