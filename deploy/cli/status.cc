@@ -168,7 +168,7 @@ std::string step_time_words(const Report& time) {
 }
 
 std::string who(const Report& worker) {
-  const std::string process = text_at(worker, "process");
+  std::string process = text_at(worker, "process");
   if (worker.value("name", Report()).is_null()) return process;
   const std::string name = text_at(worker, "name");
   return name.starts_with(process) ? name : fmt::format("{} ({})", name, process);
