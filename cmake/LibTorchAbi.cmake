@@ -28,6 +28,10 @@ function(with_libtorch_abi result name)
   get_target_property(sources ${original} SOURCES)
   list(FILTER sources INCLUDE REGEX "\\.(cc|cu)$")
   list(TRANSFORM sources PREPEND ${folder}/)
+  foreach(source ${sources})
+    get_source_file_property(is_alone ${source} TARGET_DIRECTORY ${original} SKIP_UNITY_BUILD_INCLUSION)
+    set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ${is_alone})
+  endforeach()
   add_library(${copy} STATIC ${sources})
   add_dependencies(${copy} ${original})  # For its generated headers.
   foreach(property COMPILE_DEFINITIONS COMPILE_OPTIONS CUDA_RUNTIME_LIBRARY CUDA_STANDARD

@@ -7,19 +7,22 @@ add_custom_command(
 
 add_library(shardstep_common STATIC
   base/error.cc base/text.cc
-  job/hyperparameters.cc job/manifest.cc job/metrics.cc job/placement.cc job/row_block.cc
-  job/run_settings.cc job/staleness.cc
+  job/fragments.cc job/hyperparameters.cc job/manifest.cc job/metrics.cc job/placement.cc
+  job/row_block.cc job/run_settings.cc job/staleness.cc
   memory/bytes.cc memory/segment.cc
   net/access.cc net/address.cc net/channel.cc net/host_lookup.cc net/reconnecting_socket.cc
   net/server_connection.cc net/shm_link.cc net/transport.cc
   os/cgroup.cc os/output_queue.cc os/posix.cc os/signals.cc
-  wire/bf16_payload.cc wire/combine.cc wire/message.cc wire/wire_checks.cc
+  wire/bf16_payload.cc wire/combine.cc wire/message.cc wire/quantize.cc
+  wire/quantize_kernels.cc wire/wire_checks.cc
   ${generated}/common/wire/wire_generated.h)
 target_include_directories(shardstep_common PUBLIC include ${PROJECT_SOURCE_DIR})
 target_include_directories(shardstep_common SYSTEM PUBLIC ${generated})
 target_link_libraries(shardstep_common PUBLIC
   cppzmq flatbuffers::flatbuffers fmt::fmt Threads::Threads
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE hwy::hwy nlohmann_json::nlohmann_json)
+# Highway includes this file again for each target.
+set_source_files_properties(wire/quantize_kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(shardstep_program STATIC os/program.cc)
 target_compile_definitions(shardstep_program PRIVATE SHARDSTEP_VERSION="${PROJECT_VERSION}")

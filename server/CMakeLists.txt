@@ -5,7 +5,7 @@ add_library(shardstep_server STATIC
   coordinator/async_rounds.cc coordinator/checkpoint_scheduler.cc
   coordinator/collective_monitor.cc coordinator/coordinator.cc
   coordinator/decision_broadcaster.cc coordinator/elastic_rounds.cc coordinator/fixed_rounds.cc
-  coordinator/host_survey.cc coordinator/step_time_meter.cc
+  coordinator/host_survey.cc coordinator/local_rounds.cc coordinator/step_time_meter.cc
   coordinator/open_job_rounds.cc coordinator/restore_coordinator.cc coordinator/run_stats.cc
   coordinator/save_coordinator.cc coordinator/snapshot_collector.cc
   coordinator/leases/lease_table.cc coordinator/leases/loop_roster.cc

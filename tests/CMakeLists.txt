@@ -14,13 +14,13 @@ endfunction()
 
 add_executable(unit-tests
   common/address_test.cc common/cgroup_test.cc common/channel_test.cc common/message_test.cc
-  common/placement_test.cc
+  common/placement_test.cc common/quantize_test.cc
   server/arithmetic_test.cc server/staging_test.cc server/slot_affinity_test.cc
   server/step_time_test.cc
   storage/files_test.cc
   worker/settings_test.cc worker/wire_test.cc)
 target_link_libraries(unit-tests PRIVATE
-  shardstep_core shardstep_server shardstep_storage GTest::gmock GTest::gtest_main)
+  shardstep_core shardstep_server shardstep_storage hwy::hwy GTest::gmock GTest::gtest_main)
 gtest_discover_tests(unit-tests)
 
 add_subdirectory(sim)

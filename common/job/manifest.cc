@@ -110,7 +110,7 @@ void validate_ema(const JobSpec& spec) {
     throw UsageError(
         fmt::format("ema_decay is {}, and it must be above 0 and below 1.", spec.ema_decay));
   }
-  if (spec.mode == Mode::Async || reduces(spec)) {
+  if (spec.mode == Mode::Async || spec.mode == Mode::Local || reduces(spec)) {
     throw UsageError(fmt::format(
         "ema_decay has the servers average the weights after each of their steps, and this job {}. "
         "Keep a torch.optim.swa_utils.AveragedModel instead.",
@@ -124,6 +124,42 @@ void validate_ema(const JobSpec& spec) {
   }
 }
 
+void validate_codec(const JobSpec& spec) {
+  if (spec.codec > Codec::MAX || spec.bf16_gradients || spec.bf16_weights)
+    throw UsageError("the wire has an unknown value.");
+  if (spec.codec == Codec::Int4 && spec.mode != Mode::Local) {
+    throw UsageError(
+        "wire=\"int4\" is for mode=\"local\". It is too coarse for one step's gradient: use "
+        "\"int8\".");
+  }
+  if (spec.mode == Mode::Async) {
+    throw UsageError(
+        "wire=\"int8\" sends each step's change to the weights, and no two workers of an "
+        "asynchronous job have the same weights. Use \"bf16\".");
+  }
+}
+
+void validate_local(const JobSpec& spec) {
+  validate_range("local_steps", spec.local_steps, 1, limits::kLocalSteps);
+  validate_range("fragments", spec.fragments, 1, std::min(spec.local_steps, limits::kFragments));
+  if (spec.optimizer != OptimizerKind::SGD || !std::isfinite(spec.outer_lr) || spec.outer_lr <= 0 ||
+      !(spec.outer_momentum >= 0 && spec.outer_momentum < 1)) {
+    throw UsageError(fmt::format(
+        "outer_lr is {} and outer_momentum {}. The rate must be above 0, and the momentum 0 or "
+        "more and below 1.",
+        spec.outer_lr, spec.outer_momentum));
+  }
+  if (spec.grace_ms == 0)
+    throw UsageError("grace is 0, so each round would go on with only its first worker.");
+  for (const TensorSpec& tensor : spec.tensors) {
+    if (!has_rows(tensor)) continue;
+    throw UsageError(fmt::format(
+        "{} is {}, which needs the servers at every step, and this job has mode=\"local\". Use a "
+        "torch.nn.Embedding.",
+        quote(tensor.name), kind_phrase(tensor.kind)));
+  }
+}
+
 }  // namespace
 
 std::string_view kind_phrase(TensorKind kind) {
@@ -133,8 +169,15 @@ std::string_view kind_phrase(TensorKind kind) {
 }
 
 std::string_view mode_name(Mode mode) {
-  constexpr std::array kNames = {"fixed and synchronous", "asynchronous", "elastic"};
+  constexpr std::array kNames = {"fixed and synchronous", "asynchronous", "elastic",
+                                 "one of local steps"};
   return kNames.at(static_cast<size_t>(mode));
+}
+
+std::string_view wire_name(const JobSpec& spec) {
+  if (spec.codec != Codec::None) return spec.codec == Codec::Int8 ? "int8" : "int4";
+  constexpr std::array kNames = {"fp32", "bf16-gradients", "bf16-weights", "bf16"};
+  return kNames.at((spec.bf16_gradients ? 1 : 0) + (spec.bf16_weights ? 2 : 0));
 }
 
 std::string_view optimizer_phrase(OptimizerKind optimizer) {
@@ -216,15 +259,19 @@ void validate(const JobSpec& spec) {
   for (const auto& address : spec.addresses) validate_name("server", address);
   for (const std::string& host : hosts_of(spec)) {
     validate_name("remote module", host);
-    if (is_open(spec) || spec.bf16_gradients || spec.bf16_weights) {
+    if (is_open(spec) || wire_name(spec) != "fp32") {
       throw UsageError(fmt::format(
           "the remote module {} is for fixed synchronous jobs with wire=fp32, and this one {}.",
-          quote(host), is_open(spec) ? fmt::format("is {}", mode_name(spec.mode)) : "sends bf16"));
+          quote(host),
+          is_open(spec) ? fmt::format("is {}", mode_name(spec.mode))
+                        : fmt::format("sends {}", wire_name(spec))));
     }
   }
 
   if (reduces(spec)) validate_for_workers(spec);
   if (spec.ema_decay != 0) validate_ema(spec);
+  if (spec.codec != Codec::None) validate_codec(spec);
+  if (spec.mode == Mode::Local) validate_local(spec);
 
   std::unordered_set<std::string_view> names;
   bool were_remote = false;
@@ -298,6 +345,12 @@ std::optional<std::string> first_difference(const JobSpec& a, std::string_view w
   compare("ema_decay is", a.ema_decay, b.ema_decay);
   compare("sending gradients as bf16 is", a.bf16_gradients, b.bf16_gradients);
   compare("sending weights as bf16 is", a.bf16_weights, b.bf16_weights);
+  compare("the wire is", wire_name(a), wire_name(b));
+  compare("local_steps is", a.local_steps, b.local_steps);
+  compare("fragments is", a.fragments, b.fragments);
+  compare("outer_lr is", a.outer_lr, b.outer_lr);
+  compare("outer_momentum is", a.outer_momentum, b.outer_momentum);
+  compare("grace is", a.grace_ms / 1000.0, b.grace_ms / 1000.0);
   if (setting) return setting;
 
   for (size_t i = 0; i < std::max(a.tensors.size(), b.tensors.size()); ++i) {

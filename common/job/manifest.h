@@ -12,6 +12,7 @@
 
 namespace shardstep {
 
+using wire::Codec;
 using wire::DType;
 using wire::Mode;
 using wire::OptimizerKind;
@@ -45,6 +46,8 @@ constexpr uint32_t kConnections = 16;
 /// Of one step, or one validation.
 constexpr size_t kMetrics = 256;
 constexpr uint32_t kValidationBatches = 1U << 16U;
+constexpr uint32_t kLocalSteps = 1U << 24U;
+constexpr uint32_t kFragments = 1024;
 /// For one ReadFile.
 constexpr uint32_t kReadBytes = 4U << 20U;
 }  // namespace limits
@@ -58,6 +61,9 @@ std::optional<DType> dtype_named(std::string_view name);
 std::string_view kind_phrase(TensorKind kind);
 /// Completes "the job is ...".
 std::string_view mode_name(Mode mode);
+
+/// What Options::wire calls the job's.
+std::string_view wire_name(const JobSpec& spec);
 
 /// Completes "the optimizer is ...".
 std::string_view optimizer_phrase(OptimizerKind optimizer);
@@ -84,6 +90,11 @@ inline bool reduces(const JobSpec& spec) {
 
 /// Whether workers may come and go.
 inline bool is_open(const JobSpec& spec) { return spec.mode != Mode::Sync; }
+
+/// Whether gradients travel in fewer bits than they have.
+inline bool rounds_gradients(const JobSpec& spec) {
+  return spec.bf16_gradients || spec.codec != Codec::None;
+}
 
 inline bool has_rows(const TensorSpec& tensor) {
   return tensor.kind == TensorKind::Sparse || tensor.kind == TensorKind::Table;

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "common/base/arithmetic.h"
+#include "common/job/fragments.h"
 
 namespace shardstep {
 namespace {
@@ -47,8 +48,11 @@ void Placement::cut(const JobSpec& spec, TensorKind kind) {
   std::string_view host;
   std::optional<uint32_t> host_seat;
   uint32_t next_seat = spec.world_size;
+  const std::vector<uint32_t> fragments = fragments_of(spec);
+  uint32_t fragment = 0;
   const auto new_chunk = [&] {
-    chunks_.push_back({.is_buffer = kind == TensorKind::Buffer, .host_seat = host_seat});
+    chunks_.push_back(
+        {.is_buffer = kind == TensorKind::Buffer, .fragment = fragment, .host_seat = host_seat});
     return static_cast<uint32_t>(chunks_.size() - 1);
   };
   std::optional<uint32_t> packing;
@@ -61,6 +65,7 @@ void Placement::cut(const JobSpec& spec, TensorKind kind) {
     }
     const uint64_t elements = element_count(spec.tensors[tensor]);
     if (spec.tensors[tensor].kind != kind || elements == 0) continue;
+    if (std::exchange(fragment, fragments[tensor]) != fragments[tensor]) packing.reset();
     const uint64_t width = dtype_size(wire_dtype(spec.tensors[tensor]));
     const auto append = [&](uint32_t id, uint64_t first, uint64_t count) {
       Chunk& chunk = chunks_[id];

@@ -29,6 +29,8 @@ struct Chunk {
   /// Its place in Placement::of_shard(shard).
   uint32_t index_in_shard = 0;
   bool is_buffer = false;
+  /// As in fragments_of().
+  uint32_t fragment = 0;
   /// The seat of the remote module that has its tensors. Nothing if the workers have them.
   std::optional<uint32_t> host_seat;
 };
@@ -37,7 +39,7 @@ struct Chunk {
 ///
 /// Trained tensors, frozen tensors and buffers never share a chunk, and each kind is balanced
 /// over the shards by itself, because only the first is busy at every step. Empty and local
-/// tensors are in no chunk. A remote module's have chunks of their own.
+/// tensors are in no chunk. A remote module's have chunks of their own, and so has each fragment.
 class Placement {
  public:
   explicit Placement(const JobSpec& spec);

@@ -1,6 +1,5 @@
 #include "common/job/run_settings.h"
 
-#include <array>
 #include <map>
 #include <sstream>
 #include <vector>
@@ -14,12 +13,18 @@ namespace shardstep {
 namespace {
 
 std::map<std::string, std::string> settings_of(const JobSpec& spec) {
-  constexpr std::array kWires = {"fp32", "bf16-gradients", "bf16-weights", "bf16"};
-  return {{"seed", fmt::to_string(spec.seed)},
-          {"ema_decay", spec.ema_decay == 0 ? "unset" : fmt::to_string(spec.ema_decay)},
-          {"wire", kWires.at((spec.bf16_gradients ? 1 : 0) + (spec.bf16_weights ? 2 : 0))},
-          {"max_staleness", spec.max_staleness < 0 ? "unset" : fmt::to_string(spec.max_staleness)},
-          {"scale_by_staleness", fmt::to_string(spec.scale_by_staleness)}};
+  std::map<std::string, std::string> settings = {
+      {"seed", fmt::to_string(spec.seed)},
+      {"ema_decay", spec.ema_decay == 0 ? "unset" : fmt::to_string(spec.ema_decay)},
+      {"wire", std::string(wire_name(spec))},
+      {"max_staleness", spec.max_staleness < 0 ? "unset" : fmt::to_string(spec.max_staleness)},
+      {"scale_by_staleness", fmt::to_string(spec.scale_by_staleness)}};
+  if (spec.mode != Mode::Local) return settings;
+  settings.insert({{"local_steps", fmt::to_string(spec.local_steps)},
+                   {"fragments", fmt::to_string(spec.fragments)},
+                   {"outer_lr", fmt::to_string(spec.outer_lr)},
+                   {"outer_momentum", fmt::to_string(spec.outer_momentum)}});
+  return settings;
 }
 
 }  // namespace

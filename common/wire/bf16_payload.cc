@@ -31,7 +31,7 @@ Bytes to_bf16(const Bytes& values, const Bytes& error, const Bytes& new_error,
   auto* lost = new_error.at<float>();
   auto* out = narrow.at<uint16_t>();
   for (size_t i = 0; i < count; ++i) {
-    const float wanted = in[i] + owed[i];
+    const float wanted = in[i] + (error.empty() ? 0 : owed[i]);
     out[i] = narrow_finite(wanted);
     lost[i] = wanted - widen_bfloat16(out[i]);
   }

@@ -8,7 +8,8 @@ namespace shardstep {
 
 /// Rounds to nearest, except that a finite value stays finite.
 Bytes to_bf16(const Bytes& values, const BytePool& pool);
-/// The same for `values` plus `error`. What the rounding has lost goes into `new_error`.
+/// The same for `values` plus `error`, which may be empty. What the rounding has lost goes into
+/// `new_error`.
 Bytes to_bf16(const Bytes& values, const Bytes& error, const Bytes& new_error,
               const BytePool& pool);
 Bytes from_bf16(const Bytes& narrow, const BytePool& pool);

@@ -14,8 +14,9 @@ namespace shardstep {
 
 constexpr uint32_t kWireVersion = 1;
 /// Rises when workers gain something that an older server would refuse. 1 has early commits and
-/// sums on hosts. 2 has metrics, epochs, tasks, the moving average, StopJob and ReadFile.
-constexpr uint32_t kWireRevision = 2;
+/// sums on hosts. 2 has metrics, epochs, tasks, the moving average, StopJob and ReadFile. 3 has
+/// codecs and local steps.
+constexpr uint32_t kWireRevision = 3;
 
 using wire::Combiner;
 using wire::GradientFate;
@@ -55,7 +56,7 @@ enum MessageTrait : unsigned {
   X(Snapshot, kForCoordinator | kQuestion) X(AdoptSnapshot, 0) \
   X(Delivered, kForCoordinator) X(Fold, 0) X(Committed, 0) X(Carried, 0) \
   X(StopJob, kQuestion) X(Stopping, 0) X(ListFiles, kQuestion) X(Files, 0) \
-  X(ReadFile, kQuestion) X(FileData, 0)
+  X(ReadFile, kQuestion) X(FileData, 0) X(Hurry, 0)
 // clang-format on
 
 /// The bodies of messages, as plain structs. wire.fbs describes them.

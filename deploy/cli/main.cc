@@ -43,8 +43,21 @@ CLI::App& add_run(CLI::App& app, RunPlan& plan) {
   add_setting<unsigned>(run, plan, "--slots", "SHARDSTEP_SLOTS",
                         "Makes the job elastic, with this many gradients in a step")
       ->check(CLI::Range(1U, limits::kWorkers));
-  add_setting<std::string>(run, plan, "--mode", "SHARDSTEP_MODE", "async is Hogwild")
-      ->check(CLI::IsMember({"sync", "async"}));
+  add_setting<std::string>(run, plan, "--mode", "SHARDSTEP_MODE",
+                           "async is Hogwild, and local is for slow links")
+      ->check(CLI::IsMember({"sync", "async", "local"}));
+  add_setting<int>(run, plan, "--local-steps", "SHARDSTEP_LOCAL_STEPS",
+                   "For local: steps between two synchronisations of a weight");
+  add_setting<double>(run, plan, "--outer-lr", "SHARDSTEP_OUTER_LR",
+                      "For local: the servers' learning rate");
+  add_setting<double>(run, plan, "--outer-momentum", "SHARDSTEP_OUTER_MOMENTUM",
+                      "For local: their Nesterov momentum");
+  add_setting<int>(run, plan, "--fragments", "SHARDSTEP_FRAGMENTS",
+                   "For local: parts of the model that are synchronised in turn");
+  add_setting<int>(run, plan, "--delay", "SHARDSTEP_DELAY",
+                   "For local: steps before a fragment's answer is merged");
+  add_setting<std::string>(run, plan, "--wire", "SHARDSTEP_WIRE",
+                           "How values travel: fp32, bf16, int8 or int4");
   add_setting<std::string>(run, plan, "--step-on", "SHARDSTEP_STEP_ON", "Where the optimizer runs")
       ->check(CLI::IsMember({"servers", "workers"}));
   add_setting<std::string>(run, plan, "--host-sums", "SHARDSTEP_HOST_SUMS",
@@ -53,7 +66,8 @@ CLI::App& add_run(CLI::App& app, RunPlan& plan) {
   add_setting<double>(run, plan, "--ema-decay", "SHARDSTEP_EMA_DECAY",
                       "Has the servers keep a moving average of the weights");
   add_setting<double>(run, plan, "--grace", "SHARDSTEP_GRACE",
-                      "Seconds for an elastic worker to deliver its slot after SIGTERM");
+                      "Seconds for an elastic worker to deliver its slot after SIGTERM, or for a "
+                      "round of local steps to wait");
   run.add_option("--max-restarts", plan.max_restarts,
                  "How often to restart each process that fails")
       ->check(CLI::Range(0, INT32_MAX, "0 or more"))

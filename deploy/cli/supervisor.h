@@ -31,7 +31,7 @@ struct RunPlan {
   bool is_open() const {
     const auto mode = settings.find("SHARDSTEP_MODE");
     return settings.contains("SHARDSTEP_SLOTS") ||
-           (mode != settings.end() && mode->second == "async");
+           (mode != settings.end() && mode->second != "sync");
   }
 };
 

@@ -68,10 +68,14 @@ bool CheckpointScheduler::advance(const msg::Decision& decision, Progress progre
     count_updates(context_.spec, decision, index_);
   }
   if (!created_ && (ends_state || is_step)) created_ = due_ = true;
-  if (is_step) context_.stats.on_step(steps(), !decision.skip.empty(), context_.out.now());
+  const uint64_t before = steps();
+  const uint64_t after =
+      context_.spec.mode == Mode::Local ? std::max(before, progress.steps) : before + 1;
+  if (is_step)
+    context_.stats.on_step(before, !decision.skip.empty(), context_.out.now(), after - before);
   carry_over(current_.progress, progress);
   if (is_step) {
-    ++progress.steps;
+    progress.steps = after;
     progress.epochs += decision.ends_epoch ? 1 : 0;
     progress.ends_epoch = decision.ends_epoch;
     progress.metrics = decision.metrics;
@@ -79,7 +83,7 @@ bool CheckpointScheduler::advance(const msg::Decision& decision, Progress progre
   const bool whole = !steps_on_workers(context_.spec) && (sets_state ? ends_state : created_);
   current_ = {current_.number + 1, std::move(progress), whole, described};
   const uint64_t every = context_.spec.checkpoint_every;
-  if (is_step && every != 0 && steps() % every == 0) due_ = true;
+  if (is_step && every != 0 && after / every > before / every) due_ = true;
   return keep;
 }
 
@@ -110,7 +114,7 @@ void CheckpointScheduler::finish(uint64_t version) {
         fmt::format("the steps from {} to {} cannot be saved, since the workers ran the optimizer "
                     "and have sent no snapshot of them.",
                     safe, decided));
-  } else if (decided > safe + 2) {
+  } else if (decided > safe + 2 && context_.spec.mode != Mode::Local) {
     context_.out.warn(
         fmt::format("the steps from {} to {} cannot be saved, since the workers' registered state "
                     "is too large to come with every step. Save more often, or keep it smaller.",

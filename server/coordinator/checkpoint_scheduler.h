@@ -32,7 +32,8 @@ class CheckpointScheduler {
   bool holds_back() const { return due_ && current_.whole; }
 
   /// A decided round makes a new version, which has `progress`. Unless it is `described`, that is
-  /// not all. Returns true if the version before becomes the restore point.
+  /// not all. Only a job of local steps sets its `steps`. Returns true if the version before
+  /// becomes the restore point.
   bool advance(const msg::Decision& decision, Progress progress, bool described);
 
   /// The same for a snapshot, which has yet to be described. Where the workers run the optimizer,

@@ -7,6 +7,7 @@
 #include "common/job/run_settings.h"
 #include "server/coordinator/async_rounds.h"
 #include "server/coordinator/elastic_rounds.h"
+#include "server/coordinator/local_rounds.h"
 
 namespace shardstep {
 namespace {
@@ -127,6 +128,9 @@ void Coordinator::start(const RestoredJob& restored) {
 void Coordinator::open_up() {
   if (spec().mode == Mode::Async) {
     open_rounds_ = std::make_unique<AsyncRounds>(context_, *scheduler_, first_, origin_);
+  } else if (spec().mode == Mode::Local) {
+    open_rounds_ = std::make_unique<LocalRounds>(context_, *scheduler_, first_, origin_,
+                                                 fixed_rounds_->round());
   } else {
     open_rounds_ = std::make_unique<ElasticRounds>(context_, *scheduler_, first_, origin_,
                                                    fixed_rounds_->round());
@@ -354,7 +358,7 @@ CoordinatorStatus Coordinator::status(bool with_timeline, Time now) const {
 }
 
 std::optional<StepTime> Coordinator::step_time(Time now) const {
-  if (phase_ != Phase::kRunning) return std::nullopt;
+  if (phase_ != Phase::kRunning || spec().mode == Mode::Local) return std::nullopt;
   const size_t workers = context_.workers.seated();
   // Each worker of an asynchronous job takes only some of its steps.
   const double sharers =

@@ -9,7 +9,7 @@
 
 namespace shardstep {
 
-/// What elastic and asynchronous jobs have in common: workers come and go, and the job goes on.
+/// What open jobs have in common: workers come and go, and the job goes on.
 /// When the last one is lost the job is saved, and waits a timeout for another before it goes idle.
 class OpenJobRounds : public Rounds {
  public:

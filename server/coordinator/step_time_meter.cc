@@ -132,8 +132,9 @@ void StepTimeMeter::advise(const JobSpec& spec, size_t links, StepTime& time) co
     time.advice =
         "no weight comes down until backward has ended. With step_on=\"workers\" the links work "
         "both ways during it.";
-  } else if (!spec.bf16_gradients && !is_process_group(spec)) {
-    time.advice = "the links are the limit. wire=\"bf16\" halves what they carry.";
+  } else if (!rounds_gradients(spec) && !is_process_group(spec)) {
+    time.advice =
+        "the links are the limit. wire=\"bf16\" halves what they carry, and \"int8\" quarters it.";
   } else {
     time.advice = "the links are the limit. Take larger batches, or accumulate under no_sync().";
   }

@@ -63,7 +63,7 @@ StatusJson coordinator_fields(const CoordinatorStatus& job) {
 }
 
 StatusJson job_entry(const JobStatus& job) {
-  constexpr std::array kModes = {"sync", "async", "elastic"};
+  constexpr std::array kModes = {"sync", "async", "elastic", "local"};
   const ShardStatus shard = job.shard.value_or(ShardStatus{});
   std::string waiting_for = job.coordinator ? job.coordinator->waiting_for : "";
   if (!shard.waiting_for.empty()) {

@@ -4,9 +4,11 @@
 #include <cmath>
 #include <new>
 
+#include "common/base/arithmetic.h"
 #include "common/base/text.h"
 #include "common/wire/bf16_payload.h"
 #include "common/wire/combine.h"
+#include "common/wire/quantize.h"
 #include "server/optim/kernels.h"
 
 namespace shardstep {
@@ -73,8 +75,9 @@ void adopt(ChunkTask& task) {
   if (decision.operation == Operation::SetState) {
     task.values.state.at(decision.array) = task.plan->pool.take_copy(task.inputs.front());
   } else {
-    replace_values(task,
-                   {pool_for_weights(task).take_copy(task.inputs.front()), task.values.state});
+    replace_values(task, {.weights = pool_for_weights(task).take_copy(task.inputs.front()),
+                          .state = task.values.state,
+                          .version = version_at(decision.round + 1)});
   }
 }
 
@@ -127,11 +130,29 @@ kernels::Parameters prepare(const ChunkTask& task, const ChunkValues& to, const 
   return parameters;
 }
 
+/// The master weights become just what the workers will make of the difference, so there is no
+/// second copy to keep. Stochastic rounding leaves each update right on average.
+void round_update(const ChunkTask& task, ChunkValues& next) {
+  const std::vector<Segment>& segments = task.layout().segments;
+  next.narrow = quantize(task.codec, segments,
+                         {.values = next.weights,
+                          .base = task.values.weights,
+                          .seed = [&](uint32_t tensor) { return task.plan->updates[tensor]; }},
+                         task.plan->outbound);
+  // An infinite weight, such as a mask, has no finite change. Its chunk then travels whole.
+  if (!is_finite(task.codec, segments, next.narrow)) return void(next.narrow = {});
+  next.weights =
+      dequantize(task.codec, segments, next.narrow, task.values.weights, task.plan->pool);
+  next.base = task.values.version;
+}
+
 void step(ChunkTask& task) {
   const msg::Decision& decision = task.plan->decision;
   const bool clipped = !task.average.empty();
   task.unchanged.clear();
-  ChunkValues next{new_block(task, pool_for_weights(task)), task.values.state};
+  ChunkValues next{.weights = new_block(task, pool_for_weights(task)),
+                   .state = task.values.state,
+                   .version = version_at(decision.round + 1)};
   for (size_t array = 0; array < kStateArrays; ++array) {
     const auto uses = [&](const auto& rule) { return rule && has_array(rule->arrays, array); };
     if (std::any_of(task.rules.begin(), task.rules.end(), uses))
@@ -158,18 +179,49 @@ void step(ChunkTask& task) {
     }
   }
   if (!task.measures()) task.average = {};
+  if (task.narrows && task.codec != Codec::None) round_update(task, next);
   task.values = std::move(next);
 }
 
 void reduce(ChunkTask& task) {
   const msg::Reduce& piece = task.piece;
-  task.average = task.plan->outbound.take_rounded(piece.bytes);
+  const BytePool& pool = task.plan->pool;
+  const bool is_coded = piece.codec != Codec::None;
+  task.average = (is_coded ? pool : task.plan->outbound).take_rounded(piece.bytes);
   if (piece.dtype != DType::Float32 || piece.combiner != Combiner::Sum)
     return combine(piece, task.inputs, task.average);
   std::vector<const float*> shares;
   shares.reserve(task.inputs.size());
-  for (const Bytes& share : task.inputs) shares.push_back(share.at<float>());
+  const auto whole = one_segment(piece.bytes);
+  for (Bytes& share : task.inputs) {
+    if (share.size() != piece.bytes) share = dequantize(piece.codec, whole, share, {}, pool);
+    shares.push_back(share.at<float>());
+  }
   kernels::sum({shares, piece.scale}, task.average.at<float>(), piece.bytes / sizeof(float));
+  if (!is_coded) return;
+  // A shard cannot tell which of a script's tensors a piece is, so it has no error to feed back.
+  const auto seed = [&](uint32_t) { return mix_bits(piece.sequence) + piece.piece; };
+  task.average =
+      quantize(piece.codec, whole, {.values = task.average, .seed = seed}, task.plan->outbound);
+}
+
+/// Makes each input float32, and gives it its contribution's weight.
+void decode_inputs(ChunkTask& task) {
+  const Chunk& chunk = task.layout();
+  const BytePool& pool = task.plan->pool;
+  for (size_t i = 0; i < task.inputs.size(); ++i) {
+    Bytes& input = task.inputs[i];
+    if (input.empty() || chunk.is_buffer) continue;
+    if (input.size() != chunk.bytes) {
+      input = task.codec == Codec::None ? from_bf16(input, pool)
+                                        : dequantize(task.codec, chunk.segments, input, {}, pool);
+    }
+    const float weight = task.plan->decision.contributions[i].weight;
+    if (weight == 1) continue;
+    const Bytes plain = std::exchange(input, pool.take(chunk.bytes));
+    const std::array<const float*, 1> alone = {plain.at<float>()};
+    kernels::sum({alone, weight}, input.at<float>(), chunk.bytes / sizeof(float));
+  }
 }
 
 }  // namespace
@@ -183,10 +235,7 @@ bool RoundPlan::moves_ema(const Chunk& chunk) const {
 
 void ChunkTask::run() noexcept {
   try {
-    for (Bytes& input : inputs) {
-      if (kind != Kind::kReduce && !input.empty() && input.size() < layout().bytes)
-        input = from_bf16(input, plan->pool);
-    }
+    if (kind != Kind::kReduce) decode_inputs(*this);
     if (kind == Kind::kReduce) {
       reduce(*this);
     } else if (kind == Kind::kAdopt) {
@@ -197,7 +246,8 @@ void ChunkTask::run() noexcept {
       if (kind != Kind::kStep) shardstep::average(*this);
       if (steps() && !non_finite) step(*this);
     }
-    if (narrows && values.narrow.empty()) values.narrow = to_bf16(values.weights, plan->outbound);
+    if (narrows && codec == Codec::None && values.narrow.empty())
+      values.narrow = to_bf16(values.weights, plan->outbound);
   } catch (const std::bad_alloc&) {
     out_of_memory = true;
   }

@@ -18,9 +18,16 @@ struct ChunkValues {
   Bytes weights;
   /// The optimizer's arrays and the moving average. Each is empty until a step needs it.
   std::array<Bytes, kStoredArrays> state;
-  /// `weights` in bfloat16, if they travel so and a task has made them.
+  /// `weights` in bfloat16, if they travel so and a task has made them. With a codec it is their
+  /// quantised difference from the version `base`, if a step has made them.
   Bytes narrow;
+  /// As in Data. Weights that no round of this run has changed are version 1.
+  uint64_t version = 1;
+  uint64_t base = 0;
 };
+
+/// The highest ChunkValues::version that there is when `round` begins.
+constexpr uint64_t version_at(uint64_t round) { return round + 1; }
 
 /// What the tasks of one round share.
 struct RoundPlan {
@@ -35,6 +42,8 @@ struct RoundPlan {
   std::vector<EmaStart> ema_starts;
   /// 1 - ema_decay.
   float ema_rate = 0;
+  /// With a codec, per tensor: its updates so far, which seed the rounding of this one.
+  std::vector<uint64_t> updates;
 
   bool moves_ema(const Chunk& chunk) const;
 };
@@ -76,6 +85,8 @@ struct ChunkTask {
   float clip_factor = 1;
   /// Whether to fill in `values.narrow`.
   bool narrows = false;
+  /// The job's. An input of another size than its chunk has it, or else is bfloat16.
+  Codec codec = Codec::None;
   /// For kReduce.
   msg::Reduce piece;
 

@@ -233,8 +233,10 @@ void use_host_sums(const Placement& placement, std::span<const uint32_t> host_si
 
 msg::Contribution narrow_to_shard(const msg::Contribution& whole, const Placement& placement,
                                   uint32_t shard) {
-  msg::Contribution narrowed{
-      .slot = whole.slot, .attempt = whole.attempt, .present = whole.present};
+  msg::Contribution narrowed{.slot = whole.slot,
+                             .attempt = whole.attempt,
+                             .present = whole.present,
+                             .weight = whole.weight};
   narrowed.revisions.reserve(placement.of_shard(shard).size());
   for (const uint32_t chunk : placement.of_shard(shard))
     narrowed.revisions.push_back(whole.revisions[chunk]);

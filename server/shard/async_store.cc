@@ -194,8 +194,9 @@ void AsyncStore::answer_if_finished(Pusher& pusher) {
 void AsyncStore::send_chunk(Pusher& pusher, uint32_t index, uint64_t round) {
   pusher.read[index] = queues_[index].updates;
   pusher.has_read[index] = true;
-  context_.tell(pusher.seat, msg::Data{.round = round, .chunk = context_.layout.chunk_ids()[index]},
-                weights_to_send(context_.layout, index, contents_.values[index]));
+  msg::Data data{.round = round, .chunk = context_.layout.chunk_ids()[index]};
+  Bytes weights = weights_to_send(context_.layout, contents_.values[index], false, data);
+  context_.tell(pusher.seat, std::move(data), std::move(weights));
 }
 
 // A worker goes on with its own buffers, unless it asks for everything.

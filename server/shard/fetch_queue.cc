@@ -24,9 +24,9 @@ void FetchQueue::on_change(uint32_t index, const ChunkValues& values) {
   changed_at_[index] = previewed_round_;
   if (audience_.empty()) return;
   previewed_chunks_.insert(index);
-  const msg::Data data{
+  msg::Data data{
       .round = previewed_round_, .chunk = context_.layout.chunk_ids()[index], .is_preview = true};
-  const Bytes weights = weights_to_send(context_.layout, index, values);
+  const Bytes weights = weights_to_send(context_.layout, values, true, data);
   for (const uint32_t seat : audience_) context_.tell(seat, data, weights);
 }
 
@@ -55,16 +55,17 @@ void FetchQueue::send_weights(uint32_t seat, uint64_t round, const ShardContents
   const auto sent = sent_round_.find(seat);
   const bool has_previews = round == previewed_round_ && audience_.erase(seat) > 0;
   for (uint32_t index = 0; index < contents.values.size(); ++index) {
-    const Bytes& weights = contents.values[index].weights;
-    if (weights.empty() || (sent != sent_round_.end() && changed_at_[index] <= sent->second))
+    const ChunkValues& values = contents.values[index];
+    if (values.weights.empty() || (sent != sent_round_.end() && changed_at_[index] <= sent->second))
       continue;
-    const msg::Data data{.round = round,
-                         .chunk = context_.layout.chunk_ids()[index],
-                         .as_previewed = has_previews && previewed_chunks_.contains(index)};
-    context_.tell(seat, data,
-                  data.as_previewed
-                      ? Bytes()
-                      : weights_to_send(context_.layout, index, contents.values[index]));
+    msg::Data data{.round = round,
+                   .chunk = context_.layout.chunk_ids()[index],
+                   .as_previewed = has_previews && previewed_chunks_.contains(index)};
+    const bool has_base = sent != sent_round_.end() && values.base <= version_at(sent->second) &&
+                          version_at(sent->second) < values.version;
+    Bytes weights =
+        data.as_previewed ? Bytes() : weights_to_send(context_.layout, values, has_base, data);
+    context_.tell(seat, std::move(data), std::move(weights));
   }
   if (is_open(context_.spec)) sent_round_[seat] = round;
 }

@@ -6,6 +6,7 @@
 
 #include "common/base/text.h"
 #include "common/wire/combine.h"
+#include "common/wire/quantize.h"
 #include "server/protocol/message_checks.h"
 
 namespace shardstep {
@@ -34,9 +35,14 @@ void Reducer::check(uint32_t rank, const msg::Reduce& header, const Bytes& paylo
              header.what.size() <= limits::kNameBytes && header.bytes <= spec.chunk_bytes &&
              header.bytes % dtype_size(header.dtype) == 0,
          "a collective does not fit the job");
-  expect(header.combiner == Combiner::Concatenate
-             ? payload.size() <= header.bytes
-             : payload.empty() || payload.size() == header.bytes,
+  const bool is_coded = header.codec != Codec::None;
+  expect(!is_coded || (header.codec == spec.codec && header.combiner == Combiner::Sum &&
+                       header.dtype == DType::Float32),
+         "a collective cannot be quantised");
+  const size_t whole =
+      is_coded ? quantized_size(header.codec, one_segment(header.bytes)) : header.bytes;
+  expect(header.combiner == Combiner::Concatenate ? payload.size() <= whole
+                                                  : payload.empty() || payload.size() == whole,
          "a share of a collective has the wrong size");
   expect(unanswered_cost_[rank] + cost_of(header) <= limit_,
          "a worker sends collectives without waiting for their results");
@@ -64,6 +70,7 @@ void Reducer::add(uint32_t rank, const msg::Reduce& header, Bytes payload) {
   unanswered_cost_[rank] += cost_of(header);
   if (!is_same_call(piece.header, header)) return report_mismatch(piece, rank, header);
   expect(awaits(piece, rank), "a share of a collective came twice");
+  if (header.codec != Codec::None) piece.header.codec = header.codec;
   piece.shares[rank] = {std::move(payload), header.wants_result};
   if (--piece.missing == 0) start(piece);
 }
@@ -127,10 +134,13 @@ void Reducer::answer(const PieceKey& key, const Bytes& result) {
   const msg::Reduce& header = entry.mapped().header;
   for (const auto& [rank, share] : entry.mapped().shares) {
     unanswered_cost_[rank] -= cost_of(header);
-    context_.tell(
-        rank,
-        msg::Reduced{.group = header.group, .sequence = header.sequence, .piece = header.piece},
-        share.wants_result ? result : Bytes());
+    context_.tell(rank,
+                  msg::Reduced{.group = header.group,
+                               .sequence = header.sequence,
+                               .piece = header.piece,
+                               .codec = header.codec,
+                               .bytes = header.codec == Codec::None ? 0 : header.bytes},
+                  share.wants_result ? result : Bytes());
   }
 }
 

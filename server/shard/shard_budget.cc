@@ -1,7 +1,9 @@
 #include "server/shard/shard_budget.h"
 
 #include <algorithm>
+#include <map>
 
+#include "common/wire/quantize.h"
 #include "server/shard/push_staging.h"
 #include "server/shard/reducer.h"
 
@@ -16,16 +18,18 @@ uint64_t copies_held(const JobSpec& spec, const TensorSpec& tensor) {
   const bool is_adam =
       spec.optimizer == OptimizerKind::Adam || spec.optimizer == OptimizerKind::AdamW;
   const uint64_t usual_state_arrays = is_adam ? 2 : 1;
-  return 2 * (1 + usual_state_arrays + averages) + (spec.bf16_weights ? 1 : 0);
+  return 2 * (1 + usual_state_arrays + averages) +
+         (spec.bf16_weights || spec.codec != Codec::None ? 1 : 0);
 }
 
 bool is_pushed(const JobSpec& spec, const TensorSpec& tensor) {
   return tensor.kind == TensorKind::Parameter && !steps_on_workers(spec);
 }
 
-/// An elastic step can do with two slots and the sum of those before them.
+/// An elastic step can do with two slots and the sum of those before them. A job of local steps
+/// takes as many workers as there is room for.
 uint64_t fewest_gradients(const JobSpec& spec) {
-  return spec.mode == Mode::Elastic ? std::min(spec.world_size, 3U) : spec.world_size;
+  return is_open(spec) ? std::min(spec.world_size, 3U) : spec.world_size;
 }
 
 uint64_t row_bytes(const JobSpec& spec, uint64_t limit) {
@@ -51,12 +55,16 @@ ShardBudget::ShardBudget(const JobSpec& spec, const Placement& placement, uint32
     : for_rows(table_memory.value_or(free / 4)), window(spec.world_size) {
   total = PushStaging::bookkeeping_bytes(placement.of_shard(index).size(), staged_slots(spec)) +
           Placement::size_for(spec) + Reducer::bytes_needed(spec) + row_bytes(spec, for_rows);
+  std::map<uint32_t, uint64_t> pushed;  // By fragment. A round has only one.
   uint64_t gradient = 0;
   for (const uint32_t id : placement.of_shard(index)) {
     const Chunk& chunk = placement.chunks()[id];
     const TensorSpec& tensor = spec.tensors[chunk.segments[0].tensor];
     total += chunk.bytes * copies_held(spec, tensor);
-    if (is_pushed(spec, tensor)) gradient += chunk.bytes;
+    if (!is_pushed(spec, tensor)) continue;
+    pushed[chunk.fragment] +=
+        spec.codec == Codec::None ? chunk.bytes : quantized_size(spec.codec, chunk.segments);
+    gradient = std::max(gradient, pushed[chunk.fragment]);
   }
   uint64_t gradients = spec.world_size;
   if (const uint64_t room = free - std::min(free, total); gradient * gradients > room) {

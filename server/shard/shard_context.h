@@ -37,6 +37,7 @@ struct ShardContext {
 
   void run(ChunkTask task) const {
     task.epoch = out.epoch();
+    task.codec = spec.codec;
     task.narrows = (task.steps() || task.kind == ChunkTask::Kind::kAdopt) &&
                    layout.narrows(task.layout()) &&
                    task.plan->decision.operation != Operation::SetState;

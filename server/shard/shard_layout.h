@@ -20,9 +20,9 @@ struct ShardLayout {
   const std::vector<uint32_t>& chunk_ids() const { return placement->of_shard(shard); }
   /// By Chunk::index_in_shard.
   const Chunk& chunk(size_t index) const { return placement->chunks()[chunk_ids()[index]]; }
-  /// Whether its weights go to workers as bfloat16.
+  /// Whether its weights go to workers as bfloat16, or as quantised differences.
   bool narrows(const Chunk& chunk) const {
-    return spec->bf16_weights &&
+    return (spec->bf16_weights || spec->codec != Codec::None) && !steps_on_workers(*spec) &&
            spec->tensors[chunk.segments[0].tensor].kind == TensorKind::Parameter;
   }
 };

@@ -159,7 +159,8 @@ void SyncStore::begin_round(msg::Decision decision) {
   auto starts = ema_starts(spec_, decision, contents_.index);
   plan_ = std::make_shared<RoundPlan>(RoundPlan{
       context_.layout.placement, context_.layout.pool, std::move(decision),
-      context_.layout.outbound, std::move(starts), static_cast<float>(1 - spec_.ema_decay)});
+      context_.layout.outbound, std::move(starts), static_cast<float>(1 - spec_.ema_decay),
+      spec_.codec == Codec::None ? std::vector<uint64_t>() : contents_.index.steps});
   // Unless `base_` is to be the restore point, it would be a third version.
   guesses_no_clip_ = clipping() && plan_->decision.may_guess && !last_step_was_clipped_ &&
                      (is_provisional_ || plan_->decision.keep);
@@ -320,17 +321,17 @@ void SyncStore::on_task_done(ChunkTask task) {
 
 void SyncStore::publish(const ChunkTask& task) {
   const msg::Decision& decision = plan_->decision;
-  const msg::Data data{.round = round_,
-                       .chunk = task.chunk,
-                       .unchanged = task.unchanged,
-                       .is_for_host = task.steps() && !hosts_.empty()};
+  msg::Data data{.round = round_,
+                 .chunk = task.chunk,
+                 .unchanged = task.unchanged,
+                 .is_for_host = task.steps() && !hosts_.empty()};
   if (task.kind == ChunkTask::Kind::kAverage) {
     for (const msg::Contribution& contribution : of_slots(decision))
       context_.tell(contribution.slot, data, task.average);
   } else if (decision.operation != Operation::SetState) {
     if (const auto host = task.layout().host_seat)
       return context_.tell(*host, data, task.values.weights);
-    const Bytes& weights = task.narrows ? task.values.narrow : task.values.weights;
+    const Bytes weights = weights_to_send(context_.layout, task.values, true, data);
     if (data.is_for_host) {
       for (const HostGroup& host : hosts_)
         context_.tell(host.carrier(task.layout().index_in_shard), data, weights);

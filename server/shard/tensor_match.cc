@@ -86,8 +86,10 @@ class TensorMatcher {
       if (there != here) found.push_back(difference(what, there, here));
     };
     compare("the job is", mode_name(was.mode), mode_name(job_.mode));
-    compare(is_open(was) ? "the number of slots is" : "the world size is", was.world_size,
-            job_.world_size);
+    if (was.mode != Mode::Local && job_.mode != Mode::Local) {
+      compare(is_open(was) ? "the number of slots is" : "the world size is", was.world_size,
+              job_.world_size);
+    }
     compare("the optimizer is", optimizer_phrase(was.optimizer), optimizer_phrase(job_.optimizer));
     // The average would be lost, or left behind by the weights.
     if (was.ema_decay != 0 && job_.ema_decay == 0)

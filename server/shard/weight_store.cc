@@ -1,6 +1,7 @@
 #include "server/shard/weight_store.h"
 
 #include "common/wire/bf16_payload.h"
+#include "common/wire/quantize.h"
 
 namespace shardstep {
 
@@ -9,15 +10,28 @@ const Chunk& checked_chunk(const ShardLayout& layout, const msg::Push& push, con
          "a push names a chunk that does not exist");
   const Chunk& chunk = layout.placement->chunks()[push.chunk];
   expect(chunk.shard == layout.shard, "a push went to the wrong shard");
+  if (push.codec != Codec::None) {
+    expect(push.codec == layout.spec->codec && !chunk.is_buffer &&
+               payload.size() == quantized_size(push.codec, chunk.segments),
+           "a quantised push does not fit the job");
+    return chunk;
+  }
   const bool may_be_narrow = layout.spec->bf16_gradients && !chunk.is_buffer;
   expect(payload.size() == chunk.bytes || (may_be_narrow && payload.size() == chunk.bytes / 2),
          "a push has the wrong size");
   return chunk;
 }
 
-Bytes weights_to_send(const ShardLayout& layout, size_t index, const ChunkValues& values) {
-  if (!layout.narrows(layout.chunk(index))) return values.weights;
-  return values.narrow.empty() ? to_bf16(values.weights, layout.outbound) : values.narrow;
+Bytes weights_to_send(const ShardLayout& layout, const ChunkValues& values, bool has_base,
+                      msg::Data& data) {
+  if (!layout.narrows(layout.placement->chunks()[data.chunk])) return values.weights;
+  if (layout.spec->codec == Codec::None)
+    return values.narrow.empty() ? to_bf16(values.weights, layout.outbound) : values.narrow;
+  data.version = values.version;
+  if (!has_base || values.narrow.empty()) return values.weights;
+  data.base = values.base;
+  data.codec = layout.spec->codec;
+  return values.narrow;
 }
 
 void send_state(const ShardContext& context, RowStore& rows, const ShardContents& contents,

@@ -25,8 +25,9 @@ class WeightStore {
 /// The chunk that a push is for. Throws ProtocolError unless it fits this shard.
 const Chunk& checked_chunk(const ShardLayout& layout, const msg::Push& push, const Bytes& payload);
 
-/// The payload of Data for a chunk, by Chunk::index_in_shard.
-Bytes weights_to_send(const ShardLayout& layout, size_t index, const ChunkValues& values);
+/// The payload of `data`, which it completes. With `has_base` the receiver has `values.base`.
+Bytes weights_to_send(const ShardLayout& layout, const ChunkValues& values, bool has_base,
+                      msg::Data& data);
 
 /// Answers a Fetch of a state array.
 void send_state(const ShardContext& context, RowStore& rows, const ShardContents& contents,

@@ -190,6 +190,7 @@ void check_tensors(const PartHeader& header) {
 
 /// The oldest whose readers would not take it wrongly.
 uint64_t format_of(const PartHeader& header) {
+  if (header.spec.mode == Mode::Local) return 4;
   if (header.spec.ema_decay != 0 || header.progress.concluded) return 3;
   return steps_on_workers(header.spec) ? 2 : 1;
 }

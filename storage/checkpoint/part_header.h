@@ -13,7 +13,7 @@
 namespace shardstep {
 
 /// The newest. A part has the oldest format that can hold it, so that older releases read it.
-constexpr uint64_t kPartFormat = 3;
+constexpr uint64_t kPartFormat = 4;
 
 /// Of each of `progress.states`, only the value's length is in it.
 std::string encode_header(const PartHeader& header);

@@ -95,7 +95,8 @@ Json describe_job(const CheckpointReader& checkpoint) {
   report["imported"] = header.imported;
   if (header.imported) return report;
   report["optimizer"] = EnumNameOptimizerKind(header.spec.optimizer);
-  report["mode"] = header.spec.mode == wire::Mode::Async ? "async" : "sync";
+  const Mode mode = header.spec.mode;
+  report["mode"] = mode == Mode::Async ? "async" : mode == Mode::Local ? "local" : "sync";
   report["world_size"] = header.spec.world_size;
   Json groups = Json::array();
   for (const Hyperparameters& settings : header.progress.groups) {
@@ -139,9 +140,10 @@ void print_show(const CheckpointReader& checkpoint, const Json& report, bool in_
     Json rates = Json::array();
     for (const Json& group : report["groups"]) rates.push_back(group["lr"]);
     const bool on_workers = steps_on_workers(checkpoint.header().spec);
-    fmt::print("{}, lr {}, {}, {}\n\n",
-               on_workers ? "stepped on the workers" : cell(report["optimizer"]), cell(rates),
-               cell(report["mode"]), counted(report["world_size"], "worker"));
+    fmt::print(
+        "{}, lr {}, {}, {}\n\n", on_workers ? "stepped on the workers" : cell(report["optimizer"]),
+        cell(rates), cell(report["mode"]),
+        (report["mode"] == "local" ? "up to " : "") + counted(report["world_size"], "worker"));
   }
   print_table(report["tensors"],
               {"name", "shape", "dtype", "kind", "norm", "min", "max", "non_finite"});

@@ -22,7 +22,9 @@ from tests.bench import (
     kills,
     links,
     loading,
+    low_bits,
     page,
+    quality,
     remote,
     report,
     server,
@@ -32,6 +34,7 @@ from tests.bench import (
 from tests.bench.chart import chart
 from tests.bench.checkpoint_tool import checkpoint_tool
 from tests.bench.checkpoints import checkpoints
+from tests.bench.loss_plot import plot
 from tests.bench.race import CORES, TUNING
 from tests.bench.turns import Plan
 from tests.processes import ROOT
@@ -48,6 +51,8 @@ TAKING_TURNS = {
     "links-variants": links.variants,
     "links-hosts": links.shared_hosts,
     "links-sleeping": links.sleeping,
+    "links-int8": low_bits.int8,
+    "links-local": low_bits.local_steps,
     "resnet-18": partial(speed.compute_bound, "resnet-18", "ResNet-18", 1.0),
     "gpt": partial(speed.compute_bound, "gpt", "4-layer GPT", 1.05),
     "latency": speed.latency,
@@ -59,6 +64,8 @@ TAKING_TURNS = {
 BENCHMARKS = TAKING_TURNS | {
     "idle": server.idle,
     "bf16-accuracy": accuracy.bf16,
+    "quality": quality.quality,
+    "time-to-loss": quality.time_to_loss,
     "dense-c++": speed.dense_from_cpp,
     "kernel": server.kernel,
     "memory": server.memory,
@@ -107,6 +114,8 @@ def write():
         missing = [name for name in BENCHMARKS if name not in records]
         sections["summary"] = page.summary(records.values(), missing)
         PAGE.with_suffix(".svg").write_text(chart(speeds))
+    if "quality" in records:
+        plot(records["quality"]["curves"], PAGE.with_name("quality.svg"))
     text, unmarked = page.rewrite(PAGE.read_text(), sections)
     PAGE.write_text(text)
     print(f"\n{PAGE}: rewrote {len(sections) - len(unmarked)} sections")

@@ -6,7 +6,7 @@ from xml.sax.saxutils import escape
 WIDTH, MARGIN, TOP, ROW = 900, 20, 92, 26
 PEERS, LEFT, RIGHT = 270, 470, 760
 """Where the peers' names start, and the two ends of the axis."""
-TICKS = (0.125, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8)
+TICKS = (0.125, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 10, 20)
 
 # The chart has a background of its own, so it is legible whatever the page around it does.
 COLOURS = {

@@ -39,28 +39,41 @@ def _shardstep(address):
             print("batch", time.monotonic(), flush=True)
 
 
-def _torchft(address):
+def require_torchft():
+    if importlib.util.find_spec("torchft") is None:
+        raise report.Skipped(f"it needs torchft: .venv/bin/pip install {TORCHFT}")
+
+
+def torchft_manager(model, stock, lighthouse, own_address, timeout, **settings):
     import torchft
 
-    model = WORKLOAD.model()
-    stock = torch.optim.Adam(model.parameters(), fused=True)
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = dist.TCPStore(own_address, 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
-        pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=5)),
+        pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=timeout)),
         load_state_dict=lambda both: (
             model.load_state_dict(both[0]),
             stock.load_state_dict(both[1]),
         ),
         state_dict=lambda: (model.state_dict(), stock.state_dict()),
-        min_replica_size=1,
         rank=0,
         world_size=1,
-        store_addr="127.0.0.1",
+        store_addr=own_address,
         store_port=store.port,
-        lighthouse_addr=address,
+        lighthouse_addr=lighthouse,
         replica_id=secrets.token_hex(4),
-        hostname="127.0.0.1",
+        hostname=own_address,
+        **settings,
     )
+    manager.store = store  # It must live as long.
+    return manager
+
+
+def _torchft(address):
+    import torchft
+
+    model = WORKLOAD.model()
+    stock = torch.optim.Adam(model.parameters(), fused=True)
+    manager = torchft_manager(model, stock, address, "127.0.0.1", 5, min_replica_size=1)
 
     class Surviving(torchft.DistributedDataParallel):
         """torchft's own hook waits likewise, and then fails an assertion if the peer has died."""
@@ -81,12 +94,16 @@ def _torchft(address):
             print("batch", time.monotonic(), flush=True)
 
 
-def _lighthouse(address):
+def _lighthouse(fewest_replicas, address):
     from torchft.coordination import LighthouseServer
 
-    # Its defaults wait 5 s for a silent replica, and a minute for a late one.
-    server = LighthouseServer(address, 1, join_timeout_ms=1000, heartbeat_timeout_ms=1000)
-    print(f"listening on http://127.0.0.1:{server.address().rpartition(':')[2]}", flush=True)
+    # Its defaults wait 5 s for a silent replica, and a minute for a late one. That suits a run in
+    # which none is lost.
+    hasty = {"join_timeout_ms": 1000, "heartbeat_timeout_ms": 1000}
+    server = LighthouseServer(
+        f"{address}:0", int(fewest_replicas), **hasty if fewest_replicas == "1" else {}
+    )
+    print(f"listening on http://{address}:{server.address().rpartition(':')[2]}", flush=True)
     time.sleep(10**6)
 
 
@@ -102,7 +119,7 @@ def _rates(kind, rounds):
         if kind == "shardstep":
             address = host.server().address
         else:
-            address = start("lighthouse", "127.0.0.1:0").expect(r"listening on (\S+)\n")[1]
+            address = start("lighthouse", "1", "127.0.0.1").expect(r"listening on (\S+)\n")[1]
         workers = [start(kind, address) for _ in range(WORKERS)]
         wait_until(lambda: all(each.output.count("batch") > 5 for each in workers), "the start")
         marks = [time.monotonic()]
@@ -120,8 +137,7 @@ def _rates(kind, rounds):
 
 
 def kills(plan):
-    if importlib.util.find_spec("torchft") is None:
-        raise report.Skipped(f"it needs torchft: .venv/bin/pip install {TORCHFT}")
+    require_torchft()
     report.title(
         "elastic-kills",
         f"ResNet-18 on {WORKERS} workers. In every other period of {KILL_EVERY} s one is killed, "
@@ -139,5 +155,5 @@ def kills(plan):
 
 if __name__ == "__main__":
     {"shardstep": _shardstep, "torchft": _torchft, "lighthouse": _lighthouse}[sys.argv[1]](
-        sys.argv[2]
+        *sys.argv[2:]
     )

@@ -31,7 +31,7 @@ ELASTIC = "Shardstep, elastic"
 FOUR_AND_FOUR = f"4 worker hosts and 4 server hosts at {MEGABITS} Mbit/s each way"
 
 
-def _hosts(network, *counts):
+def slow_hosts(network, *counts):
     return ([network.slow_host() for _ in range(count)] for count in counts)
 
 
@@ -75,7 +75,7 @@ def _compare_floor(results):
 
 def cubic(plan):
     with Network("cubic") as network:
-        workers, servers = _hosts(network, 4, 4)
+        workers, servers = slow_hosts(network, 4, 4)
         contenders = [compute_alone(LINKS), *_real_jobs(servers), _clipped(TIGHT, 1e-6, servers)]
         setting = f"{FOUR_AND_FOUR}, CUBIC, Adam"
         results = run_race("links", setting, plan, contenders, steps=3, workers=workers)
@@ -86,7 +86,7 @@ def cubic(plan):
 
 def bbr(plan):
     with Network("bbr") as network:
-        workers, servers = _hosts(network, 4, 4)
+        workers, servers = slow_hosts(network, 4, 4)
         setting = f"{FOUR_AND_FOUR}, BBR, Adam"
         results = run_race("links-bbr", setting, plan, _real_jobs(servers), 3, workers=workers)
     _compare_real_jobs(results, "links, BBR", 0.1)
@@ -94,7 +94,7 @@ def bbr(plan):
 
 def delayed(plan):
     with Network(round_trip=0.02) as network:
-        workers, servers = _hosts(network, 4, 4)
+        workers, servers = slow_hosts(network, 4, 4)
         contenders = [
             _floor(servers),
             *tuned_ddp(LINKS, BUCKETS),
@@ -111,7 +111,7 @@ def delayed(plan):
 def variants(plan):
     half, bf16, beside = "DDP, 16-bit hook", "Shardstep, bf16", "Shardstep, servers on worker hosts"
     with Network() as network:
-        workers, servers = _hosts(network, 4, 4)
+        workers, servers = slow_hosts(network, 4, 4)
         contenders = [
             *tuned_ddp(LINKS, BUCKETS),
             *tuned_ddp(LINKS, BUCKETS[:1], f"{half}, fp16", hook=contender.fp16_hook),
@@ -130,7 +130,7 @@ def variants(plan):
 def shared_hosts(plan):
     apart = "Shardstep, no sums on the hosts"
     with Network() as network:
-        hosts, servers = _hosts(network, 2, 2)
+        hosts, servers = slow_hosts(network, 2, 2)
         contenders = [
             *tuned_ddp(LINKS, BUCKETS),
             ours(OURS, LINKS, servers),
@@ -148,7 +148,7 @@ def shared_hosts(plan):
 def sleeping(plan):
     workload = WORKLOADS["links-sleeping"]
     with Network() as network:
-        workers, servers = _hosts(network, 4, 4)
+        workers, servers = slow_hosts(network, 4, 4)
         contenders = [
             compute_alone(workload),
             *tuned_ddp(workload, BUCKETS[:1]),

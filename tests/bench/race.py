@@ -48,6 +48,7 @@ class Result:
     seconds: list = field(default_factory=list)
     peak: int = 0
     server_peak: int = 0
+    bytes_a_step: float = 0
 
     @property
     def median(self):

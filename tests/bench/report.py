@@ -43,6 +43,12 @@ def note(text):
     _keep("blocks", note=text)
 
 
+def curves(panel, label, seeds):
+    """For a plot: each seed's steps and losses."""
+    for record in _records:
+        record.setdefault("curves", []).append({"panel": panel, "label": label, "seeds": seeds})
+
+
 def verdict(what, value, unit, at_least=None, at_most=None):
     met = value >= at_least if at_most is None else value <= at_most
     target = f"at least {at_least:.4g}" if at_most is None else f"at most {at_most:.4g}"

@@ -47,6 +47,8 @@ class Contender:
     """For each process. By default the workers share the cores."""
     server_command: Sequence[str] = ()
     """What runs in place of shardstep-server. It gets its host's address."""
+    steps_in_a_call: int = 1
+    """For one whose steps differ: what it has measured is a whole period of so many."""
 
 
 @dataclass
@@ -85,10 +87,14 @@ def take_turns(plan, contenders, steps, workers=(HERE,) * WORKERS):
             team.begin()
         standings = Standings({each.label: Result() for each in chosen})
         for _ in range(plan.rounds):
-            for team, empty, result in zip(teams, before, standings.values(), strict=True):
+            for each, team, empty in zip(chosen, teams, before, strict=True):
+                result, sent = standings[each.label], team.bytes_sent()
                 is_shown = plan.shows_link_use and workers[0].namespace
                 with team.link_use() if is_shown else contextlib.nullcontext():
-                    result.seconds += team.turn(steps)
+                    result.seconds += [took / each.steps_in_a_call for took in team.turn(steps)]
+                result.bytes_a_step = (
+                    (team.bytes_sent() - sent) / (steps + 1) / each.steps_in_a_call
+                )
                 result.peak = max(result.peak, team.memory() - empty)
     report.table(
         ["", "Median ms a step", "Middle half", "MiB held"],
@@ -96,6 +102,16 @@ def take_turns(plan, contenders, steps, workers=(HERE,) * WORKERS):
         samples={label: each.seconds for label, each in standings.items()},
     )
     return standings
+
+
+def start_server(host, place, folder, variables, stand_in=()):
+    """A server that is listening at its `address`."""
+    command = (BIN / "shardstep-server", "--listen", f"{place.address}:0", "--data-dir", folder)
+    if stand_in:
+        command = (*stand_in, place.address)
+    server = host.start(*place.prefix(), *command, **variables)
+    server.address = server.expect(r"listening on (\S+)\n")[1]
+    return server
 
 
 class _Team:
@@ -130,16 +146,18 @@ class _Team:
                     Forked(host, _work, theirs, contender, place, threads, variables=own)
                 )
         self._workers = self._pipes[: len(workers)]
+        self._first_worker, self._interface = self._processes[-len(places)], workers[0].interface
         self._answers(self._pipes)
 
-    def _start_server(self, host, place, folder, variables):
-        flags = ("--listen", f"{place.address}:0", "--data-dir", folder)
-        command = (BIN / "shardstep-server", *flags)
-        if self._server_command:
-            command = (*self._server_command, place.address)
-        server = host.start(*place.prefix(), *command, **variables)
-        self._processes.append(server)
-        return server.expect(r"listening on (\S+)\n")[1]
+    def _start_server(self, *where):
+        self._processes.append(start_server(*where, self._server_command))
+        return self._processes[-1].address
+
+    def bytes_sent(self):
+        """By the first worker's host."""
+        devices = Path(f"/proc/{self._first_worker.pid}/net/dev").read_text()
+        counters = re.search(rf"{self._interface}:(.*)", devices)[1].split()
+        return int(counters[8])
 
     def begin(self):
         self._tell(self._pipes, "begin")

@@ -172,8 +172,8 @@ class SmallGpt(NamedTuple):
     width: int = 256
     vocabulary: int = 4096
 
-    def model(self):
-        torch.manual_seed(0)
+    def model(self, seed=0):
+        torch.manual_seed(seed)
         embedding = _TokensAndPositions(self.vocabulary, self.context, self.width)
         blocks = (_CausalBlock(self.width) for _ in range(self.layers))
         head = nn.Linear(self.width, self.vocabulary, bias=False)

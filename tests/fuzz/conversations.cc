@@ -172,6 +172,43 @@ void record_async(Recorder& recorder) {
   });
 }
 
+void record_quantized(Recorder& recorder) {
+  for (const OptimizerKind optimizer : {OptimizerKind::Adam, OptimizerKind::OnWorkers}) {
+    recorder.run(2, [&](int rank) {
+      Toy toy = toy_for(rank, 2);
+      toy.options.job = EnumNameOptimizerKind(optimizer);
+      toy.options.wire = "int8";
+      toy.optimizer = optimizer;
+      ToyWorker worker(toy, recorder);
+      for (int step = 0; step < 2; ++step) {
+        worker.backward(1);
+        optimizer == OptimizerKind::Adam ? void(worker.job().take_step(std::nullopt))
+                                         : worker.step_here();
+      }
+      worker.job().close();
+    });
+  }
+}
+
+void record_local(Recorder& recorder) {
+  recorder.run(2, [&](int rank) {
+    Toy toy = toy_for(rank, 2);
+    toy.options.mode = "local";
+    toy.options.wire = "int4";
+    toy.options.local_steps = 2;
+    toy.options.fragments = 2;
+    toy.options.delay = 1;
+    toy.optimizer = OptimizerKind::OnWorkers;
+    ToyWorker worker(toy, recorder);
+    for (int step = 0; step < 3 + rank; ++step) {
+      if (rank == 1 && step == 2) recorder.cut();
+      worker.backward(1);
+      worker.step_here();
+    }
+    worker.job().close();
+  });
+}
+
 /// On one server, which is told to stop and is started again.
 void record_bounded(Recorder& recorder) {
   for (int run = 0; run < 2; ++run) {
@@ -244,9 +281,9 @@ void record_remote(Recorder& recorder) {
 const std::vector<Conversation>& conversations() {
   static const auto all = [] {
     std::vector<Conversation> made;
-    for (const auto record :
-         {record_fixed, record_fixed_rows, record_elastic, record_async, record_bounded,
-          record_imported, record_remote, record_on_workers, record_tasks}) {
+    for (const auto record : {record_fixed, record_fixed_rows, record_elastic, record_async,
+                              record_bounded, record_imported, record_remote, record_on_workers,
+                              record_tasks, record_quantized, record_local}) {
       Recorder recorder;
       record(recorder);
       made.push_back(recorder.take());

@@ -24,7 +24,8 @@ class Recorder::RecordingHandle final : public ClientHandle {
   void post(Command command) override {
     if (!client.stopped()) command(client, recorder_.now());
   }
-  std::optional<ClientEvent> next(Duration /*patience*/) override {
+  std::optional<ClientEvent> next(Duration patience) override {
+    if (patience == Duration() && events_.empty()) return std::nullopt;
     recorder_.wait_until([this] { return !events_.empty(); });
     ClientEvent event = std::move(events_.front());
     events_.pop_front();

@@ -1,12 +1,14 @@
 // The staging code and the kernels, against the host's results. The same tests run on the test
 // device and, where there is one, on a GPU.
 
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <random>
 
 #include "tests/support.h"
 #include "worker/core/device/test_device.h"
+#include "worker/core/net/gradient_encoder.h"
 #include "worker/core/packing/device_packer.h"
 
 namespace shardstep {
@@ -96,6 +98,7 @@ class Rehearsal {
   /// What came out differently.
   std::set<std::string> run() {
     push();
+    quantize();
     pull();
     read_back();
     return faults_;
@@ -137,6 +140,34 @@ class Rehearsal {
         const bool has_it = spoilt && chunk == placement_->of_tensor(2).back();
         expect(staged_->non_finite(chunk) == (has_it ? 2 : -1), "the check for infinities");
       }
+    }
+  }
+
+  /// Three steps, so that an error is fed back, and one that overflowed leaves none.
+  void quantize() {
+    staged_->quantize_gradients(spec_);
+    GradientEncoder encoder(true);
+    const std::vector<Chunk>& chunks = placement_->chunks();
+    for (const float extreme : {FLT_MAX, INFINITY, 1.0F}) {
+      const std::vector<TensorView> gradients = random_tensors(spec_, ++seed_);
+      write_elements(gradients[0], 5, 1, DType::Float32, &extreme);
+      const std::vector<TensorView> uploaded = upload(gradients);
+      std::vector<Bytes> sent(chunks.size());
+      for (uint32_t chunk = 0; chunk < chunks.size() && !chunks[chunk].is_buffer; ++chunk) {
+        staged_->pack_gradient(chunk, 1, uploaded, [&](const OutgoingChunk& outgoing) {
+          sent[outgoing.chunk] = Bytes::copy_of(outgoing.payload.data(), outgoing.payload.size());
+        });
+        staged_->flush();
+        host_.pack(chunk, 1, gradients, [&](const OutgoingChunk& outgoing) {
+          const Bytes expected = encoder.quantize(Codec::Int8, chunks[chunk], outgoing, 0);
+          expect(std::ranges::equal(std::span(expected.data(), expected.size()),
+                                    std::span(sent[chunk].data(), sent[chunk].size())),
+                 "quantised values");
+        });
+      }
+      const std::vector<uint32_t> applied(chunks.size(), 1);
+      staged_->end_round(applied);
+      encoder.end_round(applied);
     }
   }
 

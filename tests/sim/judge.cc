@@ -1,6 +1,7 @@
 #include "tests/sim/judge.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include <fmt/format.h>
 
@@ -29,6 +30,12 @@ float Judge::increment(int64_t step, int slot, float weight) {
                             static_cast<uint64_t>(std::abs(weight)) % 7);
 }
 
+std::optional<int64_t> Judge::rounds_for(float weight) {
+  const double rounds = std::log2(weight + 1.0);
+  return std::abs(rounds - std::round(rounds)) < 1e-3 ? std::optional(std::llround(rounds))
+                                                      : std::nullopt;
+}
+
 size_t Judge::next_push() {
   require(pushes_ < kElements, "the job does not get on, however much its workers push");
   return pushes_++ % kElements;
@@ -42,6 +49,10 @@ bool Judge::is_sound(int64_t step, std::span<const float> weights) const {
   if (plan_.mode == Mode::Async) {
     return std::all_of(weights.begin(), weights.end(),
                        [](float count) { return count == 0 || count == 1; });
+  }
+  if (plan_.mode == Mode::Local) {
+    return std::all_of(weights.begin(), weights.end(),
+                       [&](float weight) { return rounds_for(weight) == step; });
   }
   return step <= plan_.steps &&
          std::count(weights.begin(), weights.end(), expected_[step]) == std::ssize(weights);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
 #include <span>
 #include <vector>
@@ -16,6 +17,9 @@ namespace shardstep::sim {
 /// In a synchronous job every element has one value, and a slot's gradient depends on it. So a
 /// gradient that is lost, doubled or computed from other weights shows in every later step.
 /// In an asynchronous job push number n adds 1 to element n of every tensor.
+/// In a job of local steps every worker moves a weight from the global w to 2w + 1. So after k
+/// rounds it is 2^k - 1, whoever took part, unless a push was from other weights or counted
+/// wrongly.
 class Judge {
  public:
   static constexpr size_t kElements = 1024;
@@ -24,6 +28,8 @@ class Judge {
 
   /// What a slot adds, having read `weight`.
   static float increment(int64_t step, int slot, float weight);
+  /// After how many rounds a job of local steps has this weight, if it is near to such a one.
+  static std::optional<int64_t> rounds_for(float weight);
   /// The number of a new asynchronous push.
   size_t next_push();
 

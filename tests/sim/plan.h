@@ -23,6 +23,8 @@ enum class Bug {
   kReplyBeforeSync,
   /// A read that fails looks like damage.
   kReadErrorIsDamage,
+  /// In a job of local steps, a push for a round that is over takes the place of a fresh one.
+  kLatePushIsFresh,
 };
 
 constexpr std::chrono::seconds kTimeout(2);
@@ -44,6 +46,11 @@ struct Plan {
   int64_t steps = 1;
   int64_t checkpoint_every = 0;
   std::optional<int> max_staleness;
+  // For Mode::Local.
+  int local_steps = 1;
+  int fragments = 1;
+  int delay = 0;
+  const char* wire = "fp32";
   bool has_table = false;
   bool clips = false;
   bool steps_on_workers = false;

@@ -20,7 +20,8 @@ std::span<float> floats(const TensorView& view) {
 /// Some parameters, a buffer that counts the steps, and perhaps a table.
 class ToyModel final : public ModelAdapter {
  public:
-  explicit ToyModel(const Plan& plan) {
+  ToyModel(const Plan& plan, std::function<void(uint32_t)> listener)
+      : on_written(std::move(listener)) {
     for (uint32_t i = 0; i <= plan.tensors; ++i) {
       const bool is_buffer = i == plan.tensors;
       const int64_t size = is_buffer ? 1 : Judge::kElements;
@@ -41,7 +42,9 @@ class ToyModel final : public ModelAdapter {
     return all;
   }
   void set_group(size_t, const Hyperparameters& given) override { settings = given; }
-  void mark_written(std::span<const uint32_t>) override {}
+  void mark_written(std::span<const uint32_t> written) override {
+    for (const uint32_t tensor : written) on_written(tensor);
+  }
   void begin_slot(uint64_t) override {}
   std::vector<StateTensor> optimizer_state() override {
     const auto size = static_cast<int64_t>(state.elements);
@@ -62,6 +65,7 @@ class ToyModel final : public ModelAdapter {
   std::vector<TensorView> tensors;
   std::vector<TensorView> grads;
   Hyperparameters settings{.lr = 1};
+  std::function<void(uint32_t)> on_written;
   /// Of an optimizer on the workers. It goes in several runs, and always equals the weights.
   TensorView state = make_host_tensor(DType::Float32, 3 * kBlockElements);
 };
@@ -69,19 +73,31 @@ class ToyModel final : public ModelAdapter {
 Options options_for(const Plan& plan, uint32_t rank) {
   std::string servers;
   for (uint32_t i = 1; i <= plan.servers; ++i) servers += fmt::format("server:{},", i);
-  return {.servers = servers,
-          .job = "job",
-          .rank = rank,
-          .world_size = plan.workers,
-          .timeout = seconds(kTimeout),
-          .chunk_bytes = limits::kMinChunkBytes,
-          .resume = "allow",
-          .checkpoint_every = plan.checkpoint_every,
-          .checkpoint_keep = 1 + plan.seed % 2,
-          .mode = plan.mode == Mode::Async ? "async" : "sync",
-          .max_staleness = plan.max_staleness,
-          .slots = plan.mode == Mode::Elastic ? std::optional<int>(plan.slots) : std::nullopt,
-          .ema_decay = plan.has_ema ? std::optional(0.5) : std::nullopt};
+  Options options{
+      .servers = servers,
+      .job = "job",
+      .rank = rank,
+      .world_size = plan.workers,
+      .timeout = seconds(kTimeout),
+      .chunk_bytes = limits::kMinChunkBytes,
+      .resume = "allow",
+      .checkpoint_every = plan.checkpoint_every,
+      .checkpoint_keep = 1 + plan.seed % 2,
+      .mode = plan.mode == Mode::Async ? "async" : "sync",
+      .max_staleness = plan.max_staleness,
+      .slots = plan.mode == Mode::Elastic ? std::optional<int>(plan.slots) : std::nullopt,
+      .ema_decay = plan.has_ema ? std::optional(0.5) : std::nullopt};
+  if (plan.mode != Mode::Local) return options;
+  options.mode = "local";
+  options.slots = plan.slots;
+  options.wire = plan.wire;
+  options.grace = 0.25;
+  options.local_steps = plan.local_steps;
+  options.fragments = plan.fragments;
+  options.delay = plan.delay;
+  options.outer_lr = 1;
+  options.outer_momentum = 0;
+  return options;
 }
 
 class Script {
@@ -92,15 +108,17 @@ class Script {
         network_(network),
         judge_(judge),
         connections_(connections),
-        model_(plan),
+        model_(plan, [this](uint32_t tensor) { on_global_weights(tensor); }),
         job_(options_for(plan, rank), model_.manifest,
-             plan.steps_on_workers ? OptimizerKind::OnWorkers : OptimizerKind::SGD, model_,
-             network) {
+             plan.steps_on_workers || plan.mode == Mode::Local ? OptimizerKind::OnWorkers
+                                                               : OptimizerKind::SGD,
+             model_, network) {
     if (job_.is_new()) job_.write_state(OptimizerState(model_.manifest.size()));
   }
 
   void run() {
     if (plan_.mode == Mode::Async) return push_freely();
+    if (plan_.mode == Mode::Local) return step_locally();
     if (plan_.mode == Mode::Elastic || plan_.has_hooks) loop_over_slots();
     while (job_.step() < plan_.steps) compute(job_.step(), job_.rank());
     job_.close();
@@ -234,6 +252,28 @@ class Script {
     const float gradient = -increment * static_cast<float>(plan_.slots);
     backward_and_step([&](std::span<float> all) { std::fill(all.begin(), all.end(), gradient); },
                       ids, gradient);
+  }
+
+  /// Does all of a period's training at once. A merge of that with the next global weights is then
+  /// those weights.
+  void on_global_weights(uint32_t tensor) {
+    if (plan_.mode != Mode::Local) return;
+    const std::span<float> weights = floats(model_.tensors[tensor]);
+    judge_.check_read(Judge::rounds_for(weights[0]).value_or(-1), weights, "global weights");
+    for (float& weight : weights) weight = 2 * weight + 1;
+  }
+
+  void step_locally() {
+    while (job_.step() < plan_.steps) {
+      dawdle();
+      job_.begin_local_step();
+      job_.end_local_step(false);
+      if (network_.random() % 16 == 0) job_.checkpoint();
+    }
+    job_.close();
+    judge_.require(job_.step() >= plan_.steps, "a job has closed before its last step");
+    for (uint32_t i = 0; i < plan_.tensors; ++i)
+      judge_.require(floats(model_.tensors[i])[0] > 2, "a tensor was never synchronised");
   }
 
   void push_freely() {

@@ -38,7 +38,7 @@ TEST(Simulation, AShardThatRegistersAgainBeforeItIsMissedBreaksNoProtocol) {
 
 TEST(Simulation, CatchesEachPlantedBug) {
   for (const Bug bug : {Bug::kNoEpochCheck, Bug::kNoDuplicateCheck, Bug::kEarlyRetirement,
-                        Bug::kReplyBeforeSync, Bug::kReadErrorIsDamage}) {
+                        Bug::kReplyBeforeSync, Bug::kReadErrorIsDamage, Bug::kLatePushIsFresh}) {
     uint64_t seed = 0;
     while (seed < 500 && simulate(plan_for(seed, bug)).violation.empty()) ++seed;
     EXPECT_LT(seed, 500) << "bug " << static_cast<int>(bug);

@@ -97,6 +97,12 @@ void Wires::plant_bug(Message& message) {
       decision != nullptr && plan_.bug == Bug::kEarlyRetirement) {
     decision->keep = false;
   }
+  if (const auto* push = message.as<msg::Push>();
+      push != nullptr && push->codec != Codec::None && plan_.bug == Bug::kLatePushIsFresh) {
+    const auto [round, payload] =
+        std::exchange(last_pushes_[push->chunk], {push->round, message.payload()});
+    if (!payload.empty() && round < push->round) message.exchange_payload(payload);
+  }
 }
 
 void Wires::close(Socket& end) {

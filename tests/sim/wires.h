@@ -65,6 +65,8 @@ class Wires {
   /// By epoch, round and slot.
   std::map<std::tuple<Epoch, uint64_t, uint32_t>, uint32_t> newest_attempts_;
   std::vector<Epoch> epochs_;
+  /// For Bug::kLatePushIsFresh, by chunk: the last quantised push, and its round.
+  std::map<uint32_t, std::pair<uint64_t, Bytes>> last_pushes_;
   uint64_t messages_ = 0;
 };
 

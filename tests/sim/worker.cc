@@ -35,7 +35,8 @@ class WorkerProcess::Line final : public ClientHandle {
     apply_effects();
   }
 
-  std::optional<ClientEvent> next(Duration /*patience*/) override {
+  std::optional<ClientEvent> next(Duration patience) override {
+    if (patience == Duration() && events_.empty()) return std::nullopt;
     if (!process_.wait_until([this] { return !events_.empty(); })) throw Killed();
     ClientEvent event = std::move(events_.front());
     events_.pop_front();

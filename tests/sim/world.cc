@@ -142,6 +142,16 @@ Plan plan_for(uint64_t seed, Bug bug) {
   plan.has_ema =
       plan.mode != Mode::Async && !plan.has_table && !plan.steps_on_workers && from_1_to(2) == 1;
   plan.loads_ahead = plan.mode == Mode::Elastic && from_1_to(2) == 1;
+  if (plan.mode == Mode::Async && from_1_to(2) == 1) {
+    plan.mode = Mode::Local;
+    plan.slots = 8;  // A worker that is launched again may overlap with the one that it replaces.
+    plan.max_staleness.reset();
+    plan.has_table = plan.clips = false;
+    plan.fragments = static_cast<int>(from_1_to(3));
+    plan.local_steps = plan.fragments + static_cast<int>(from_1_to(4)) - 1;
+    plan.delay = static_cast<int>(from_1_to(plan.local_steps / plan.fragments + 1)) - 1;
+    plan.wire = std::array{"fp32", "int8", "int4"}[from_1_to(3) - 1];
+  }
   return plan;
 }
 

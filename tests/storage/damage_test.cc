@@ -135,7 +135,7 @@ TEST_F(Damaged, PartsThatDoNotAddUpAreReported) {
 TEST_F(Damaged, ANewerFormatIsRefusedByName) {
   const std::string header = R"({"format": 9, "job": "of another shape"})";
   write_table(save(Sample::make(1), 1), {{std::string(Key({}, header, 0).bytes()), header}});
-  const char* phrase = "has format 9, and this release reads up to 3";
+  const char* phrase = "has format 9, and this release reads up to 4";
   EXPECT_ERROR(CheckpointReader{stored()}, NewerFormatError, phrase);
   EXPECT_ERROR(reshard_for_run(root(), "job", 2, [](const auto&) {}), NewerFormatError, phrase);
 }

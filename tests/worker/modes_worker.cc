@@ -1,6 +1,6 @@
 // modes-worker STEPS OUT: trains a model with tables through the C++ front end, in whichever kind
 // of job the environment asks for. test_cpp_modes.py has the same model in Python.
-// modes-worker lion|lbfgs STEPS OUT: trains a layer with an optimizer that the servers lack.
+// modes-worker lion|lbfgs|adamw STEPS OUT: trains a layer with that optimizer.
 // modes-worker serve|call: one end of some remote modules. They share a program to save build time.
 
 #include <iostream>
@@ -10,6 +10,7 @@
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/adagrad.h>
+#include <torch/optim/adamw.h>
 #include <torch/optim/lbfgs.h>
 #include <torch/optim/serialize.h>
 #include <torch/optim/sgd.h>
@@ -154,6 +155,8 @@ int main(int argc, char** argv) try {
   if (argc == 3) train(std::stoll(argv[1]), argv[2]);
   if (argc == 4 && std::string_view(argv[1]) == "lion") {
     train_on_workers<Lion>(std::stoll(argv[2]), argv[3]);
+  } else if (argc == 4 && std::string_view(argv[1]) == "adamw") {
+    train_on_workers<torch::optim::AdamW>(std::stoll(argv[2]), argv[3], 0.01);
   } else if (argc == 4) {
     const auto settings = torch::optim::LBFGSOptions(0.1).max_iter(1).max_eval(2);
     train_on_workers<torch::optim::LBFGS>(std::stoll(argv[2]), argv[3], settings);

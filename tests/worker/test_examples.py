@@ -34,6 +34,13 @@ def losses(output):
     return [float(loss) for loss in re.findall(r"loss (\d[\d.]*)", output)]
 
 
+def test_local_steps_fit(host):
+    output = run(
+        host, sys.executable, ROOT / "examples/local_steps.py", options=("--mode", "local")
+    )
+    assert losses(output)[-1] < 0.05
+
+
 def test_the_cpp_regression_fits(host):
     assert losses(run(host, BIN / "example-regression"))[-1] < 0.02
 

@@ -8,6 +8,7 @@
 #include "worker/core/modes/async_step_mode.h"
 #include "worker/core/modes/elastic_step_mode.h"
 #include "worker/core/modes/fixed_loop.h"
+#include "worker/core/modes/local_step_mode.h"
 #include "worker/core/modes/replicated_step_mode.h"
 
 namespace shardstep {
@@ -16,6 +17,7 @@ namespace {
 std::unique_ptr<StepMode> make_step_mode(WorkerState& worker) {
   if (worker.spec.mode == Mode::Async) return std::make_unique<AsyncStepMode>(worker);
   if (worker.spec.mode == Mode::Elastic) return std::make_unique<ElasticStepMode>(worker);
+  if (worker.spec.mode == Mode::Local) return std::make_unique<LocalStepMode>(worker);
   if (steps_on_workers(worker.spec)) return std::make_unique<ReplicatedStepMode>(worker);
   return std::make_unique<FixedStepMode>(worker);
 }
@@ -30,6 +32,7 @@ WorkerCore::WorkerCore(const Options& options, std::vector<TensorSpec> tensors,
       discards_(worker_.spec.tensors.size()) {
   step_mode_ = make_step_mode(worker_);
   replicated_ = dynamic_cast<ReplicatedStepMode*>(step_mode_.get());
+  local_ = dynamic_cast<LocalStepMode*>(step_mode_.get());
   const Settings& settings = worker_.settings;
   if (!settings.resume_is_given) {
     const auto steps = static_cast<int64_t>(worker_.session().start().progress->steps);
@@ -39,6 +42,7 @@ WorkerCore::WorkerCore(const Options& options, std::vector<TensorSpec> tensors,
   worker_.registration.set_last_model(std::nullopt);
   start();
   if (replicated_ != nullptr && std::exchange(is_new_, false)) replicated_->begin(true);
+  if (local_ != nullptr && is_new_) write_state(OptimizerState(worker_.spec.tensors.size()));
   warn_of_siblings();
   if (auto* fixed = dynamic_cast<FixedStepMode*>(step_mode_.get())) {
     fixed_loop_ = std::make_unique<FixedLoop>(
@@ -243,20 +247,30 @@ void WorkerCore::checkpoint() {
 void WorkerCore::save() {
   finish_pending_step();
   if (replicated_ != nullptr) return replicated_->checkpoint();
-  const ParameterGroups groups = worker_.groups();
-  worker_.guard.warn_of_frozen_edits(worker_.unedited_values(groups), groups, worker_.referee());
+  if (local_ != nullptr) {
+    local_->settle();
+  } else {
+    const ParameterGroups groups = worker_.groups();
+    worker_.guard.warn_of_frozen_edits(worker_.unedited_values(groups), groups, worker_.referee());
+  }
   worker_.sessions->insist([&] { worker_.session().checkpoint(); });
 }
 
 void WorkerCore::register_state(const std::string& name, ScriptState::Save save,
                                 ScriptState::Load load) {
   const auto lock = enter();
+  if (local_ != nullptr) {
+    throw UsageError(
+        fmt::format("{} cannot be registered: the checkpoints of a job of local steps hold no one "
+                    "worker's state. Place schedules and data by job.step.",
+                    quote(name)));
+  }
   worker_.script.add(name, std::move(save), std::move(load));
 }
 
 void WorkerCore::join() {
   const auto lock = enter();
-  worker_.unedited_values(worker_.groups());
+  if (local_ == nullptr) worker_.unedited_values(worker_.groups());
   step_mode_->join();
 }
 
@@ -270,7 +284,7 @@ void WorkerCore::close() {
                     "old one.",
                     job_label(worker_.spec), quote(*name)));
   }
-  if (replicated_ == nullptr) {
+  if (!steps_here()) {
     worker_.guard.warn_of_last_edits(worker_.values(), worker_.groups(), worker_.referee(),
                                      rank() == 0);
   }

@@ -19,6 +19,7 @@
 
 namespace shardstep {
 
+class LocalStepMode;
 class ReplicatedStepMode;
 
 /// Whether the optimizer is to run on the workers. If the servers lack it, `unknown_optimizer` is
@@ -43,12 +44,13 @@ class WorkerCore final : public Job {
   bool is_elastic() const { return worker_.spec.mode == Mode::Elastic; }
   /// Whether the script is in after_step or in a validation.
   bool is_in_hook() const { return loop_ != nullptr && task() != LoopTask::kGradient; }
+  bool is_local() const { return local_ != nullptr; }
   bool is_fixed() const { return !is_open(worker_.spec); }
 
   const std::string& name() const override { return worker_.spec.name; }
   int rank() const override { return static_cast<int>(worker_.settings.rank); }
   int world_size() const override { return static_cast<int>(worker_.settings.world_size); }
-  std::string step_on() const override { return replicated_ != nullptr ? "workers" : "servers"; }
+  std::string step_on() const override { return steps_here() ? "workers" : "servers"; }
   int64_t step() const override { return worker_.steps; }
   bool resumed() const override { return resumed_; }
   bool skipped() const override { return worker_.skipped; }
@@ -130,6 +132,8 @@ class WorkerCore final : public Job {
   /// every evaluation needs it again.
   bool prepare_gradients(std::optional<int64_t> samples);
   void end_local_step(bool skipped);
+  /// In a job of local steps, for a worker that stands for a group of ranks.
+  void set_island_size(uint32_t ranks);
 
   /// As fetch_state(). One rank alone may call it.
   std::vector<uint64_t> read_state(const CreateState& create);
@@ -169,10 +173,11 @@ class WorkerCore final : public Job {
   /// For a hook: the lock, unless there is no job left to tell.
   std::unique_lock<CallMutex> enter_quietly();
   bool is_forked() const;
+  bool steps_here() const { return replicated_ != nullptr || local_ != nullptr; }
   void finish_pending_step();
   /// Whether the job starts from this worker's weights and state.
   bool is_source() const { return rank() == 0 || is_open(worker_.spec); }
-  /// Throws UsageError in an asynchronous job.
+  /// Throws UsageError in a job that has none.
   StepLoop& loop() const;
   /// Throws UsageError, naming `feature`, if the servers would ignore it.
   void require_new_servers(const char* feature) const;
@@ -200,8 +205,9 @@ class WorkerCore final : public Job {
   CallMutex mutex_;
   /// Outlives `worker_`, whose packer may send to it.
   std::unique_ptr<StepMode> step_mode_;
-  /// The same, if the optimizer runs here.
+  /// One of these is the same, if the optimizer runs here.
   ReplicatedStepMode* replicated_ = nullptr;
+  LocalStepMode* local_ = nullptr;
   WorkerState worker_;
   const bool shares_buffers_;
   bool is_new_ = false;
@@ -210,7 +216,7 @@ class WorkerCore final : public Job {
   /// From prepare_gradients(), as WorkerState::grad_norm.
   double local_norm_ = -1;
   ZeroGradTracker discards_;
-  /// Null in an asynchronous job. An elastic job's is its StepMode.
+  /// Only fixed and elastic jobs have one. An elastic job's is its StepMode.
   StepLoop* loop_ = nullptr;
   std::unique_ptr<StepLoop> fixed_loop_;
   std::unique_ptr<PendingStep> pending_step_;

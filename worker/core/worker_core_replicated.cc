@@ -1,9 +1,10 @@
-// The part of WorkerCore that is only for step_on="workers".
+// The part of WorkerCore that is for an optimizer on the workers: step_on="workers" or local steps.
 
 #include <cmath>
 
 #include <fmt/format.h>
 
+#include "worker/core/modes/local_step_mode.h"
 #include "worker/core/modes/replicated_step_mode.h"
 #include "worker/core/worker_core.h"
 
@@ -11,6 +12,9 @@ namespace shardstep {
 
 bool choose_workers(const Options& options, const std::string& unknown_optimizer) {
   const Settings settings(options);
+  if (settings.mode == Mode::Local && settings.steps_on_workers == false)
+    throw UsageError("with mode=\"local\" the optimizer runs on the workers. Leave step_on out.");
+  if (settings.mode == Mode::Local) return true;
   if (unknown_optimizer.empty()) return settings.steps_on_workers.value_or(false);
   if (settings.mode != Mode::Sync || settings.steps_on_workers == false) {
     throw UsageError(fmt::format(
@@ -31,15 +35,16 @@ bool choose_workers(const Options& options, const std::string& unknown_optimizer
 }
 
 void WorkerCore::send_gradients() {
-  if (const auto lock = enter_quietly()) replicated_->averager().send_rest();
+  if (const auto lock = enter_quietly(); lock && !is_local()) replicated_->averager().send_rest();
 }
 
 void WorkerCore::receive_gradients() {
-  if (const auto lock = enter_quietly()) replicated_->averager().finish();
+  if (const auto lock = enter_quietly(); lock && !is_local()) replicated_->averager().finish();
 }
 
 void WorkerCore::begin_local_step() {
   const auto lock = enter();
+  if (is_local()) return;
   loop().check_step();
   const ParameterGroups groups = worker_.groups();
   worker_.require_same_parameters();
@@ -49,12 +54,14 @@ void WorkerCore::begin_local_step() {
 
 void WorkerCore::settle_gradients(bool all, std::optional<int64_t> samples) {
   check_requests(samples);
-  replicated_->averager().settle(all);
+  if (!is_local()) replicated_->averager().settle(all);
   requests_.averaged = true;
   if (!samples) return;
-  const int64_t total = replicated_->sum_over_ranks("step(samples=)", *samples);
+  const int64_t total =
+      is_local() ? *samples : replicated_->sum_over_ranks("step(samples=)", *samples);
+  const int ranks = is_local() ? 1 : world_size();
   requests_.has_no_samples = total == 0;
-  worker_.model.scale_gradients(total == 0 ? 0 : world_size() / static_cast<double>(total));
+  worker_.model.scale_gradients(total == 0 ? 0 : ranks / static_cast<double>(total));
 }
 
 bool WorkerCore::prepare_gradients(std::optional<int64_t> samples) {
@@ -71,23 +78,30 @@ bool WorkerCore::prepare_gradients(std::optional<int64_t> samples) {
   return !is_skipped;
 }
 
+void WorkerCore::set_island_size(uint32_t ranks) {
+  const auto lock = enter();
+  if (is_local()) local_->set_batches_per_step(ranks);
+}
+
 void WorkerCore::end_local_step(bool skipped) {
   const auto lock = enter();
-  ParameterGroups groups = worker_.groups();
   StepGradient step_end{.commit = worker_.new_commit(Operation::Step),
-                        .values = worker_.values(),
                         .overflow_is_expected = true};
-  worker_.guard.claim(step_end.values, groups);
   msg::Commit& commit = step_end.commit;
   describe_step(commit);
-  share_resized_buffers(commit);
-  commit.report = std::make_unique<msg::Report>(worker_.script.report(groups, step()));
-  commit.groups = std::move(groups.settings);
-  commit.group_of = std::move(groups.of_tensor);
+  if (!is_local()) {
+    ParameterGroups groups = worker_.groups();
+    step_end.values = worker_.values();
+    worker_.guard.claim(step_end.values, groups);
+    share_resized_buffers(commit);
+    commit.report = std::make_unique<msg::Report>(worker_.script.report(groups, step()));
+    commit.groups = std::move(groups.settings);
+    commit.group_of = std::move(groups.of_tensor);
+  }
   if (skipped) commit.non_finite = 0;  // Which tensor is not known, and is shown nowhere.
   requests_ = {};
   step_mode_->step(std::move(step_end));
-  loop().on_stepped();
+  if (loop_ != nullptr) loop_->on_stepped();
   worker_.grad_norm = std::exchange(local_norm_, -1);
 }
 

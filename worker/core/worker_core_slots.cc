@@ -9,8 +9,9 @@ namespace shardstep {
 StepLoop& WorkerCore::loop() const {
   if (loop_ != nullptr) return *loop_;
   throw UsageError(
-      "slots() and loader() are for elastic and fixed jobs, and this one is asynchronous. Use a "
-      "plain DataLoader.");
+      fmt::format("slots() and loader() are for elastic and fixed jobs, and this one is {}. Use a "
+                  "plain DataLoader.",
+                  mode_name(worker_.spec.mode)));
 }
 
 void WorkerCore::require_new_servers(const char* feature) const {

@@ -16,7 +16,7 @@ namespace shardstep {
 
 void WorkerCore::before_gradient(uint32_t tensor, const TensorView& gradient) {
   const auto lock = enter_quietly();
-  if (!lock || replicated_ != nullptr) return;
+  if (!lock || steps_here()) return;
   if (gradient) check_gradient(worker_.spec.tensors.at(tensor), gradient, worker_.device);
   if (!worker_.pusher.before_gradient(tensor, gradient)) return;
   // The script has given up a batch through the model's zero_grad().
@@ -27,7 +27,7 @@ void WorkerCore::before_gradient(uint32_t tensor, const TensorView& gradient) {
 
 void WorkerCore::on_gradient(uint32_t tensor, TensorView gradient) {
   const auto lock = enter_quietly();
-  if (!lock || !gradient) return;
+  if (!lock || !gradient || local_ != nullptr) return;
   check_gradient(worker_.spec.tensors.at(tensor), gradient, worker_.device);
   note_backward(tensor);
   if (replicated_ != nullptr)
@@ -45,7 +45,7 @@ void WorkerCore::on_row_gradient(uint32_t table, RowGradient gradient) {
 
 void WorkerCore::on_sparse_gradient(uint32_t tensor, int64_t version) {
   const auto lock = enter_quietly();
-  if (!lock) return;
+  if (!lock || local_ != nullptr) return;
   note_backward(tensor);
   worker_.rows.fingerprint(tensor, version);
 }
@@ -106,12 +106,11 @@ void WorkerCore::unscale(double loss_scale) {
     throw UsageError(fmt::format(
         "the loss scale is {}. The gradients have overflowed at every scale.", loss_scale));
   }
-  if (replicated_ != nullptr) settle_gradients(false, std::nullopt);
+  if (steps_here()) settle_gradients(false, std::nullopt);
   // Once .grad holds the average, the script may look at it or edit it, so it is done for real.
   if (requests_.averaged) worker_.model.scale_gradients(1 / loss_scale);
   requests_.loss_scale = requests_.averaged ? 1 : loss_scale;
-  if (replicated_ != nullptr && !std::isfinite(worker_.model.gradient_norm()))
-    requests_.overflowed = 0;
+  if (steps_here() && !std::isfinite(worker_.model.gradient_norm())) requests_.overflowed = 0;
 }
 
 void WorkerCore::read_rows(uint32_t table, std::span<const int64_t> ids, float* out) {
@@ -201,6 +200,7 @@ void WorkerCore::average_gradients(std::optional<int64_t> samples) {
     }
     worker_.packer->unpack(chunk, gradients);
   });
+  worker_.pusher.on_outcome(true);
   worker_.pusher.forget();
   requests_.averaged = true;
   if (requests_.loss_scale) requests_.loss_scale = 1;

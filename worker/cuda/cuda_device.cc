@@ -113,6 +113,12 @@ class CudaDevice final : public Device {
           [&] { return cuda::launch_unpack(native(stream), runs.data(), runs.size(), flat); });
   }
 
+  void quantize(Stream stream, std::span<const QuantizeRun> runs,
+                const QuantizeArrays& arrays) override {
+    check("quantising",
+          [&] { return cuda::launch_quantize(native(stream), runs.data(), runs.size(), arrays); });
+  }
+
  private:
   static cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream); }
   static cudaEvent_t native(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }

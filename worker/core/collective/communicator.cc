@@ -116,6 +116,11 @@ void Communicator::send(const Call& call) {
     piece.header.bytes = static_cast<uint32_t>(bytes * collective.inputs);
     piece.shard = shard_of(piece.header, spec_);
     if (!collective.input || bytes == 0) continue;
+    if (const TensorView& residual = collective.residual) {
+      piece.header.codec = spec_.codec;
+      piece.residual = {residual.owner,
+                        static_cast<std::byte*>(residual.data) + i * call.piece_bytes, bytes};
+    }
     std::byte* from = static_cast<std::byte*>(collective.input.data) + i * call.piece_bytes;
     if (call.stagers == nullptr) {
       piece.payload = {collective.input.owner, from, bytes};

@@ -21,6 +21,8 @@ struct Collective {
   /// Either may be null, and they may be the same. Neither may be touched until it has finished.
   TensorView input;
   TensorView output;
+  /// For a float32 Sum that is to take the job's codec: on the host, and as in OutgoingPiece.
+  TensorView residual;
   /// The size of an input.
   uint64_t bytes = 0;
   /// For Concatenate: how many ranks have an input. The output has them all, in rank order.
@@ -42,6 +44,7 @@ class Communicator {
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
 
+  bool has_codec() const { return spec_.codec != Codec::None; }
   /// Never waits, for a device or the network. The calls of one group must be started in order.
   void start(Collective collective);
   /// Waits for any collective to have its whole output in place. Returns nothing after leave(), and

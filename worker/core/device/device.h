@@ -7,6 +7,7 @@
 
 #include "common/memory/bytes.h"
 #include "worker/core/device/element_run.h"
+#include "worker/core/device/quantize_run.h"
 
 namespace shardstep {
 
@@ -42,6 +43,9 @@ class Device {
   virtual void pack(Stream stream, std::span<const ElementRun> runs, void* flat,
                     uint64_t* alarm) = 0;
   virtual void unpack(Stream stream, std::span<const ElementRun> runs, const void* flat) = 0;
+  /// Runs quantize_block() over `runs`.
+  virtual void quantize(Stream stream, std::span<const QuantizeRun> runs,
+                        const QuantizeArrays& arrays) = 0;
 };
 
 // worker/cuda has these two, in one version for builds with CUDA and one for builds without.

@@ -107,6 +107,16 @@ void TestDevice::unpack(Stream stream, std::span<const ElementRun> runs, const v
   enqueue(stream, {kernel, memory_of(runs, flat)});
 }
 
+void TestDevice::quantize(Stream stream, std::span<const QuantizeRun> runs,
+                          const QuantizeArrays& arrays) {
+  const auto kernel = [=, runs = std::vector(runs.begin(), runs.end())] {
+    for (const QuantizeRun& run : runs) {
+      for (uint32_t i = 0; i < run.count; i += QuantizeRun::kBlock) quantize_block(run, i, arrays);
+    }
+  };
+  enqueue(stream, {kernel, {arrays.values, arrays.owed, arrays.lost, arrays.payload}});
+}
+
 std::set<std::string> TestDevice::purposes() {
   const std::lock_guard lock(mutex_);
   return purposes_;

@@ -33,6 +33,8 @@ class TestDevice final : public Device, public std::enable_shared_from_this<Test
   void copy(Stream stream, void* to, const void* from, size_t size) override;
   void pack(Stream stream, std::span<const ElementRun> runs, void* flat, uint64_t* alarm) override;
   void unpack(Stream stream, std::span<const ElementRun> runs, const void* flat) override;
+  void quantize(Stream stream, std::span<const QuantizeRun> runs,
+                const QuantizeArrays& arrays) override;
 
   /// Of every wait so far.
   std::set<std::string> purposes();

@@ -62,7 +62,7 @@ void GradientPusher::push(uint32_t chunk) {
   for (const Segment& segment : packer_.placement().chunks()[chunk].segments) {
     fresh_[segment.tensor] = false;
   }
-  packer_.pack(chunk, chunks_[chunk].revision, gradients_, send_);
+  packer_.pack_gradient(chunk, chunks_[chunk].revision, gradients_, send_);
 }
 
 bool GradientPusher::is_as_backward_left_it(uint32_t tensor, const TensorView& gradient) const {
@@ -109,7 +109,14 @@ std::vector<uint32_t> GradientPusher::complete(std::span<const TensorView> gradi
   for (uint32_t chunk = 0; chunk < chunks_.size() && commit.non_finite < 0; ++chunk) {
     if (commit.revisions[chunk] != 0) commit.non_finite = packer_.non_finite(chunk);
   }
+  committed_.clear();
+  if (spec_.codec != Codec::None && commit.non_finite < 0) committed_ = commit.revisions;
   return changed;
+}
+
+void GradientPusher::on_outcome(bool was_applied) {
+  if (!was_applied) committed_.clear();
+  packer_.end_round(std::exchange(committed_, {}));
 }
 
 void GradientPusher::forget() {

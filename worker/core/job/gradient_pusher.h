@@ -40,6 +40,8 @@ class GradientPusher {
   /// Above that of any push so far in this round.
   uint32_t next_revision() { return ++revision_; }
   void start_round();
+  /// The round of the last complete() is over.
+  void on_outcome(bool was_applied);
 
  private:
   struct ChunkState {
@@ -68,6 +70,8 @@ class GradientPusher {
   ChunkPacker::Send send_;
   uint32_t revision_ = 0;
   std::vector<ChunkState> chunks_;
+  /// The revisions of the last commit, if they may be applied and the packer may have to know.
+  std::vector<uint32_t> committed_;
   // Per tensor. Holding a gradient also keeps a later one from taking its address.
   std::vector<TensorView> gradients_;
   std::vector<std::optional<TensorFingerprint>> fingerprints_;

@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
+#include "common/job/fragments.h"
 #include "common/os/posix.h"
 #include "worker/core/model/job_checks.h"
 
@@ -49,7 +50,7 @@ WorkerState::WorkerState(const Options& options, std::vector<TensorSpec> tensors
   request.spec = std::make_unique<JobSpec>(spec);
   request.rank = settings.rank;
   request.name = settings.worker_name;
-  request.groups = script.first_groups();
+  request.groups = spec.mode == Mode::Local ? groups().settings : script.first_groups();
   request.identity = network.random();
   sessions = std::make_unique<ReconnectingSession>(
       network, settings, std::move(request), placement,
@@ -62,12 +63,19 @@ WorkerState::WorkerState(const Options& options, std::vector<TensorSpec> tensors
                      .on_rows = [this](const IncomingRows& incoming) { on_rows(incoming); },
                      .settle = [this] { packer->flush(); }});
   packer->set_room([this](const Chunk& chunk) { return room_for(chunk); });
+  // Sums on a host, and a reduce, need the gradient in float32 first.
+  if (spec.codec == Codec::Int8 && spec.mode == Mode::Sync && !steps_on_workers(spec) &&
+      session().start().progress->host_sizes.empty()) {
+    packer->quantize_gradients(spec);
+  }
   remotes.enlist(spec, session().admission(), session().start().origin);
 }
 
 Bytes WorkerState::room_for(const Chunk& chunk) {
   // A gradient that is to be rounded is written once more anyway.
-  Bytes block = spec.bf16_gradients ? Bytes() : session().shared_block(chunk.shard, chunk.bytes);
+  Bytes block = rounds_gradients(spec) || spec.mode == Mode::Local
+                    ? Bytes()
+                    : session().shared_block(chunk.shard, chunk.bytes);
   return block.empty() && overlaps ? copies_.take(chunk.bytes) : block;
 }
 
@@ -85,6 +93,7 @@ std::vector<TensorView> WorkerState::values() {
 }
 
 ParameterGroups WorkerState::groups() {
+  if (spec.mode == Mode::Local) return {{outer_settings(spec)}, outer_group_of(spec)};
   ParameterGroups now = model.groups();
   now.of_tensor.resize(spec.tensors.size(), -1);  // Those of remote modules come with each step.
   for (const Hyperparameters& group : now.settings) {
@@ -271,6 +280,7 @@ void WorkerState::set_weights(bool source) {
 
 void WorkerState::record_step(const msg::Done& done, bool overflow_is_expected) {
   skipped = !done.skipped.empty();
+  pusher.on_outcome(!skipped);
   grad_norm = done.grad_norm;
   owes_snapshot = done.wants_snapshot;
   metrics.of_step = done.metrics;

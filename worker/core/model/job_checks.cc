@@ -1,6 +1,7 @@
 #include "worker/core/model/job_checks.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <tuple>
 
@@ -51,6 +52,16 @@ void describe_rows(TensorSpec& tensor, OptimizerKind optimizer, const Hyperparam
   }
 }
 
+/// The servers see only weights and their changes, whatever the optimizer and its gradients are.
+void describe_local_steps(const Settings& settings, JobSpec& spec) {
+  spec.optimizer = OptimizerKind::SGD;
+  spec.grace_ms =
+      static_cast<uint32_t>(std::min<double>(std::ceil(settings.grace_seconds * 1000), UINT32_MAX));
+  for (TensorSpec& tensor : spec.tensors) {
+    if (tensor.kind == TensorKind::Sparse) tensor.kind = TensorKind::Parameter;
+  }
+}
+
 }  // namespace
 
 JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<TensorSpec> tensors,
@@ -70,8 +81,15 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
                .scale_by_staleness = settings.scale_by_staleness,
                .seed = settings.mode == Mode::Elastic ? settings.seed : 0,
                .bf16_gradients = settings.bf16_gradients,
-               .bf16_weights = settings.bf16_weights && optimizer != OptimizerKind::OnWorkers,
-               .ema_decay = settings.ema_decay};
+               .bf16_weights = settings.bf16_weights && (optimizer != OptimizerKind::OnWorkers ||
+                                                         settings.mode == Mode::Local),
+               .ema_decay = settings.ema_decay,
+               .codec = settings.codec,
+               .local_steps = settings.local_steps,
+               .fragments = settings.fragments,
+               .outer_lr = settings.outer_lr,
+               .outer_momentum = settings.outer_momentum};
+  if (spec.mode == Mode::Local && !is_process_group(spec)) describe_local_steps(settings, spec);
   for (const Address& server : settings.servers) spec.addresses.push_back(server.str());
   for (size_t i = 0; i < spec.tensors.size() && spec.tensors[i].host.empty(); ++i) {
     if (has_rows(spec.tensors[i]))
@@ -79,7 +97,8 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
     TensorKind& kind = spec.tensors[i].kind;
     if (kind == TensorKind::Frozen && local_frozen) kind = TensorKind::Local;
     // Another optimizer may train it, so it cannot be local; but this job is unlikely to.
-    if (kind == TensorKind::Parameter && groups.of_tensor[i] < 0 && !steps_on_workers(spec))
+    if (kind == TensorKind::Parameter && groups.of_tensor[i] < 0 &&
+        optimizer != OptimizerKind::OnWorkers)
       kind = TensorKind::Frozen;
   }
   spec.chunk_bytes = settings.chunk_bytes_for(chunked_bytes(spec));

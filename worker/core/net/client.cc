@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
-#include "common/wire/bf16_payload.h"
+#include "common/wire/quantize.h"
 
 namespace shardstep {
 namespace {
@@ -29,7 +29,7 @@ Client::Client(msg::Attach request, std::shared_ptr<const Placement> placement, 
       handshake_(links_.size()),
       queues_(spec_.addresses.size(), PushQueue(spec_.chunk_bytes)),
       reductions_(spec_),
-      encoder_(spec_.mode == Mode::Sync),
+      encoder_(spec_.mode == Mode::Sync || spec_.mode == Mode::Local),
       timer_(now),
       now_(now),
       next_tick_(now),
@@ -101,6 +101,8 @@ void Client::on_welcome(size_t link, const msg::Welcome& welcome) {
   if (!handshake_.welcome(link, welcome.server_id, spec_)) return;
   if (revision_ == 0) request_.host = 0;
   if (revision_ < 2 && spec_.ema_decay != 0) throw server_too_old("ema_decay");
+  if (revision_ < 3 && spec_.mode == Mode::Local) throw server_too_old("mode=\"local\"");
+  if (revision_ < 3 && spec_.codec != Codec::None) throw server_too_old("wire=\"int8\"");
   phase_ = Phase::kStarting;
   attach();
 }
@@ -147,12 +149,9 @@ void Client::on_control_message(Message& message, Time now) {
   } else if (auto* saved = message.as<msg::Checkpointed>()) {
     on_answer(std::move(*saved));
   } else if (auto* lease = message.as<msg::Lease>()) {
-    round_ = lease->round;
-    steps_ = lease->step;
-    slot_ = lease->slot;
-    attempt_ = lease->attempt;
-    for (PushQueue& queue : queues_) queue.clear();
-    on_answer(std::move(*lease));
+    on_lease(std::move(*lease), now);
+  } else if (const auto* hurry = message.as<msg::Hurry>()) {
+    effects_.events.emplace_back(*hurry);
   } else if (const auto* turn = message.as<msg::Turn>()) {
     steps_ = turn->steps;
     on_answer(*turn);
@@ -187,6 +186,18 @@ void Client::on_answer(ClientEvent answer) {
   effects_.events.push_back(std::move(answer));
 }
 
+void Client::on_lease(msg::Lease lease, Time now) {
+  round_ = lease.round;
+  steps_ = lease.step;
+  slot_ = lease.slot;
+  attempt_ = lease.attempt;
+  for (PushQueue& queue : queues_) queue.clear();
+  if (!lease.counted) committed_.clear();
+  encoder_.end_round(std::exchange(committed_, {}));
+  on_answer(std::move(lease));
+  if (spec_.mode == Mode::Local) fetch(-1, now);
+}
+
 void Client::on_shard_message(size_t shard, Message& message) {
   if (message.as<msg::Credit>() != nullptr) {
     queues_[shard].credit(now_);
@@ -194,7 +205,7 @@ void Client::on_shard_message(size_t shard, Message& message) {
   } else if (auto* data = message.as<msg::Data>()) {
     on_data(shard, std::move(*data), message.payload());
   } else if (const auto* result = message.as<msg::Reduced>()) {
-    on_reduced(shard, key_of(*result), message.payload());
+    on_reduced(shard, *result, message.payload());
   } else if (const auto* run = message.as<msg::StateRun>()) {
     expect(links_[shard].owes_done, "optimizer state is out of turn");
     effects_.events.emplace_back(IncomingStateRun{*run, message.payload()});
@@ -216,25 +227,24 @@ void Client::on_data(size_t shard, msg::Data data, Bytes payload) {
          "a chunk does not fit the job");
   queues_[shard].on_answer(data.chunk);
   drain(shard);
-  if (data.is_preview) return void(previews_[data.chunk] = std::move(payload));
+  if (data.is_preview) return void(previews_[data.chunk] = {data, std::move(payload)});
   if (data.round < round_) return;
   expect(links_[shard].owes_done && data.round == round_, "a chunk is out of turn");
   if (auto preview = previews_.extract(data.chunk); preview && data.as_previewed)
-    payload = std::move(preview.mapped());
+    return hand_over(std::move(preview.mapped().data), preview.mapped().payload);
   if (chunk_carrier_ && data.is_for_host) mail_->send_to_others(data, payload);
   hand_over(std::move(data), payload);
 }
 
 void Client::hand_over(msg::Data data, const Bytes& payload) {
-  const Chunk& chunk = placement_->chunks()[data.chunk];
-  const bool is_narrow =
-      spec_.bf16_weights && !chunk.is_buffer && payload.size() == chunk.bytes / 2;
-  expect(is_narrow || payload.size() == chunk.bytes, "a chunk does not fit the job");
-  effects_.events.emplace_back(
-      IncomingChunk{std::move(data), is_narrow ? from_bf16(payload, widened_) : payload});
+  Bytes values = decoder_.decode(spec_, placement_->chunks()[data.chunk], data, payload);
+  effects_.events.emplace_back(IncomingChunk{std::move(data), std::move(values)});
 }
 
-void Client::on_reduced(size_t shard, const PieceKey& key, const Bytes& result) {
+void Client::on_reduced(size_t shard, const msg::Reduced& header, Bytes result) {
+  const PieceKey key = key_of(header);
+  if (header.codec != Codec::None && !result.empty())
+    result = dequantize(header.codec, one_segment(header.bytes), result, {}, pool_);
   reductions_.on_answer(shard, key, result.size(), now_);
   if (!piece_carrier_ || piece_carrier_->on_result(key, result)) {
     reductions_.finish(key);
@@ -275,14 +285,18 @@ void Client::end_wait() {
     reductions_.end_round();
     if (outcome_.operation == Operation::Step) ++steps_;
     const bool applies = outcome_.operation <= Operation::Average && outcome_.skipped.empty();
-    if (chunk_carrier_ && spec_.bf16_gradients && applies) committed_ = chunk_carrier_->revisions();
+    if (chunk_carrier_ && rounds_gradients(spec_) && applies)
+      committed_ = chunk_carrier_->revisions();
     if (!outcome_.skipped.empty()) committed_.clear();
     encoder_.end_round(std::exchange(committed_, {}));
     buffers_.clear();
     for (PushQueue& queue : queues_) queue.clear();  // A skipped step leaves chunks unsent.
   }
-  if (after_flush_) effects_.sends.emplace_back(control_link(), std::move(*after_flush_));
-  after_flush_.reset();
+  decoder_.end_round();
+  if (auto news = std::exchange(after_flush_, std::nullopt)) {
+    effects_.sends.emplace_back(control_link(), std::move(*news));
+    if (spec_.mode == Mode::Local) return begin_waiting(Phase::kAsking, now_);
+  }
   phase_ = Phase::kIdle;
   effects_.events.emplace_back(std::exchange(outcome_, {}));
 }

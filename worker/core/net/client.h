@@ -18,6 +18,7 @@
 #include "worker/core/net/link_listener.h"
 #include "worker/core/net/push_queue.h"
 #include "worker/core/net/reduce_queue.h"
+#include "worker/core/net/weight_decoder.h"
 
 namespace shardstep {
 
@@ -86,7 +87,8 @@ class Client final : public LinkListener {
   /// Takes part in a fixed round, which may end in Closed. `buffers` are pushed only if the
   /// coordinator asks for them.
   void commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time now);
-  /// Commits the leased slot, and waits until every shard holds what was pushed for it.
+  /// Commits the leased slot, and waits until every shard holds what was pushed for it. In a job of
+  /// local steps a Lease answers it, or a Request, and a fetch() follows that by itself.
   void deliver(msg::Commit commit, Time now);
   /// Waits until every shard holds what was sent to it.
   void flush(Time now);
@@ -140,12 +142,13 @@ class Client final : public LinkListener {
   void on_busy(const msg::Busy& busy, Time now);
   void on_admitted(Epoch epoch, uint32_t seat);
   void on_answer(ClientEvent answer);
+  void on_lease(msg::Lease lease, Time now);
   void on_control_message(Message& message, Time now);
   void on_shard_message(size_t shard, Message& message);
   void on_data(size_t shard, msg::Data data, Bytes payload);
   /// Throws ProtocolError unless it fits its chunk.
   void hand_over(msg::Data data, const Bytes& payload);
-  void on_reduced(size_t shard, const PieceKey& key, const Bytes& result);
+  void on_reduced(size_t shard, const msg::Reduced& header, Bytes result);
   void on_done(size_t shard, msg::Done done);
   void end_wait();
   void join_host(std::span<const uint32_t> host_sizes);
@@ -189,19 +192,20 @@ class Client final : public LinkListener {
   /// The ranks of its host that have gone, and when.
   std::map<uint32_t, Time> departed_;
   /// By chunk: the last, until the next fetch.
-  std::map<uint32_t, Bytes> previews_;
+  std::map<uint32_t, IncomingChunk> previews_;
   GradientEncoder encoder_;
   /// The revisions of this round's commit, if they may be applied.
   std::vector<uint32_t> committed_;
-  /// For weights that come as bfloat16.
-  BytePool widened_;
+  WeightDecoder decoder_;
+  /// For quantised pieces.
+  BytePool pool_;
   ComputeWaitTimer timer_;
   std::string process_;
   Effects effects_;
 
   uint64_t round_ = 0;
   uint32_t slot_ = 0;
-  /// Only an elastic job has more than one for a slot.
+  /// Only a job with leases has more than one for a slot.
   uint32_t attempt_ = 1;
   uint64_t steps_ = 0;
   std::vector<OutgoingChunk> buffers_;

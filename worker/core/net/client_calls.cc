@@ -1,5 +1,7 @@
 // The half of Client that the training thread calls. client.cc has the half that faces the network.
 
+#include "common/base/arithmetic.h"
+#include "common/wire/quantize.h"
 #include "worker/core/net/client.h"
 
 namespace shardstep {
@@ -26,9 +28,16 @@ void Client::drain(size_t shard) {
                          .revision = chunk.revision,
                          .chunk = chunk.chunk,
                          .slot = is_sum ? spec_.world_size + mail_->host.index : slot_,
-                         .wants_credit = next->wants_credit};
-    send(shard, push,
-         spec_.bf16_gradients && chunk.is_gradient ? encoder_.narrow(chunk) : chunk.payload);
+                         .wants_credit = next->wants_credit,
+                         .codec = chunk.is_gradient ? spec_.codec : Codec::None};
+    if (push.codec != Codec::None && !chunk.is_quantized) {
+      send(shard, push,
+           encoder_.quantize(push.codec, placement_->chunks()[chunk.chunk], chunk,
+                             mix_bits(steps_ + 1) + slot_));
+    } else {
+      send(shard, push,
+           spec_.bf16_gradients && chunk.is_gradient ? encoder_.narrow(chunk) : chunk.payload);
+    }
   }
   if (queues_[shard].empty() && std::exchange(links_[shard].flushing, false)) {
     send(shard, msg::Flush{.round = round_});
@@ -71,8 +80,15 @@ void Client::abstain(const msg::Abstain& news) {
 }
 
 void Client::send_pieces(size_t shard) {
-  while (auto piece = reductions_.take(shard, now_))
-    send(shard, std::move(piece->header), std::move(piece->payload));
+  while (auto piece = reductions_.take(shard, now_)) {
+    Bytes& payload = piece->payload;
+    if (const Codec codec = piece->header.codec; codec != Codec::None && !payload.empty()) {
+      payload =
+          quantize(codec, one_segment(payload.size()),
+                   {.values = payload, .owed = piece->residual, .lost = piece->residual}, pool_);
+    }
+    send(shard, std::move(piece->header), std::move(payload));
+  }
 }
 
 void Client::report(msg::Report report) {
@@ -87,7 +103,7 @@ void Client::commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time
   commit.pieces = reductions_.pieces();
   if (commit.report) commit.report->round = round_;
   buffers_ = std::move(buffers);
-  if (spec_.bf16_gradients && commit.non_finite < 0) committed_ = commit.revisions;
+  if (rounds_gradients(spec_) && commit.non_finite < 0) committed_ = commit.revisions;
   if (chunk_carrier_) chunk_carrier_->commit(commit);
   send(control_link(), std::move(commit));
   begin_waiting(Phase::kInRound, now);
@@ -101,6 +117,7 @@ void Client::deliver(msg::Commit commit, Time now) {
   commit.slot = slot_;
   commit.takes_guesses = true;
   commit.early = revision_ > 0;
+  if (spec_.mode == Mode::Local) committed_ = commit.revisions;
   if (commit.early) {
     send(control_link(), std::move(commit));
     after_flush_.emplace(epoch_, msg::Delivered{.round = round_, .attempt = attempt_});

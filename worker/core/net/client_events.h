@@ -14,6 +14,8 @@ struct OutgoingChunk {
   uint32_t revision = 0;
   Bytes payload;
   bool is_gradient = false;
+  /// The packer has already given it the job's codec.
+  bool is_quantized = false;
 };
 
 /// This worker's share of a piece of a collective.
@@ -23,6 +25,9 @@ struct OutgoingPiece {
   Bytes payload;
   /// The job fails if the collective takes longer.
   Duration timeout = Duration::max();
+  /// With `header.codec` the payload is quantised as it leaves. This is what earlier rounding of
+  /// the same values has lost: it is added to them, and then overwritten.
+  Bytes residual;
 };
 
 /// One list for each shard, in the order of tensors and ids. No lists in a job without rows.
@@ -59,6 +64,6 @@ struct Admission {
 /// Done comes once every shard has answered. Nothing follows an Error or Closed.
 using ClientEvent = std::variant<IncomingChunk, IncomingRows, IncomingPiece, IncomingStateRun,
                                  msg::Done, msg::Started, msg::AskReport, msg::Checkpointed,
-                                 msg::Lease, msg::Turn, msg::Closed, Admission, Error>;
+                                 msg::Lease, msg::Hurry, msg::Turn, msg::Closed, Admission, Error>;
 
 }  // namespace shardstep

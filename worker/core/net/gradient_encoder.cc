@@ -1,26 +1,34 @@
 #include "worker/core/net/gradient_encoder.h"
 
 #include "common/wire/bf16_payload.h"
+#include "common/wire/quantize.h"
 
 namespace shardstep {
 
-Bytes GradientEncoder::narrow(const OutgoingChunk& gradient) {
-  if (!with_feedback_) return to_bf16(gradient.payload, pool_);
-  Errors& errors = errors_[gradient.chunk];
-  if (errors.owed.empty()) {
-    errors.owed = pool_.take_zeroed(gradient.payload.size());
-    errors.next = pool_.take(gradient.payload.size());
-  }
-  errors.revision = gradient.revision;
-  return to_bf16(gradient.payload, errors.owed, errors.next, pool_);
+ErrorFeedback::Errors GradientEncoder::errors_for(const OutgoingChunk& gradient) {
+  const size_t size = gradient.payload.size();
+  if (!feedback_.has(gradient.chunk))
+    feedback_.add(gradient.chunk, pool_.take(size), pool_.take(size));
+  return feedback_.for_push(gradient.chunk, gradient.revision);
 }
 
-void GradientEncoder::end_round(std::span<const uint32_t> applied) {
-  for (auto& [chunk, errors] : errors_) {
-    const uint32_t sent = std::exchange(errors.revision, 0);
-    if (sent != 0 && chunk < applied.size() && applied[chunk] == sent)
-      std::swap(errors.owed, errors.next);
+Bytes GradientEncoder::narrow(const OutgoingChunk& gradient) {
+  if (!with_feedback_) return to_bf16(gradient.payload, pool_);
+  const auto [owed, lost] = errors_for(gradient);
+  return to_bf16(gradient.payload, owed, lost, pool_);
+}
+
+Bytes GradientEncoder::quantize(Codec codec, const Chunk& layout, const OutgoingChunk& gradient,
+                                uint64_t seed) {
+  QuantizeInput input{.values = gradient.payload};
+  if (with_feedback_) {
+    const auto [owed, lost] = errors_for(gradient);
+    input.owed = owed;
+    input.lost = lost;
+  } else {
+    input.seed = [seed](uint32_t /*tensor*/) { return seed; };
   }
+  return shardstep::quantize(codec, layout.segments, input, pool_);
 }
 
 }  // namespace shardstep

@@ -49,27 +49,41 @@ std::optional<msg::Done> Session::follow(const OnChunk& on_chunk,
   return expect_answer<msg::Done>(std::move(event));
 }
 
-ClientEvent Session::await(const OnChunk& on_chunk, const std::function<bool()>& enough) try {
+std::optional<ClientEvent> Session::next_answer(const OnChunk& on_chunk, bool waits) {
+  check_open();
+  return handle_events(on_chunk, {}, waits);
+}
+
+ClientEvent Session::await(const OnChunk& on_chunk, const std::function<bool()>& enough) {
+  return handle_events(on_chunk, enough, true).value();
+}
+
+std::optional<ClientEvent> Session::handle_events(const OnChunk& on_chunk,
+                                                  const std::function<bool()>& enough,
+                                                  bool waits) try {
   for (Time next_check = Clock::now() + kInterruptInterval;;) {
-    auto event = connection_->next(kInterruptInterval);
+    auto event = connection_->next(waits ? Duration(kInterruptInterval) : Duration());
     if (const Time now = Clock::now(); now >= next_check) {
       hooks_.check_interrupt();
       next_check = now + kInterruptInterval;
     }
+    if (!event && !waits) return std::nullopt;
     if (!event) continue;
     if (const auto* chunk = std::get_if<IncomingChunk>(&*event)) {
       expect(on_chunk != nullptr, "a chunk is out of turn");
       on_chunk(*chunk);
-      if (enough && enough()) return std::move(*event);
+      if (enough && enough()) return event;
     } else if (const auto* rows = std::get_if<IncomingRows>(&*event)) {
       hooks_.on_rows(*rows);
     } else if (auto* piece = std::get_if<IncomingPiece>(&*event)) {
       results_[piece->key] = std::move(piece->payload);
-      if (enough && enough()) return std::move(*event);
+      if (enough && enough()) return event;
     } else if (auto* run = std::get_if<IncomingStateRun>(&*event)) {
       state_runs_.push_back(std::move(*run));
     } else if (auto* admission = std::get_if<Admission>(&*event)) {
       admission_ = std::move(*admission);
+    } else if (const auto* hurry = std::get_if<msg::Hurry>(&*event)) {
+      hurried_round_ = hurry->round;
     } else if (const auto* question = std::get_if<msg::AskReport>(&*event)) {
       msg::Report report = hooks_.full_report();
       report.round = question->round;
@@ -85,7 +99,7 @@ ClientEvent Session::await(const OnChunk& on_chunk, const std::function<bool()>&
       done.operation = Operation::Close;
       return done;
     } else {
-      return std::move(*event);
+      return event;
     }
   }
 } catch (...) {

@@ -56,6 +56,11 @@ class Session {
   /// Goes on with a round that was post()ed, until it ends or there is `enough`.
   std::optional<msg::Done> follow(const OnChunk& on_chunk, const std::function<bool()>& enough);
 
+  /// The next answer to a call that was post()ed. Unless it `waits`, nothing if none has come.
+  std::optional<ClientEvent> next_answer(const OnChunk& on_chunk, bool waits);
+  /// Whether a Hurry for that round has been seen.
+  bool is_hurried(uint64_t round) const { return hurried_round_ == round; }
+
   /// `array` is a state array's number, or -1 for the weights.
   msg::Done fetch(int array, const OnChunk& on_chunk);
   /// Those that a fetch() has brought.
@@ -77,6 +82,8 @@ class Session {
   /// Handles what comes in on the way, and returns the event that ends the wait. That is a chunk
   /// or a piece if there is `enough` after it.
   ClientEvent await(const OnChunk& on_chunk, const std::function<bool()>& enough = {});
+  std::optional<ClientEvent> handle_events(const OnChunk& on_chunk,
+                                           const std::function<bool()>& enough, bool waits);
   void end(const Error& error);
 
   template <typename Answer>
@@ -92,6 +99,7 @@ class Session {
   std::unique_ptr<ClientHandle> connection_;
   std::optional<Error> ended_by_;
   Admission admission_;
+  std::optional<uint64_t> hurried_round_;
   std::map<PieceKey, Bytes> results_;
   std::vector<IncomingStateRun> state_runs_;
   msg::Started start_;

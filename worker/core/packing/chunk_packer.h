@@ -29,6 +29,14 @@ class ChunkPacker {
   /// or its tensors change.
   virtual void pack(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
                     const Send& send) = 0;
+  /// As pack(). After quantize_gradients() the payload may be in int8, with error feedback.
+  virtual void pack_gradient(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
+                             const Send& send) {
+    pack(chunk, revision, tensors, send);
+  }
+  /// Only a packer on a device heeds these two. The second is as in ErrorFeedback.
+  virtual void quantize_gradients(const JobSpec& /*spec*/) {}
+  virtual void end_round(std::span<const uint32_t> /*applied*/) {}
   /// Gives a block to pack a chunk into, or an empty one if it has no wish.
   using Room = std::function<Bytes(const Chunk&)>;
   /// Only a packer on the host heeds it.

@@ -7,6 +7,7 @@
 
 #include "common/base/arithmetic.h"
 #include "common/base/text.h"
+#include "common/wire/quantize.h"
 
 namespace shardstep {
 namespace {
@@ -87,10 +88,34 @@ void DevicePacker::follow(const Lane& lane, const std::set<Device::Stream>& stre
   }
 }
 
+void DevicePacker::quantize_gradients(const JobSpec& spec) {
+  for (Lane& lane : push_lanes_) lane.quantized = device_->allocate(largest_chunk_);
+  for (uint32_t chunk = 0; chunk < outgoing_.size(); ++chunk) {
+    const Chunk& whole = layout(chunk);
+    const bool is_trained = spec.tensors[whole.segments[0].tensor].kind == TensorKind::Parameter;
+    if (!is_trained || quantized_size(Codec::Int8, whole.segments) > whole.bytes) continue;
+    feedback_.add(chunk, device_->allocate(whole.bytes), device_->allocate(whole.bytes));
+  }
+}
+
+size_t DevicePacker::quantize(const Lane& lane, uint32_t chunk, uint32_t revision) {
+  std::vector<QuantizeRun> runs;
+  uint32_t size = 0;
+  for (const Segment& segment : layout(chunk).segments) {
+    runs.push_back({segment.count, segment.offset, size});
+    size += quantized_size(Codec::Int8, {&segment, 1});
+  }
+  const auto [owed, lost] = feedback_.for_push(chunk, revision);
+  device_->quantize(lane.stream.get(), runs,
+                    {lane.flat.data(), owed.data(), lost.data(), lane.quantized.data()});
+  return size;
+}
+
 // The program's stream never waits for this. If it changes a tensor before the kernel has read it,
 // the push is void anyway: the change either gives the chunk a new revision or is refused.
-void DevicePacker::pack(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
-                        const Send& send) {
+void DevicePacker::queue_chunk(uint32_t chunk, uint32_t revision,
+                               std::span<const TensorView> tensors, const Send& send,
+                               bool quantizes) {
   std::vector<ElementRun> runs;
   std::vector<std::shared_ptr<void>> held;
   std::set<Device::Stream> streams;
@@ -110,15 +135,21 @@ void DevicePacker::pack(uint32_t chunk, uint32_t revision, std::span<const Tenso
   }
   // A chunk always takes the same lane, so that a later revision lands after an earlier one.
   const Lane& lane = push_lanes_[chunk % push_lanes_.size()];
-  const Bytes& payload = outgoing_[chunk];
   follow(lane, streams, "a tensor to be computed before it is packed");
   device_->pack(lane.stream.get(), runs, lane.flat.data(), alarms_.at<uint64_t>() + chunk);
-  device_->copy(lane.stream.get(), payload.data(), lane.flat.data(), payload.size());
-  sender_.post([this, send, outgoing = OutgoingChunk{chunk, revision, payload},
-                held = std::move(held), copied = device_->record(lane.stream.get())] {
-    device_->wait_on_host(copied, "a chunk to reach the host before it is sent");
-    send(outgoing);
-  });
+  const Bytes payload =
+      quantizes ? outgoing_[chunk].slice(0, quantize(lane, chunk, revision)) : outgoing_[chunk];
+  device_->copy(lane.stream.get(), payload.data(), (quantizes ? lane.quantized : lane.flat).data(),
+                payload.size());
+  sender_.post(
+      [this, send,
+       outgoing =
+           OutgoingChunk{
+               .chunk = chunk, .revision = revision, .payload = payload, .is_quantized = quantizes},
+       held = std::move(held), copied = device_->record(lane.stream.get())] {
+        device_->wait_on_host(copied, "a chunk to reach the host before it is sent");
+        send(outgoing);
+      });
 }
 
 int32_t DevicePacker::non_finite(uint32_t chunk) const {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "worker/core/device/device.h"
+#include "worker/core/net/error_feedback.h"
 #include "worker/core/packing/chunk_packer.h"
 #include "worker/core/packing/serial_executor.h"
 
@@ -14,7 +15,7 @@ namespace shardstep {
 
 /// The ChunkPacker for tensors on a Device. It copies through pinned memory on streams of its own,
 /// and allocates all that it needs at the start: a pinned float32 copy of the model, and a few
-/// chunks.
+/// chunks. To quantise gradients it takes two more copies of what is trained, on the device.
 ///
 /// pack() only queues work, so backward goes on while its gradients leave. Nothing waits for the
 /// whole device, and tensors are held until the work that reads them has run.
@@ -24,7 +25,15 @@ class DevicePacker final : public ChunkPacker {
   ~DevicePacker() override;
 
   void pack(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
-            const Send& send) override;
+            const Send& send) override {
+    queue_chunk(chunk, revision, tensors, send, false);
+  }
+  void pack_gradient(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
+                     const Send& send) override {
+    queue_chunk(chunk, revision, tensors, send, feedback_.has(chunk));
+  }
+  void quantize_gradients(const JobSpec& spec) override;
+  void end_round(std::span<const uint32_t> applied) override { feedback_.end_round(applied); }
   void flush() override { sender_.drain(); }
   int32_t non_finite(uint32_t chunk) const override;
   void unpack(const IncomingChunk& incoming, std::span<const TensorView> tensors) override;
@@ -38,12 +47,18 @@ class DevicePacker final : public ChunkPacker {
   struct Lane {
     std::shared_ptr<void> stream;
     Bytes flat;
+    /// For the push lanes, if they quantise.
+    Bytes quantized;
     /// For all but the push lanes: room for a chunk on the host, and the last work that used it.
     Bytes pinned;
     Device::Event last_use;
   };
 
   Lane make_lane(bool with_pinned) const;
+  void queue_chunk(uint32_t chunk, uint32_t revision, std::span<const TensorView> tensors,
+                   const Send& send, bool quantizes);
+  /// From the lane's `flat` into its `quantized`. Returns the size of that.
+  size_t quantize(const Lane& lane, uint32_t chunk, uint32_t revision);
   void follow(const Lane& lane, const std::set<Device::Stream>& streams, const char* purpose);
 
   std::shared_ptr<Device> device_;
@@ -63,6 +78,7 @@ class DevicePacker final : public ChunkPacker {
   /// number. An old alarm is told by its count, so none ever has to be reset.
   Bytes alarms_;
   std::vector<uint32_t> packs_;
+  ErrorFeedback feedback_;
   /// Waits for each chunk's copy, and sends it.
   SerialExecutor sender_;
 };

@@ -48,17 +48,24 @@ void JobCollectives::send_chunk(uint32_t chunk, std::span<const TensorView> grad
                            .what = "backward()",
                            .dtype = narrows ? DType::BFloat16 : DType::Float32,
                            .scale = static_cast<float>(1.0 / worker_.spec.world_size),
-                           .bytes = narrows ? layout.bytes / 2 : layout.bytes};
+                           .bytes = narrows ? layout.bytes / 2 : layout.bytes,
+                           .codec = worker_.spec.codec};
+  Bytes& residual = residuals_[chunk];
+  if (header.codec != Codec::None && residual.empty()) residual = pool_.take_zeroed(layout.bytes);
   const auto is_there = [&](const Segment& each) {
     return static_cast<bool>(gradients[each.tensor]);
   };
   if (std::none_of(layout.segments.begin(), layout.segments.end(), is_there)) {
     worker_.packer->flush();  // To keep the order.
-    return post({layout.shard, header});
+    return post({.shard = layout.shard, .header = header, .residual = residual});
   }
   worker_.packer->pack(
-      chunk, 0, gradients, [this, header, narrows, shard = layout.shard](OutgoingChunk packed) {
-        post({shard, header, narrows ? to_bf16(packed.payload, pool_) : std::move(packed.payload)});
+      chunk, 0, gradients,
+      [this, header, narrows, residual, shard = layout.shard](OutgoingChunk packed) {
+        post({.shard = shard,
+              .header = header,
+              .payload = narrows ? to_bf16(packed.payload, pool_) : std::move(packed.payload),
+              .residual = residual});
       });
 }
 

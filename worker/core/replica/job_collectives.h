@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -50,6 +51,8 @@ class JobCollectives {
   uint64_t chunk_sequence_ = 0;
   /// For chunks that travel as bfloat16.
   BytePool pool_;
+  /// By chunk, as in OutgoingPiece.
+  std::map<uint32_t, Bytes> residuals_;
 };
 
 }  // namespace shardstep

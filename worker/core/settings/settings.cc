@@ -22,6 +22,12 @@ constexpr double kDefaultTimeout = 60;
 constexpr double kDefaultGrace = 20;
 constexpr double kDefaultCheckpointSeconds = 600;
 constexpr int kDefaultCheckpointsKept = 3;
+constexpr int kDefaultLocalSlots = 16;
+constexpr int kDefaultLocalSteps = 100;
+// docs/performance.md has the runs that these come from.
+constexpr double kDefaultOuterRate = 0.7;
+constexpr double kDefaultOuterMomentum = 0.5;
+constexpr int kDefaultFragments = 4;
 
 /// The variable's value without the white space that a Windows file or a template leaves.
 std::optional<std::string> trimmed_environment(const char* name) {
@@ -90,8 +96,42 @@ Place find_place(const Options& options) {
   return place;
 }
 
+void choose_local_steps(const Options& options, Settings& settings) {
+  const auto steps = setting<int>(options.local_steps, "local_steps", {"SHARDSTEP_LOCAL_STEPS"}, 1,
+                                  limits::kLocalSteps);
+  const auto fragments =
+      setting<int>(options.fragments, "fragments", {"SHARDSTEP_FRAGMENTS"}, 1, limits::kFragments);
+  const auto delay =
+      setting<int>(options.delay, "delay", {"SHARDSTEP_DELAY"}, 0, limits::kLocalSteps);
+  const auto rate = setting<double>(options.outer_lr, "outer_lr", {"SHARDSTEP_OUTER_LR"}, 0, 1000);
+  const auto momentum =
+      setting<double>(options.outer_momentum, "outer_momentum", {"SHARDSTEP_OUTER_MOMENTUM"}, 0, 1);
+  if (settings.mode != Mode::Local) {
+    if (!steps && !fragments && !delay && !rate && !momentum) return;
+    throw UsageError(
+        "local_steps, outer_lr, outer_momentum, fragments and delay are only for the mode "
+        "\"local\".");
+  }
+  settings.local_steps = steps.value_or(kDefaultLocalSteps);
+  settings.fragments =
+      fragments.value_or(std::min<int>(kDefaultFragments, steps.value_or(kDefaultLocalSteps)));
+  settings.outer_lr = rate.value_or(kDefaultOuterRate);
+  settings.outer_momentum = momentum.value_or(kDefaultOuterMomentum);
+  const auto between_rounds = static_cast<int>(settings.local_steps / settings.fragments);
+  if (between_rounds == 0 || delay > between_rounds) {
+    throw UsageError(
+        fmt::format("with local_steps={} and fragments={} a round comes every {} steps. That must "
+                    "be at least 1, "
+                    "and at least the delay, which is {}.",
+                    settings.local_steps, settings.fragments, between_rounds, delay.value_or(0)));
+  }
+  settings.delay = delay.value_or(0);
+}
+
 void choose_mode(const Options& options, Settings& settings) {
-  const bool is_async = choice(options.mode, "mode", "SHARDSTEP_MODE", {"sync", "async"}) == 1;
+  const size_t word = choice(options.mode, "mode", "SHARDSTEP_MODE", {"sync", "async", "local"});
+  const bool is_async = word == 1;
+  const bool is_local = word == 2;
   const auto slots = setting<int>(options.slots, "slots", {"SHARDSTEP_SLOTS"}, 1, limits::kWorkers);
   const auto bound = setting<int>(options.max_staleness, "max_staleness",
                                   {"SHARDSTEP_MAX_STALENESS"}, 0, INT32_MAX);
@@ -103,8 +143,13 @@ void choose_mode(const Options& options, Settings& settings) {
   if (!is_async && (bound || options.scale_by_staleness)) {
     throw UsageError("max_staleness and scale_by_staleness are only for the mode \"async\".");
   }
-  settings.mode = is_async ? Mode::Async : slots ? Mode::Elastic : Mode::Sync;
-  settings.slots = is_async ? 1 : slots.value_or(settings.world_size);
+  settings.mode = is_async   ? Mode::Async
+                  : is_local ? Mode::Local
+                  : slots    ? Mode::Elastic
+                             : Mode::Sync;
+  settings.slots =
+      is_async ? 1 : slots.value_or(is_local ? kDefaultLocalSlots : settings.world_size);
+  choose_local_steps(options, settings);
   settings.max_staleness = bound.value_or(-1);
   settings.scale_by_staleness = options.scale_by_staleness;
   settings.seed = options.seed;
@@ -144,9 +189,10 @@ void choose_transport(const Options& options, Settings& settings) {
           choice(options.host_sums, "host_sums", "SHARDSTEP_HOST_SUMS", {"auto", "on", "off"}))
     settings.host_sums = word == 1;
   const size_t wire = choice(options.wire, "wire", "SHARDSTEP_WIRE",
-                             {"fp32", "bf16-gradients", "bf16-weights", "bf16"});
-  settings.bf16_gradients = (wire & 1U) != 0;
-  settings.bf16_weights = (wire & 2U) != 0;
+                             {"fp32", "bf16-gradients", "bf16-weights", "bf16", "int8", "int4"});
+  settings.bf16_gradients = wire == 1 || wire == 3;
+  settings.bf16_weights = wire == 2 || wire == 3;
+  settings.codec = wire == 4 ? Codec::Int8 : wire == 5 ? Codec::Int4 : Codec::None;
 }
 
 }  // namespace
@@ -161,7 +207,9 @@ uint32_t Settings::chunk_bytes_for(uint64_t model_bytes) const {
   if (chunk_bytes || is_local) return chunk_bytes.value_or(kOnLoopback);
   const uint64_t share =
       model_bytes == 0 ? kLargest : model_bytes / servers.size() / kChunksPerShard;
-  return static_cast<uint32_t>(std::clamp(std::bit_floor(share), kSmallest, kLargest));
+  // A quantised chunk is a far smaller message, and a message costs as much as any other.
+  const uint64_t factor = codec == Codec::None ? 1 : 2;
+  return static_cast<uint32_t>(factor * std::clamp(std::bit_floor(share), kSmallest, kLargest));
 }
 
 int rank() { return find_place({}).rank; }

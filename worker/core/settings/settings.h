@@ -62,6 +62,13 @@ struct Settings {
   std::optional<bool> host_sums;
   bool bf16_gradients = false;
   bool bf16_weights = false;
+  Codec codec = Codec::None;
+  // All 0 unless the mode is Local.
+  uint32_t local_steps = 0;
+  uint32_t fragments = 0;
+  uint32_t delay = 0;
+  double outer_lr = 0;
+  double outer_momentum = 0;
   /// This worker's place among those of its host.
   int local_rank = 0;
   /// If set, a model on the host trains through a TestDevice.

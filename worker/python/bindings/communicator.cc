@@ -48,6 +48,7 @@ class PythonCommunicator {
                    .dtype = dtype.value()},
         .input = memory_of(call.attr("input"), stream),
         .output = memory_of(call.attr("output"), stream),
+        .residual = memory_of(call.attr("residual"), 0),
         .bytes = nb::cast<uint64_t>(call.attr("nbytes")),
         .inputs = nb::cast<uint32_t>(call.attr("inputs")),
         .timeout = std::chrono::duration_cast<Duration>(patience)};
@@ -59,6 +60,7 @@ class PythonCommunicator {
     return core_->next_finished();
   }
 
+  bool has_codec() const { return core_->has_codec(); }
   void leave() const { core_->leave(); }
 
  private:
@@ -78,6 +80,7 @@ void define_communicator(nb::module_& module) {
   });
   nb::class_<PythonCommunicator>(module, "Communicator")
       .def(nb::init<const Options&>())
+      .def("has_codec", &PythonCommunicator::has_codec)
       .def("start", &PythonCommunicator::start)
       .def("next_finished", &PythonCommunicator::next_finished)
       .def("leave", &PythonCommunicator::leave);

@@ -164,6 +164,8 @@ void define(nb::module_& module) {
   module.def("rank", rank);
   module.def("world_size", world_size);
   module.def("choose_workers", choose_workers);
+  module.def("has_local_steps",
+             [](const Options& options) { return Settings(options).mode == Mode::Local; });
   module.def("state_array_names", [](std::string_view optimizer) {
     return state_array_names(optimizer_named(optimizer));
   });
@@ -207,6 +209,11 @@ void define(nb::module_& module) {
   field("ema_decay", &Options::ema_decay);
   field("worker_name", &Options::worker_name);
   field("grace", &Options::grace);
+  field("local_steps", &Options::local_steps);
+  field("outer_lr", &Options::outer_lr);
+  field("outer_momentum", &Options::outer_momentum);
+  field("fragments", &Options::fragments);
+  field("delay", &Options::delay);
 
   nb::class_<LoopPlan>(module, "LoopPlan")
       .def(nb::init())
@@ -296,6 +303,7 @@ void define(nb::module_& module) {
       .def("begin_local_step", forward(&WorkerCore::begin_local_step))
       .def("prepare_gradients", forward(&WorkerCore::prepare_gradients), nb::arg("samples").none())
       .def("end_local_step", forward(&WorkerCore::end_local_step))
+      .def("set_island_size", forward(&WorkerCore::set_island_size))
       .def("read_state", &PythonWorkerCore::read_state)
       .def("read_ema", &PythonWorkerCore::read_ema)
       .def("write_state", &PythonWorkerCore::write_state)

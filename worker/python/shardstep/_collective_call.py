@@ -129,7 +129,9 @@ class CollectiveCall:
     def meet(self) -> None:
         self._add("")
 
-    def reduce(self, tensor: Tensor, output: Tensor | None, operation: str) -> None:
+    def reduce(
+        self, tensor: Tensor, output: Tensor | None, operation: str, residual: Tensor | None = None
+    ) -> None:
         combiner, dtypes = _OPERATIONS[operation]
         if tensor.dtype not in dtypes:
             raise unsupported(f"ReduceOp.{operation} of {_name_of(tensor.dtype)}")
@@ -144,6 +146,7 @@ class CollectiveCall:
             nbytes=tensor.nbytes,
             combiner=combiner,
             dtype=_name_of(tensor.dtype.to_real()),
+            residual=residual if combiner == Combiner.Sum else None,
         )
 
     def broadcast(self, tensor: Tensor, root: int) -> None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _core
 from ._errors import Error, UnavailableError, UsageError, as_runtime_error
@@ -22,6 +23,7 @@ from ._work import CallOrder, Future, callback_order, number_for
 
 _FIRST_REPORT_SECONDS = 10
 _LATER_REPORT_SECONDS = 30
+_FEWEST_QUANTIZED = 4096
 _connections_made: collections.Counter[str] = collections.Counter()
 
 
@@ -37,6 +39,7 @@ class Transfer(NamedTuple):
     inputs: int = 1
     combiner: _core.Combiner = _core.Combiner.Concatenate
     dtype: str = "uint8"
+    residual: Tensor | None = None
 
 
 @dataclass
@@ -89,9 +92,26 @@ class Connection:
         self._changed = threading.Condition()
         self._calls: dict[tuple[int, int], _Call] = {}
         self._ended_by: Error | None = None
+        self._residuals: Any = WeakIdKeyDictionary()
         self._receiver = threading.Thread(target=self._receive, name="shardstep", daemon=True)
         self._receiver.start()
         atexit.register(self.close)
+
+    def residual_for(self, tensor: Tensor) -> Tensor | None:
+        """If a sum of `tensor` is to be quantised: where the rounding error is kept between sums.
+
+        That is only for large sums during backward, as DDP's buckets are. A script's own, such as
+        its metrics, stay exact. The error lives as long as the tensor's memory.
+        """
+        is_gradient = torch._C._current_graph_task_id() >= 0 and tensor.dtype == torch.float32
+        if not (is_gradient and tensor.numel() >= _FEWEST_QUANTIZED and self._core.has_codec()):
+            return None
+        residuals = self._residuals.setdefault(tensor.untyped_storage(), {})
+        place = (tensor.storage_offset(), tensor.numel())
+        if place not in residuals:
+            residuals[place] = torch.zeros(tensor.numel(), dtype=torch.float32, device="cpu")
+        residual: Tensor = residuals[place]
+        return residual
 
     def start(
         self,

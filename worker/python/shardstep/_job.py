@@ -69,7 +69,10 @@ class Job:
 
     @property
     def step(self) -> int:
-        """Steps done so far, restored and skipped ones included."""
+        """Steps done so far, restored and skipped ones included.
+
+        In a local job it is the job's clock, which jumps for a worker that has fallen behind.
+        """
         return self._worker_core.step
 
     @property

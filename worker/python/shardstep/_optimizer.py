@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace, TracebackType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn, optim
@@ -16,6 +16,7 @@ from . import _core
 from ._errors import Error, UsageError
 from ._frameworks import require_adapter
 from ._job import Job
+from ._local import Island, LocalReplica, place_of_island
 from ._model_adapter import ModelAdapter, optimizer_name, unknown_class
 from ._optimizer_list import OptimizerList, members_of
 from ._optimizer_state import UNSENT_EDIT, StateBridge, StateDict, is_only_initializing
@@ -84,27 +85,42 @@ class DistributedOptimizer(optim.Optimizer):
         checkpoint_seconds: The most seconds between checkpoints; 0 is no limit.
             Default: SHARDSTEP_CHECKPOINT_SECONDS, or 600.
         checkpoint_keep: How many stay on disk. Default: SHARDSTEP_CHECKPOINT_KEEP, or 3.
-        mode: "sync", or "async" for Hogwild, where no worker waits for another.
+        mode: "sync"; "async" for Hogwild, where no worker waits for another; or "local" for slow
+            links, where each takes many steps by itself. Only "sync" gives DDP's results.
             Default: SHARDSTEP_MODE, or "sync".
+        local_steps: For "local": the steps between two synchronisations of a weight.
+            Default: SHARDSTEP_LOCAL_STEPS, or 100.
+        outer_lr, outer_momentum: Of the servers' SGD, with Nesterov momentum, over the workers'
+            mean change. Default: SHARDSTEP_OUTER_LR, or 0.7; SHARDSTEP_OUTER_MOMENTUM, or 0.5.
+        fragments: The parts of the model that are synchronised in turn.
+            Default: SHARDSTEP_FRAGMENTS, or 4.
+        delay: The steps for which a worker trains on while a fragment is away. The answer is then
+            merged half and half with its weights, which with 0 it replaces.
+            Default: SHARDSTEP_DELAY, or 0.
+        island: For "local": a process group whose ranks train as one under DDP, and are one worker
+            of the job. Default: that of ``model``, if it is a ``DistributedDataParallel``.
         max_staleness: For "async": the most updates that may come between a worker's read of the
             weights and its own update. Default: SHARDSTEP_MAX_STALENESS, or no limit.
         scale_by_staleness: For "async": divides each update's rate by one more than its staleness.
         slots: Makes the job elastic: a step is this many gradients, whichever workers compute
-            them. See ``Job.slots()``. Default: SHARDSTEP_SLOTS.
+            them. See ``Job.slots()``. For "local" it is the most workers at once, 16 unless given.
+            Default: SHARDSTEP_SLOTS.
         seed: What ``Job.slots()`` and ``Job.loader()`` seed the generators and the order from.
         ema_decay: Has the servers keep a moving average of the model: see ``ema_state_dict()``.
             Default: SHARDSTEP_EMA_DECAY, or none.
-        worker_name: What logs, errors and the status call this worker of an elastic or
-            asynchronous job. Default: SHARDSTEP_WORKER_NAME, or its host and process id.
+        worker_name: What logs, errors and the status call this worker of an elastic, asynchronous
+            or local job. Default: SHARDSTEP_WORKER_NAME, or its host and process id.
         grace: Seconds for which an elastic worker's loop puts off a SIGTERM, to deliver its slot
-            first. A script's own handler is left alone. Default: SHARDSTEP_GRACE, or 20.
+            first. A script's own handler is left alone. For "local", seconds for which a round
+            waits for a slow worker. Default: SHARDSTEP_GRACE, or 20.
         token_file: Holds the cluster's token. Default: SHARDSTEP_TOKEN or SHARDSTEP_TOKEN_FILE.
         key_file: Holds a client's key. Default: SHARDSTEP_KEY or SHARDSTEP_KEY_FILE.
         shared_memory: The most bytes of gradients in memory shared with servers of this host; 0
             is TCP only. Default: SHARDSTEP_SHARED_MEMORY, or half the host's memory.
         connections: TCP connections to each server. Default: SHARDSTEP_CONNECTIONS, or 1.
         wire: "fp32", or "bf16" to halve the traffic and round what travels; also
-            "bf16-gradients" and "bf16-weights". Default: SHARDSTEP_WIRE, or "fp32".
+            "bf16-gradients" and "bf16-weights". "int8" quarters it, and for "local" "int4" leaves
+            an eighth. Default: SHARDSTEP_WIRE, or "fp32".
         host_sums: Whether the workers of a host sum their gradients before they send them: "on",
             "off", or "auto" for new jobs on several hosts. Default: SHARDSTEP_HOST_SUMS, or "auto".
         overlap: ``step()`` returns before the new weights are in, and the first use of each
@@ -148,6 +164,12 @@ class DistributedOptimizer(optim.Optimizer):
         wire: str | None = None,
         host_sums: str | None = None,
         overlap: bool = False,
+        local_steps: int | None = None,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
+        fragments: int | None = None,
+        delay: int | None = None,
+        island: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         require_adapter(self)
         if optimizer is None:
@@ -157,9 +179,18 @@ class DistributedOptimizer(optim.Optimizer):
         if not isinstance(optimizer, optim.Optimizer):
             members = list(optimizer) if isinstance(optimizer, list | tuple) else []
             optimizer = OptimizerList(members)
-        options = make_options(locals())
+        arguments = dict(locals())
+        is_local = _core.has_local_steps(make_options(arguments))
+        if is_local and isinstance(model, nn.parallel.DistributedDataParallel):
+            island, model = island or model.process_group, model.module
+        if island is not None and not is_local:
+            raise UsageError('an island is only for the mode "local".')
+        if island is not None and rank is None and world_size is None:
+            arguments |= place_of_island(island)
+        options = make_options(arguments)
         on_workers = _core.choose_workers(options, unknown_class(optimizer))
-        adapter = (Replica if on_workers else ModelAdapter)(model, optimizer, broadcast_buffers)
+        adapter_class = LocalReplica if is_local else Replica if on_workers else ModelAdapter
+        adapter = adapter_class(model, optimizer, broadcast_buffers)
         if overlap:
             check_for_overlap(model)
         # The base class insists on making groups of its own, which are then dropped.
@@ -173,7 +204,10 @@ class DistributedOptimizer(optim.Optimizer):
         vars(self).update({k: v for k, v in vars(optimizer).items() if k.endswith(shared)})
 
         kind = "OnWorkers" if on_workers else optimizer_name(optimizer)
-        self._worker_core = _core.WorkerCore(options, kind, adapter)
+        if island is not None and isinstance(adapter, LocalReplica):
+            self._worker_core = cast(_core.WorkerCore, Island(options, adapter, island))
+        else:
+            self._worker_core = _core.WorkerCore(options, kind, adapter)
         self._state = None if on_workers else StateBridge(optimizer, adapter, self._worker_core)
         self.job = Job(self._worker_core, members_of(optimizer), self._state, adapter)
         """This worker's view of the job."""
@@ -355,7 +389,10 @@ class DistributedOptimizer(optim.Optimizer):
             raise UsageError("the optimizer's state ended with its job. Use it before close().")
 
     def close(self) -> None:
-        """Returns once the final weights are saved and in the model. In a fixed job it joins."""
+        """Returns once the final weights are saved and in the model.
+
+        In a fixed job it joins, and in a local one it waits until every worker has called it.
+        """
         if self._leave.alive:
             if self._state is not None and self._state.is_edited():
                 warnings.warn(UNSENT_EDIT, stacklevel=2)

@@ -89,7 +89,10 @@ class ProcessGroup(dist.ProcessGroup):
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
         call = self._call("all_reduce()")
         for tensor in tensors:
-            call.reduce(tensor, tensor, _reduce_op(opts))
+            residual = (
+                self._connection.residual_for(tensor) if tensor.layout == torch.strided else None
+            )
+            call.reduce(tensor, tensor, _reduce_op(opts), residual)
         return self._start(call, list(tensors), opts)
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:

@@ -68,6 +68,9 @@ class Replica(ModelAdapter):
                 parameter.requires_grad_().register_post_accumulate_grad_hook(report)
             ]
             parameter.requires_grad_(was_trained)
+        self._guard_optimizer()
+
+    def _guard_optimizer(self) -> None:
         self._hooks[-1] = [
             each.register_step_pre_hook(self._refuse_direct_step)
             for each in members_of(self._optimizer)
@@ -122,6 +125,7 @@ class Replica(ModelAdapter):
 
     def gradient_norm(self) -> float:
         gradients = [p.grad for p in self.optimized() if p.grad is not None]
+        gradients = [each.coalesce().values() if each.is_sparse else each for each in gradients]
         norms = [torch.linalg.vector_norm(each, dtype=torch.float32) for each in gradients]
         return float(torch.linalg.vector_norm(torch.stack(norms))) if norms else 0.0
 

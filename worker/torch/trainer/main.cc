@@ -59,7 +59,7 @@ int main(int argc, char** argv) {
   app.add_option("--rank", options.rank, "[RANK]");
   app.add_option("--world-size", options.world_size, "[WORLD_SIZE]");
   app.add_option("--timeout", options.timeout, "Seconds [SHARDSTEP_TIMEOUT]");
-  app.add_option("--mode", options.mode, "sync, or async for Hogwild [SHARDSTEP_MODE]");
+  app.add_option("--mode", options.mode, "sync, async for Hogwild, or local [SHARDSTEP_MODE]");
   app.add_option("--max-staleness", options.max_staleness, "For async [SHARDSTEP_MAX_STALENESS]");
   app.add_flag("--scale-by-staleness", options.scale_by_staleness,
                "For async: lower stale updates' rate");

@@ -63,12 +63,13 @@ double learning_rate(const Flags& flags, int64_t step, int64_t total_steps) {
 }
 
 DataOrder order_for(const Flags& flags, const Settings& settings, int64_t examples) {
-  if (const int64_t taken = flags.batch_size * settings.slots; examples < taken) {
+  const uint32_t slots = settings.mode == Mode::Local ? settings.world_size : settings.slots;
+  if (const int64_t taken = flags.batch_size * slots; examples < taken) {
     throw DataError(
         fmt::format("{} has {} training examples, and one step takes {}. Lower --batch-size.",
                     quote(flags.data), examples, taken));
   }
-  return DataOrder({examples, flags.batch_size, settings.slots, flags.seed});
+  return DataOrder({examples, flags.batch_size, slots, flags.seed});
 }
 
 at::Tensor mean_loss(const at::Tensor& outputs, const at::Tensor& host_targets) {

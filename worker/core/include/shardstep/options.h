@@ -44,8 +44,8 @@ struct Options {
   /// How many of the newest checkpoints stay on disk. SHARDSTEP_CHECKPOINT_KEEP, else 3.
   std::optional<int> checkpoint_keep;
 
-  /// "sync", or "async" for Hogwild, where no worker waits for another. SHARDSTEP_MODE, else
-  /// "sync".
+  /// "sync"; "async" for Hogwild, where no worker waits for another; or "local" for slow links,
+  /// where each worker takes many steps by itself. SHARDSTEP_MODE, else "sync".
   std::optional<std::string> mode;
   /// For "async": the most updates that may come between a worker's read of the weights and its own
   /// update. Workers wait to keep to it. SHARDSTEP_MAX_STALENESS, else no limit.
@@ -54,7 +54,7 @@ struct Options {
   bool scale_by_staleness = false;
 
   /// Makes the job elastic: a step is this many gradients, whichever workers compute them. See
-  /// Job::slots(). SHARDSTEP_SLOTS.
+  /// Job::slots(). For "local" it is the most workers at once, by default 16. SHARDSTEP_SLOTS.
   std::optional<int> slots;
   /// What Job::slots() and Job::loader() seed the generators and the data's order from.
   uint64_t seed = 0;
@@ -70,7 +70,8 @@ struct Options {
   /// How many TCP connections share the traffic with each server. SHARDSTEP_CONNECTIONS, else 1.
   std::optional<int> connections;
   /// "fp32", or "bf16" to halve the traffic and round what travels: also "bf16-gradients" and
-  /// "bf16-weights". Master weights stay float32. SHARDSTEP_WIRE, else "fp32".
+  /// "bf16-weights". "int8" quarters it, and for "local" "int4" leaves an eighth. Master weights
+  /// stay float32. SHARDSTEP_WIRE, else "fp32".
   std::optional<std::string> wire;
   /// Whether the workers of a host sum their gradients, so that its link carries only one. That
   /// changes the order of the sum. "auto" is on for a new fixed job with several hosts, and as it
@@ -81,12 +82,27 @@ struct Options {
   /// `ema_decay * average + (1 - ema_decay) * value`. It begins as the first weights.
   /// SHARDSTEP_EMA_DECAY.
   std::optional<double> ema_decay;
-  /// What logs, errors and the status call this worker of an elastic or asynchronous job.
+  /// What logs, errors and the status call this worker of an elastic, asynchronous or local job.
   /// SHARDSTEP_WORKER_NAME, else its host and process id, and its rank if it has one.
   std::optional<std::string> worker_name;
   /// Seconds for which an elastic worker's loop puts off a SIGTERM, to deliver its slot first. A
-  /// program's own handler is left alone. SHARDSTEP_GRACE, else 20.
+  /// program's own handler is left alone. For "local", seconds for which a round waits for a slow
+  /// worker. SHARDSTEP_GRACE, else 20.
   std::optional<double> grace;
+
+  /// For "local": the steps between two synchronisations of a weight. SHARDSTEP_LOCAL_STEPS, else
+  /// 100.
+  std::optional<int> local_steps;
+  /// Of the servers' SGD, with Nesterov momentum, over the workers' mean change.
+  /// SHARDSTEP_OUTER_LR, else 0.7, and SHARDSTEP_OUTER_MOMENTUM, else 0.5.
+  std::optional<double> outer_lr;
+  std::optional<double> outer_momentum;
+  /// The parts of the model that are synchronised in turn. SHARDSTEP_FRAGMENTS, else 4.
+  std::optional<int> fragments;
+  /// The steps for which a worker trains on while a fragment is away. Its answer is then merged
+  /// half and half with the worker's weights, which with 0 it replaces. SHARDSTEP_DELAY, else
+  /// 0.
+  std::optional<int> delay;
 };
 
 /// This worker's place, from RANK and WORLD_SIZE, else from the variables of Slurm or of an

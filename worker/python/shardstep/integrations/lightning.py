@@ -1,5 +1,6 @@
-"""PyTorch Lightning with a DistributedOptimizer in place of DDP."""
+"""PyTorch Lightning with a DistributedOptimizer in place of DDP, or with local steps."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,11 +11,74 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn, optim
 
+from .._errors import UsageError
+from .._job import Job
 from .._optimizer import DistributedOptimizer
 from . import _gradients
+from ._local_steps import Synchronizer
 from ._wrapping import OptimizerWrapper, require_world_size, unwrap
 
-__all__ = ["ShardstepStrategy"]
+__all__ = ["LocalSteps", "ShardstepStrategy"]
+
+
+class LocalSteps(pl.Callback):
+    """Makes a ``lightning.Trainer`` one worker of a job with ``mode="local"``.
+
+    All the ranks of that Trainer are one island. It starts from the job's weights, if there are
+    any. Its ``max_steps``, and schedulers with the interval "step", follow the job's step. Give
+    each worker data of its own, or another seed.
+
+    Args:
+        local_steps, options: As for a ``shardstep.DistributedOptimizer``.
+    """
+
+    def __init__(self, local_steps: int | None = None, **options: Any) -> None:
+        self._options = {"local_steps": local_steps, **options}
+        self._synchronizer: Synchronizer | None = None
+        self._counted = 0
+        self.job: Job | None = None
+        """Set when training begins."""
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.min_steps or trainer.min_epochs:
+            raise UsageError(
+                "LocalSteps ends with its job, which min_steps and min_epochs would outlast."
+            )
+        self._synchronizer = Synchronizer(pl_module, self._options)
+        self.job = self._synchronizer.job
+        self._counted = trainer.global_step
+        self._follow_job(trainer)
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        self._follow_job(trainer)
+
+    def _follow_job(self, trainer: pl.Trainer) -> None:
+        if (synchronizer := self._synchronizer) is None:
+            return
+        end = trainer.max_steps if trainer.max_steps >= 0 else math.inf
+        for _ in range(self._counted, trainer.global_step):
+            if synchronizer.job.step < end:
+                synchronizer.step()
+        self._counted = trainer.global_step
+        stepwise = [c.scheduler for c in trainer.lr_scheduler_configs if c.interval == "step"]
+        synchronizer.catch_up(trainer.global_step, stepwise)
+        # Before the last validation and checkpoint, which are to be of the job's weights.
+        if synchronizer.job.step >= end:
+            trainer.should_stop = True
+            self._close()
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._close()
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self._close(exception)
+
+    def _close(self, error: BaseException | None = None) -> None:
+        synchronizer, self._synchronizer = self._synchronizer, None
+        if synchronizer is not None:
+            synchronizer.close(error)
 
 
 class ShardstepStrategy(DDPStrategy):

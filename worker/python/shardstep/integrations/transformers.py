@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer with a DistributedOptimizer in place of DDP."""
+"""Hugging Face's Trainer with a DistributedOptimizer in place of DDP, or with local steps."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +7,58 @@ import transformers
 from torch import optim
 
 from .._errors import UsageError
+from .._job import Job
 from .._optimizer import DistributedOptimizer
+from ._local_steps import Synchronizer
 from ._wrapping import unwrap
 from .accelerate import Accelerator
 
-__all__ = ["Trainer"]
+__all__ = ["LocalSteps", "Trainer"]
+
+
+class LocalSteps(transformers.TrainerCallback):
+    """Makes a stock ``transformers.Trainer`` one worker of a job with ``mode="local"``.
+
+    All the ranks of that Trainer are one island. It starts from the job's weights, if there are
+    any, and its schedule and its end follow the job's step. Give each worker data of its own, or
+    another ``seed``.
+
+    Args:
+        local_steps, options: As for a ``shardstep.DistributedOptimizer``.
+    """
+
+    def __init__(self, local_steps: int | None = None, **options: Any) -> None:
+        self._options = {"local_steps": local_steps, **options}
+        self._synchronizer: Synchronizer | None = None
+        self.job: Job | None = None
+        """Set when training begins."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._synchronizer = None  # Leaves the job, if an error has ended the last train().
+        self.job = None
+        self._synchronizer = Synchronizer(kwargs["model"], self._options)
+        self.job = self._synchronizer.job
+        self._synchronizer.catch_up(state.global_step, [kwargs["lr_scheduler"]])
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._synchronizer is not None and self._synchronizer.job.step < state.max_steps:
+            self._synchronizer.step()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._synchronizer is None:
+            return
+        self._synchronizer.catch_up(state.global_step, [kwargs["lr_scheduler"]])
+        # Trainer evaluates and saves once more after its last step, and that is to be the job's.
+        if control.should_training_stop or self._synchronizer.job.step >= state.max_steps:
+            control.should_training_stop = True
+            control.should_save |= args.save_strategy == "steps"
+            control.should_evaluate |= args.eval_strategy == "steps"
+            self.on_train_end(args, state, control)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._synchronizer is not None:
+            self._synchronizer.close()
+        self._synchronizer = None
 
 
 class Trainer(transformers.Trainer):
