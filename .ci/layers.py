@@ -11,8 +11,8 @@ BASE = "common/base common/os common/memory common/job common/wire common/net st
 # In each stack a folder may include itself and those before it. Those joined by | are side by side.
 STACKS = [
     f"{BASE} storage/checkpoint server/optim server/protocol server/embedding|server/monitoring"
-    " server/coordinator/leases server/coordinator|server/shard|server/relay server/node"
-    " server/runtime",
+    " server/coordinator/leases|server/coordinator/stats|server/store"
+    " server/coordinator|server/shard|server/relay server/replication server/node server/runtime",
     f"{BASE} worker/core/tensor|worker/core/settings|worker/core/device|worker/core/host"
     " worker/core/model|worker/core/net worker/core/packing"
     " worker/core/collective|worker/core/embedding worker/core/remote worker/core/job"
@@ -21,7 +21,7 @@ STACKS = [
     f"{BASE} storage/checkpoint server/protocol server/monitoring storage/tool|deploy/cli",
 ]
 # With all that they include, these are run by tests/sim on one thread and without sockets.
-STATE_MACHINES = re.compile(r"server/(protocol|coordinator|shard|relay|node)/|.*/net/client")
+STATE_MACHINES = re.compile(r"server/(protocol|coordinator|store|shard|relay|replication|node)/|.*/net/client")
 FORBIDDEN = re.compile(r"zmq.*|rocksdb/.*|boost/.*|thread|future|condition_variable|pthread\.h")
 
 

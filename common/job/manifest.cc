@@ -139,6 +139,20 @@ void validate_codec(const JobSpec& spec) {
   }
 }
 
+void validate_replicas(const JobSpec& spec) {
+  if (spec.replicas == 0 || spec.replicas > spec.addresses.size()) {
+    throw UsageError(fmt::format(
+        "replicas is {}, and the server list has {}. Each copy needs a server of its own.",
+        spec.replicas, spec.addresses.size()));
+  }
+  if (is_process_group(spec)) throw UsageError("a process group has nothing to replicate.");
+  if (const std::vector<std::string> hosts = hosts_of(spec); !hosts.empty()) {
+    throw UsageError(fmt::format(
+        "the remote module {} cannot follow a job to other servers, so replicas must be 1.",
+        quote(hosts.front())));
+  }
+}
+
 void validate_local(const JobSpec& spec) {
   validate_range("local_steps", spec.local_steps, 1, limits::kLocalSteps);
   validate_range("fragments", spec.fragments, 1, std::min(spec.local_steps, limits::kFragments));
@@ -268,6 +282,9 @@ void validate(const JobSpec& spec) {
     }
   }
 
+  validate_range("the number of servers that tensors are cut for", spec.cut_for, 0,
+                 limits::kServers);
+  if (spec.replicas != 1) validate_replicas(spec);
   if (reduces(spec)) validate_for_workers(spec);
   if (spec.ema_decay != 0) validate_ema(spec);
   if (spec.codec != Codec::None) validate_codec(spec);
@@ -320,7 +337,8 @@ std::optional<std::string> first_difference(const JobSpec& a, std::string_view w
     return differs(is_open(a) ? "the number of slots is" : "the world size is", a.world_size,
                    b.world_size);
   }
-  if (a.server_ids != b.server_ids) {
+  if (a.replicas != b.replicas) return differs("replicas is", a.replicas, b.replicas);
+  if (a.server_ids != b.server_ids || cut_count(a) != cut_count(b)) {
     const auto list = [](const JobSpec& spec) {
       return printable(fmt::format("{}", fmt::join(spec.addresses, ",")));
     };

@@ -91,6 +91,16 @@ inline bool reduces(const JobSpec& spec) {
 /// Whether workers may come and go.
 inline bool is_open(const JobSpec& spec) { return spec.mode != Mode::Sync; }
 
+inline bool is_replicated(const JobSpec& spec) { return spec.replicas > 1; }
+/// Whether backups take every step too. Those of an asynchronous job only keep its checkpoints.
+inline bool replicates_rounds(const JobSpec& spec) {
+  return is_replicated(spec) && spec.mode != Mode::Async;
+}
+/// For how many servers the tensors are cut into chunks.
+inline size_t cut_count(const JobSpec& spec) {
+  return spec.cut_for == 0 ? spec.addresses.size() : spec.cut_for;
+}
+
 /// Whether gradients travel in fewer bits than they have.
 inline bool rounds_gradients(const JobSpec& spec) {
   return spec.bf16_gradients || spec.codec != Codec::None;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <queue>
+#include <span>
 #include <utility>
 
 #include "common/base/arithmetic.h"
@@ -18,23 +19,48 @@ constexpr uint64_t kSegmentAlignment = 64;
 uint64_t chunk_limit(const JobSpec& spec, TensorKind kind) {
   constexpr uint64_t kChunksPerShard = 4;
   constexpr uint64_t kSmallestWorthSending = 64U << 10U;
-  if (spec.addresses.size() == 1) return spec.chunk_bytes;
+  if (cut_count(spec) == 1) return spec.chunk_bytes;
   uint64_t total = 0;
   for (const TensorSpec& tensor : spec.tensors) {
     if (tensor.kind == kind) total += element_count(tensor) * dtype_size(wire_dtype(tensor));
   }
-  const uint64_t share = total / (kChunksPerShard * spec.addresses.size());
+  const uint64_t share = total / (kChunksPerShard * cut_count(spec));
   return std::min<uint64_t>(spec.chunk_bytes, std::max(share, kSmallestWorthSending));
+}
+
+/// Each chunk in turn goes to the emptiest shard. That also spreads every large tensor over all
+/// shards, so that every link is busy during the whole backward pass.
+std::vector<uint32_t> balance(std::span<const Chunk> chunks, size_t count) {
+  using Load = std::pair<uint64_t, uint32_t>;  // Bytes and shard.
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> emptiest;
+  for (uint32_t shard = 0; shard < count; ++shard) emptiest.emplace(0, shard);
+  std::vector<uint32_t> shards;
+  for (const Chunk& chunk : chunks) {
+    const auto [bytes, shard] = emptiest.top();
+    emptiest.pop();
+    emptiest.emplace(bytes + chunk.bytes, shard);
+    shards.push_back(shard);
+  }
+  return shards;
 }
 
 }  // namespace
 
 Placement::Placement(const JobSpec& spec)
     : of_shard_(spec.addresses.size()), of_tensor_(spec.tensors.size()) {
+  std::vector<uint32_t> turns(cut_count(spec));
   for (const TensorKind kind : {TensorKind::Parameter, TensorKind::Frozen, TensorKind::Buffer}) {
-    const size_t first_chunk = chunks_.size();
+    const auto first = static_cast<uint32_t>(chunks_.size());
     cut(spec, kind);
-    balance(first_chunk);
+    const std::span<Chunk> chunks = std::span(chunks_).subspan(first);
+    const std::vector<uint32_t> shards = balance(chunks, of_shard_.size());
+    const std::vector<uint32_t> as_cut = balance(chunks, turns.size());
+    for (uint32_t i = 0; i < chunks.size(); ++i) {
+      chunks[i].shard = shards[i];
+      chunks[i].index_in_shard = static_cast<uint32_t>(of_shard_[shards[i]].size());
+      chunks[i].turn = turns[as_cut[i]]++;
+      of_shard_[shards[i]].push_back(first + i);
+    }
   }
 }
 
@@ -91,22 +117,6 @@ void Placement::cut(const JobSpec& spec, TensorKind kind) {
     for (uint64_t first = 0; first < elements; first += piece) {
       append(new_chunk(), first, std::min(piece, elements - first));
     }
-  }
-}
-
-// Each chunk in turn goes to the emptiest shard. That also spreads every large tensor over all
-// shards, so that every link is busy during the whole backward pass.
-void Placement::balance(size_t first_chunk) {
-  using Load = std::pair<uint64_t, uint32_t>;  // Bytes and shard.
-  std::priority_queue<Load, std::vector<Load>, std::greater<>> emptiest;
-  for (uint32_t shard = 0; shard < of_shard_.size(); ++shard) emptiest.emplace(0, shard);
-  for (size_t id = first_chunk; id < chunks_.size(); ++id) {
-    const auto [bytes, shard] = emptiest.top();
-    emptiest.pop();
-    emptiest.emplace(bytes + chunks_[id].bytes, shard);
-    chunks_[id].shard = shard;
-    chunks_[id].index_in_shard = static_cast<uint32_t>(of_shard_[shard].size());
-    of_shard_[shard].push_back(static_cast<uint32_t>(id));
   }
 }
 

@@ -28,6 +28,8 @@ struct Chunk {
   uint32_t shard = 0;
   /// Its place in Placement::of_shard(shard).
   uint32_t index_in_shard = 0;
+  /// That place as it was before the job moved. The ranks of a host carry chunks by it.
+  uint32_t turn = 0;
   bool is_buffer = false;
   /// As in fragments_of().
   uint32_t fragment = 0;
@@ -46,13 +48,13 @@ class Placement {
   /// About the memory that one takes, without making it.
   static uint64_t size_for(const JobSpec& spec);
 
+  size_t shard_count() const { return of_shard_.size(); }
   const std::vector<Chunk>& chunks() const { return chunks_; }
   const std::vector<uint32_t>& of_shard(size_t shard) const { return of_shard_[shard]; }
   const std::vector<uint32_t>& of_tensor(size_t tensor) const { return of_tensor_[tensor]; }
 
  private:
   void cut(const JobSpec& spec, TensorKind kind);
-  void balance(size_t first_chunk);
 
   std::vector<Chunk> chunks_;
   std::vector<std::vector<uint32_t>> of_shard_;

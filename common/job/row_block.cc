@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <map>
 #include "common/base/expect.h"
 
 namespace shardstep {
@@ -18,6 +19,39 @@ RowBlock RowBlock::parse(const JobSpec& spec, uint32_t tensor, uint32_t shard, B
   RowBlock block(tensor, dim, std::move(payload));
   check_ids(spec, tensor, shard, block.ids());
   return block;
+}
+
+std::vector<std::vector<RowBlock>> regroup_rows(std::span<const std::vector<RowBlock>> lists,
+                                                size_t shards) {
+  struct Group {
+    size_t dim = 0;
+    std::vector<std::pair<int64_t, const float*>> rows;
+  };
+  std::map<std::pair<uint32_t, uint32_t>, Group> groups;  // By shard and tensor.
+  for (const std::vector<RowBlock>& list : lists) {
+    for (const RowBlock& block : list) {
+      for (size_t i = 0; i < block.size(); ++i) {
+        Group& group = groups[{shard_of_row(block.ids()[i], shards), block.tensor()}];
+        group.dim = block.dim();
+        group.rows.emplace_back(block.ids()[i], block.row(i));
+      }
+    }
+  }
+  std::vector<std::vector<RowBlock>> regrouped(shards);
+  for (auto& entry : groups) {
+    const std::pair<uint32_t, uint32_t> key = entry.first;
+    Group& group = entry.second;
+    std::sort(group.rows.begin(), group.rows.end());
+    std::vector<int64_t> ids;
+    for (const auto& [id, row] : group.rows) ids.push_back(id);
+    auto next = group.rows.begin();
+    in_blocks(ids, group.dim, [&](std::span<const int64_t> some) {
+      const RowBlock& block = regrouped[key.first].emplace_back(key.second, group.dim, some);
+      for (size_t i = 0; i < some.size(); ++i)
+        std::copy_n((next++)->second, group.dim, block.row(i));
+    });
+  }
+  return regrouped;
 }
 
 void check_ids(const JobSpec& spec, uint32_t tensor, uint32_t shard, std::span<const int64_t> ids) {

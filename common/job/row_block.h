@@ -40,6 +40,10 @@ class RowBlock {
 /// Throws ProtocolError unless `ids` rise, and are rows of `tensor` that belong to `shard`.
 void check_ids(const JobSpec& spec, uint32_t tensor, uint32_t shard, std::span<const int64_t> ids);
 
+/// The same rows for another number of shards: one list for each, in the order of tensors and ids.
+std::vector<std::vector<RowBlock>> regroup_rows(std::span<const std::vector<RowBlock>> lists,
+                                                size_t shards);
+
 /// Calls `visit` with `ids` in pieces that each fit a RowBlock.
 template <typename Visit>
 void in_blocks(std::span<const int64_t> ids, size_t dim, Visit visit) {

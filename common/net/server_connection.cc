@@ -11,7 +11,10 @@ ServerConnection::ServerConnection(const Address& server, const Access& access)
     : name_(printable(server.str())), link_(context_, server, access) {
   link_.send(Message({}, msg::Hello{}));
   const Message greeting = await_answer(false);
-  if (const auto* welcome = greeting.as<msg::Welcome>()) revision_ = welcome->revision;
+  if (const auto* welcome = greeting.as<msg::Welcome>()) {
+    revision_ = welcome->revision;
+    server_id_ = welcome->server_id;
+  }
 }
 
 void ServerConnection::require_revision(uint32_t revision, std::string_view feature) const {

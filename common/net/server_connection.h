@@ -18,6 +18,7 @@ class ServerConnection {
   /// Throws UsageError, naming `feature`, if the server's kWireRevision is lower.
   void require_revision(uint32_t revision, std::string_view feature) const;
 
+  uint64_t server_id() const { return server_id_; }
   Message ask(const Message& request);
   /// The same, for an answer of a known type.
   template <typename Answer, typename Request>
@@ -35,6 +36,7 @@ class ServerConnection {
   zmq::context_t context_;
   ReconnectingSocket link_;
   uint32_t revision_ = 0;
+  uint64_t server_id_ = 0;
 };
 
 /// The servers of a command's --servers, or if that is empty of SHARDSTEP_SERVERS. Throws

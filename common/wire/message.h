@@ -15,8 +15,8 @@ namespace shardstep {
 constexpr uint32_t kWireVersion = 1;
 /// Rises when workers gain something that an older server would refuse. 1 has early commits and
 /// sums on hosts. 2 has metrics, epochs, tasks, the moving average, StopJob and ReadFile. 3 has
-/// codecs and local steps.
-constexpr uint32_t kWireRevision = 3;
+/// codecs and local steps. 4 has replicas and moves.
+constexpr uint32_t kWireRevision = 4;
 
 using wire::Combiner;
 using wire::GradientFate;
@@ -31,6 +31,8 @@ enum MessageTrait : unsigned {
   /// Its payload may lie in shared memory. That is only for values: what is checked before it is
   /// used, as ids are, must not change after.
   kLendable = 4U,
+  /// A server hands it to its election of the job's run.
+  kForElection = 8U,
 };
 
 /// Every member of wire.fbs's Body, with its traits.
@@ -56,7 +58,11 @@ enum MessageTrait : unsigned {
   X(Snapshot, kForCoordinator | kQuestion) X(AdoptSnapshot, 0) \
   X(Delivered, kForCoordinator) X(Fold, 0) X(Committed, 0) X(Carried, 0) \
   X(StopJob, kQuestion) X(Stopping, 0) X(ListFiles, kQuestion) X(Files, 0) \
-  X(ReadFile, kQuestion) X(FileData, 0) X(Hurry, 0)
+  X(ReadFile, kQuestion) X(FileData, 0) X(Hurry, 0) \
+  X(Moved, 0) X(Describe, 0) X(Begin, 0) X(Poll, kQuestion) X(Polled, kForElection) \
+  X(Claim, kQuestion) X(Claimed, kForElection) X(Resign, kForElection) X(Follow, kQuestion) \
+  X(Summed, 0) X(Replicate, 0) X(Replicated, 0) X(Seed, 0) X(WritePart, kQuestion) X(Written, 0) \
+  X(Hold, kQuestion) X(Amend, kQuestion) X(Probe, 0)
 // clang-format on
 
 /// The bodies of messages, as plain structs. wire.fbs describes them.
@@ -67,7 +73,11 @@ SHARDSTEP_MESSAGES(SHARDSTEP_ALIAS)
 using Activity = wire::ActivityT;
 using CollectiveActivity = wire::CollectiveActivityT;
 using CollectiveCall = wire::CollectiveCallT;
+using Continuation = wire::ContinuationT;
 using Contribution = wire::ContributionT;
+using ParkedPosition = wire::ParkedPositionT;
+using ParkedShard = wire::ParkedShardT;
+using PieceRef = wire::PieceRefT;
 using StoredPart = wire::StoredPartT;
 using JobInfo = wire::JobInfoT;
 using TaskResult = wire::TaskResultT;
@@ -119,6 +129,12 @@ class Message {
 
 inline msg::Failure to_failure(const Error& error) {
   return {.code = error.exit_code(), .text = error.what()};
+}
+
+/// For a field of a message that may be left out.
+template <typename Table>
+std::unique_ptr<Table> boxed(Table table) {
+  return std::make_unique<Table>(std::move(table));
 }
 
 /// The error that a peer reported, made safe to print.

@@ -15,12 +15,42 @@ void expect_aligned_index(const Holder* holder) {
 
 using TensorSpecs = flatbuffers::Vector<flatbuffers::Offset<wire::TensorSpec>>;
 
+const wire::Decision* decision_in(const wire::Envelope& envelope) {
+  const auto* round = envelope.body_as_Replicate();
+  return round == nullptr ? envelope.body_as_Decision() : round->decision();
+}
+
+const wire::Done* done_in(const wire::Envelope& envelope) {
+  const auto* round = envelope.body_as_Replicate();
+  return round == nullptr ? envelope.body_as_Done() : round->outcome();
+}
+
 /// The State tensors that a message lists, or null.
 const TensorSpecs* state_in(const wire::Envelope& envelope) {
   if (const auto* snapshot = envelope.body_as_Snapshot()) return snapshot->state();
   if (const auto* adoption = envelope.body_as_AdoptSnapshot()) return adoption->state();
-  if (const auto* done = envelope.body_as_Done()) return done->state();
-  return nullptr;
+  const wire::Done* done = done_in(envelope);
+  return done == nullptr ? nullptr : done->state();
+}
+
+const wire::JobSpec* job_in(const wire::Envelope& envelope) {
+  if (const auto* attach = envelope.body_as_Attach()) return attach->spec();
+  if (const auto* open = envelope.body_as_Open()) return open->spec();
+  if (const auto* poll = envelope.body_as_Poll()) return poll->spec();
+  const auto* claim = envelope.body_as_Claim();
+  return claim == nullptr ? nullptr : claim->spec();
+}
+
+const wire::JobRecord* record_in(const wire::Envelope& envelope) {
+  if (const auto* answer = envelope.body_as_Polled()) return answer->record();
+  if (const auto* claim = envelope.body_as_Claim()) return claim->record();
+  const auto* amendment = envelope.body_as_Amend();
+  return amendment == nullptr ? nullptr : amendment->record();
+}
+
+const wire::Moved* move_in(const wire::Envelope& envelope) {
+  const auto* started = envelope.body_as_Started();
+  return started == nullptr ? envelope.body_as_Moved() : started->moved();
 }
 
 void expect_aligned_shapes(const TensorSpecs* tensors) {
@@ -87,22 +117,26 @@ void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
     add_states(request->result()->report());
     add_metrics(request->result()->metrics());
   }
-  if (const auto* decision = envelope.body_as_Decision()) add_metrics(decision->metrics());
-  if (const auto* done = envelope.body_as_Done()) add_metrics(done->metrics());
+  if (const auto* decision = decision_in(envelope)) add_metrics(decision->metrics());
+  if (const auto* done = done_in(envelope)) add_metrics(done->metrics());
   add_progress(envelope.body_as_Lease());
   add_progress(envelope.body_as_Started());
   add_progress(envelope.body_as_Loaded());
   add_progress(envelope.body_as_Save());
+  add_progress(envelope.body_as_Describe());
+  if (const auto* loaded = envelope.body_as_Loaded()) add_progress(loaded->description());
+  if (const auto* moved = move_in(envelope)) add_strings(moved->servers());
+  if (const auto* record = record_in(envelope)) {
+    add_strings(record->servers());
+    add_strings(record->former());
+  }
   if (const auto* files = envelope.body_as_Files()) add_strings(files->names());
   if (const auto* list = envelope.body_as_Jobs()) {
     for (size_t i = 0; i < length_of(list->jobs()); ++i)
-      add(length_of(list->jobs()->Get(i)->name()));
+      add(length_of(list->jobs()->Get(i)->name()) + length_of(list->jobs()->Get(i)->moved_to()));
   }
 
-  const wire::JobSpec* spec = nullptr;
-  if (const auto* attach = envelope.body_as_Attach()) spec = attach->spec();
-  if (const auto* open = envelope.body_as_Open()) spec = open->spec();
-  if (spec != nullptr) {
+  if (const wire::JobSpec* spec = job_in(envelope)) {
     add_strings(spec->addresses());
     add_tensors(spec->tensors());
   }
@@ -112,7 +146,7 @@ void expect_no_sharing(const wire::Envelope& envelope, size_t header_bytes) {
       add(length_of(contribution->revisions()) + length_of(contribution->present()));
     }
   };
-  add_contributions(envelope.body_as_Decision());
+  add_contributions(decision_in(envelope));
   add_contributions(envelope.body_as_Fold());
 }
 
@@ -127,8 +161,7 @@ void expect_aligned(const wire::Commit* commit) { expect_aligned_index(commit); 
 void expect_aligned(const wire::Envelope& envelope) {
   if (const auto* channel_header = envelope.channel_header())
     expect_aligned(channel_header->returned());
-  if (const auto* attach = envelope.body_as_Attach()) expect_aligned(attach->spec());
-  if (const auto* open = envelope.body_as_Open()) expect_aligned(open->spec());
+  expect_aligned(job_in(envelope));
   if (const auto* apply = envelope.body_as_Apply()) expect_aligned(apply->commit());
   if (const auto* turn = envelope.body_as_NextTurn()) expect_aligned(turn->commit());
   if (const auto* files = envelope.body_as_Files()) expect_aligned(files->sizes());
@@ -138,8 +171,8 @@ void expect_aligned(const wire::Envelope& envelope) {
     expect_aligned(beat->activity()->stretches());
   expect_aligned_shapes(state_in(envelope));
   expect_aligned_index(envelope.body_as_Commit());
-  expect_aligned_index(envelope.body_as_Decision());
-  expect_aligned_index(envelope.body_as_Done());
+  expect_aligned_index(decision_in(envelope));
+  expect_aligned_index(done_in(envelope));
   expect_aligned_index(envelope.body_as_Loaded());
   expect_aligned_index(envelope.body_as_Save());
 }

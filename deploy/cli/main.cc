@@ -9,6 +9,7 @@
 #include "common/os/program.h"
 #include "deploy/cli/jobs.h"
 #include "deploy/cli/keygen.h"
+#include "deploy/cli/move.h"
 #include "deploy/cli/run.h"
 #include "deploy/cli/status.h"
 
@@ -43,6 +44,9 @@ CLI::App& add_run(CLI::App& app, RunPlan& plan) {
   add_setting<unsigned>(run, plan, "--slots", "SHARDSTEP_SLOTS",
                         "Makes the job elastic, with this many gradients in a step")
       ->check(CLI::Range(1U, limits::kWorkers));
+  add_setting<unsigned>(run, plan, "--replicas", "SHARDSTEP_REPLICAS",
+                        "On how many servers each shard and checkpoint is kept")
+      ->check(CLI::Range(size_t{1}, limits::kServers));
   add_setting<std::string>(run, plan, "--mode", "SHARDSTEP_MODE",
                            "async is Hogwild, and local is for slow links")
       ->check(CLI::IsMember({"sync", "async", "local"}));
@@ -150,6 +154,18 @@ int run_status(const StatusRequest& request, const Access& access) {
   });
 }
 
+CLI::App& add_move(CLI::App& jobs, MoveRequest& request) {
+  CLI::App& move = *jobs.add_subcommand("move", "Move a job, running or idle, to other servers");
+  move.add_option("--job,job", request.job, "Its name")->required();
+  move.add_option("--servers", request.from,
+                  "Where it is: host:port,host:port [SHARDSTEP_SERVERS]");
+  move.add_option("--to", request.to, "Where it is to be. The lists may overlap")->required();
+  move.add_option("--replicas", request.replicas,
+                  "Copies of each shard from now on, for an idle job")
+      ->check(CLI::Range(size_t{1}, limits::kServers));
+  return move;
+}
+
 struct KeyRequest {
   std::string folder;
   std::optional<std::string> client;
@@ -191,7 +207,8 @@ int main(int argc, char** argv) {
   shardstep::JobSource source;
   bool as_json = false;
   std::vector<std::string> names;
-  CLI::App& jobs = *app.add_subcommand("jobs", "List, stop or delete jobs")->require_subcommand(1);
+  CLI::App& jobs =
+      *app.add_subcommand("jobs", "List, stop, move or delete jobs")->require_subcommand(1);
   CLI::App& list = shardstep::add_jobs_command(
       jobs, "list", "Show each job's step and newest checkpoint", source);
   list.add_flag("--json", as_json, "Print JSON");
@@ -201,13 +218,15 @@ int main(int argc, char** argv) {
   CLI::App& stop = *jobs.add_subcommand("stop", "Save running jobs, and end their runs");
   stop.add_option("--servers", source.servers, "host:port,host:port [SHARDSTEP_SERVERS]");
   stop.add_option("--job,job", names, "Their names")->required();
+  shardstep::MoveRequest move_request;
+  CLI::App& move = shardstep::add_move(jobs, move_request);
   bool force = false;
   erase.add_flag("--force", force, "Delete a job even if some of its shards are not found");
 
   shardstep::KeyRequest key_request;
   const CLI::App& keygen = shardstep::add_keygen(app, key_request);
   shardstep::SecretFiles secrets;
-  for (CLI::App* command : {&status, &list, &stop, &erase}) secrets.add_to(*command);
+  for (CLI::App* command : {&status, &list, &stop, &move, &erase}) secrets.add_to(*command);
 
   return shardstep::run_program(app, argc, argv, [&] {
     if (run.parsed()) return shardstep::run_launcher(run, plan);
@@ -217,6 +236,7 @@ int main(int argc, char** argv) {
     if (status.parsed()) return shardstep::run_status(status_request, source.access);
     if (list.parsed()) list_jobs(source, as_json);
     if (stop.parsed()) stop_jobs(source, names);
+    if (move.parsed()) move_job(move_request, source.access);
     if (erase.parsed()) delete_jobs(source, names, force);
     return 0;
   });

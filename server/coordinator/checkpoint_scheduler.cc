@@ -10,7 +10,7 @@
 namespace shardstep {
 namespace {
 
-/// Between attempts at a run's last checkpoint.
+/// Between attempts at a run's last checkpoint, or at one that seeds backups.
 constexpr std::chrono::seconds kRetryInterval(2);
 
 /// What the steps so far have left, of which a worker's report knows nothing.
@@ -31,29 +31,67 @@ CheckpointScheduler::CheckpointScheduler(CoordinatorContext& context, const Rest
       last_attempt_(context.out.now()) {
   index_.steps.resize(context.spec.tensors.size());
   index_.arrays.resize(context.spec.tensors.size());
-  if (restored.origin != Origin::Resumed) return;
-  current_ = {.progress = restored.progress, .whole = true, .described = true};
-  saved_ = current_;
-  created_ = true;
-  context_.stats.on_checkpoint({.step = steps()}, context_.out.now());
+  if (restored.origin == Origin::Resumed) {
+    current_ = {.progress = restored.progress, .whole = true, .described = true};
+    created_ = true;
+  }
+  if (const auto& held = restored.description) {
+    current_ = {held->version, restored.progress, held->is_whole, held->is_described};
+    created_ = held->is_created;
+  }
+  if (restored.origin == Origin::Resumed && !restored.checkpoints.empty()) {
+    const uint64_t step = restored.checkpoints.front().step;
+    saved_ = restored.description ? Version{.progress = {.steps = step}} : current_;
+    context_.stats.on_checkpoint({.step = step}, context_.out.now());
+  }
+  // Any run but a job's first may have backups that lack its version, or its older checkpoints.
+  is_seeding_ = is_replicated(context.spec) && restored.origin != Origin::New;
+  due_ = is_seeding_ && created_;
+  share();
+}
+
+void CheckpointScheduler::share() const {
+  if (!replicates_rounds(context_.spec)) return;
+  msg::Describe description;
+  description.version = current_.number;
+  description.progress = boxed(current_.progress);
+  description.is_whole = current_.whole;
+  description.is_described = current_.described;
+  description.is_created = created_;
+  description.job_id = saver_.job_id();
+  description.runs = saver_.runs();
+  description.snapshots = context_.snapshots;
+  context_.tell(context_.shards, 0, std::move(description));
+}
+
+void CheckpointScheduler::amend(Progress progress) {
+  current_.progress = std::move(progress);
+  share();
+}
+
+void CheckpointScheduler::doubt_description() {
+  if (std::exchange(current_.described, false)) share();
 }
 
 void CheckpointScheduler::describe(Progress progress) {
   carry_over(current_.progress, progress);
-  current_.progress = std::move(progress);
-  current_.described = true;
+  if (!std::exchange(current_.described, true) || progress != current_.progress)
+    amend(std::move(progress));
   save_if_due();
 }
 
+// Replicas keep every version for a round, since the next run may have to go back to it.
 bool CheckpointScheduler::keep_current() {
-  if (current_.savable()) restore_point_ = current_;
-  return current_.savable();
+  if (!current_.savable() && !replicates_rounds(context_.spec)) return false;
+  restore_point_ = current_.savable() ? std::optional(current_) : std::nullopt;
+  return true;
 }
 
 bool CheckpointScheduler::advance_to_snapshot() {
   const bool keep = keep_current();
   if (!created_) created_ = due_ = true;
   current_ = {.number = current_.number + 1, .progress = current_.progress, .whole = true};
+  share();
   return keep;
 }
 
@@ -84,6 +122,7 @@ bool CheckpointScheduler::advance(const msg::Decision& decision, Progress progre
   current_ = {current_.number + 1, std::move(progress), whole, described};
   const uint64_t every = context_.spec.checkpoint_every;
   if (is_step && every != 0 && after / every > before / every) due_ = true;
+  share();
   return keep;
 }
 
@@ -132,6 +171,10 @@ void CheckpointScheduler::on_tick() {
       seconds(context_.out.now() - last_attempt_) >= interval) {
     request();
   }
+  if (is_seeding_ && !finishing_ && !saver_.busy() &&
+      context_.out.now() - last_attempt_ >= kRetryInterval) {
+    due_ = due_ || created_;
+  }
   save_if_due();
 }
 
@@ -139,7 +182,8 @@ void CheckpointScheduler::save_if_due() {
   if (!due_ || !current_.savable() || saver_.busy()) return;
   if (finishing_ && !error_.empty() && context_.out.now() - last_attempt_ < kRetryInterval) return;
   due_ = false;
-  if (saved_ && (saved_ == current_ || saved_->number > current_.number)) {
+  if (saved_ && (finishing_ || !is_seeding_) &&
+      (saved_ == current_ || saved_->number > current_.number)) {
     return release(waiting_, {});
   }
   being_served_ = std::exchange(waiting_, {});
@@ -148,7 +192,8 @@ void CheckpointScheduler::save_if_due() {
 
 void CheckpointScheduler::save(const Version& version) {
   saving_ = version;
-  saver_.start(version.number, version.progress, index_);
+  saving_seeds_ = is_seeding_ && !finishing_ && version.number == current_.number;
+  saver_.start(version.number, version.progress, index_, saving_seeds_);
 }
 
 void CheckpointScheduler::on_saved(uint32_t shard, const msg::Saved& answer) {
@@ -158,6 +203,7 @@ void CheckpointScheduler::on_saved(uint32_t shard, const msg::Saved& answer) {
   error_ = *outcome;
   if (error_.empty()) {
     saved_ = saving_;
+    is_seeding_ = is_seeding_ && !saving_seeds_;
     if (std::exchange(failures_, 0) > 0) {
       context_.alert(
           fmt::format("checkpoints work again: step {} is durable.", saving_->progress.steps));

@@ -25,9 +25,9 @@ class CheckpointScheduler {
   /// Fills in what the workers know of the current version.
   void describe(Progress progress);
   /// Replaces all that is known of the current version.
-  void amend(Progress progress) { current_.progress = std::move(progress); }
+  void amend(Progress progress);
   /// The workers have state for the current version that they have not told.
-  void doubt_description() { current_.described = false; }
+  void doubt_description();
   /// Whether the next round must wait, since the current version has yet to be saved.
   bool holds_back() const { return due_ && current_.whole; }
 
@@ -39,9 +39,15 @@ class CheckpointScheduler {
   /// The same for a snapshot, which has yet to be described. Where the workers run the optimizer,
   /// no other version is whole.
   bool advance_to_snapshot();
+  bool is_savable() const { return current_.savable(); }
+  /// Whether the newest checkpoint is of the current version.
+  bool is_saved() const { return saved_ == current_; }
+  /// Whether some backup has yet to be brought up to date by a checkpoint.
+  bool is_seeding() const { return is_seeding_; }
   /// Whether a checkpoint is wanted that has not begun.
   bool is_due() const { return due_; }
 
+  void make_due() { due_ = true; }
   /// To be called after any event, once the shards have been told of any new version.
   void save_if_due();
   /// Saves the current version as soon as it can be, and the restore point meanwhile.
@@ -76,6 +82,8 @@ class CheckpointScheduler {
 
   /// Makes the current version the restore point, if it can be saved.
   bool keep_current();
+  /// Tells shard 0 of the current version, for the coordinator of the next run.
+  void share() const;
   void save(const Version& version);
   void release(std::vector<uint32_t>& workers, const std::string& error) const;
 
@@ -89,6 +97,9 @@ class CheckpointScheduler {
   bool finishing_ = false;
 
   bool due_ = false;
+  bool is_seeding_ = false;
+  /// Whether `saving_` would end that.
+  bool saving_seeds_ = false;
   std::optional<Version> saving_;
   std::optional<Version> saved_;
   std::string error_;

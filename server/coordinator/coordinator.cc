@@ -18,9 +18,10 @@ constexpr std::chrono::seconds kTimeToTellState(10);
 
 }  // namespace
 
-Coordinator::Coordinator(ServerContext& server, Epoch epoch, const msg::Attach& first)
-    : JobStateMachine(server, epoch, *first.spec),
-      context_(out()),
+Coordinator::Coordinator(ServerContext& server, Epoch epoch, const msg::Attach& first,
+                         Assignment plan)
+    : JobStateMachine(server, epoch, *first.spec, plan.map),
+      context_(out(), std::move(plan)),
       first_(first),
       restorer_(context_) {
   first_.spec.reset();
@@ -56,11 +57,14 @@ void Coordinator::attach(Peer worker, const msg::Attach& request) {
     return out().send(worker, msg::Busy{.why = "its last run is still being saved" +
                                                (why.empty() ? "" : ": " + why)});
   }
+  if (gives_way_to(request))
+    return out().send(worker, msg::Busy{.why = "its last run is ending", .is_stalled = true});
   if (const auto objection = objection_to(request)) {
     const std::string text = out().labelled(*objection);
     if (phase_ == Phase::kGathering && !is_open(spec())) abandon(MismatchError(text));
     throw MismatchError(text);
   }
+  if (is_open(spec())) arrivals_.add(request);
   if (open_rounds_) return open_rounds_->admit(worker, request);
   if (is_open(spec()) && context_.workers.seated() > 0) {
     return out().send(worker, msg::Busy{.why = "another worker is creating or restoring it"});
@@ -68,8 +72,9 @@ void Coordinator::attach(Peer worker, const msg::Attach& request) {
   const uint32_t seat = is_open(spec()) ? 0 : request.rank;
   context_.workers.seat(seat, worker);
   hosts_.add(request);
+  arrivals_.add(request);
   context_.stats.on_worker(seat, request, out().now());
-  out().send(worker, msg::Admitted{.seat = seat});
+  context_.admit(seat);
 }
 
 void Coordinator::on_register(Peer from, const msg::Register& request) {
@@ -90,39 +95,61 @@ void Coordinator::on_register(Peer from, const msg::Register& request) {
       ready_shards_.size() < context_.shard_count())
     return;
   phase_ = Phase::kRestoring;
-  restorer_.start();
+  restorer_.start(arrivals_.continuation());
 }
 
 void Coordinator::start(const RestoredJob& restored) {
+  const msg::Continuation* continuation = arrivals_.continuation();
+  if (continuation != nullptr && !arrivals_.can_continue(restored)) {
+    const Error why = cannot_continue(spec(), continuation->steps);
+    dismiss_workers(why);
+    return abandon(why);
+  }
   phase_ = Phase::kRunning;
+  if (continuation != nullptr && restored.description)
+    context_.snapshots = restored.description->snapshots;
   scheduler_ = std::make_unique<CheckpointScheduler>(context_, restored);
   origin_ = restored.origin;
-  context_.host_sizes = hosts_.choose(context_, restored);
-  fixed_rounds_ = std::make_unique<FixedRounds>(context_, *scheduler_, first_.groups);
+  context_.host_sizes =
+      continuation != nullptr ? continuation->host_sizes : hosts_.choose(context_, restored);
+  fixed_rounds_ =
+      std::make_unique<FixedRounds>(context_, *scheduler_, first_.groups, restored.round);
   if (is_open(spec()) && scheduler_->created()) open_up();
   out().note(fmt::format("{}: {}, with {} slots, {} tensors and {}",
                          restored.origin == Origin::Resumed
-                             ? fmt::format("resumed at step {}", scheduler_->steps())
+                             ? fmt::format("resumed at step {}{}", scheduler_->steps(),
+                                           restored.description ? " from memory" : "")
                              : "started",
                          mode_name(spec().mode), spec().world_size, spec().tensors.size(),
                          EnumNameOptimizerKind(spec().optimizer)));
 
-  msg::Started started;
-  started.origin = restored.origin;
-  started.progress = std::make_unique<Progress>(restored.progress);
-  started.progress->host_sizes = context_.host_sizes;
-  for (const auto& [rank, peer] : context_.workers.by_seat()) {
-    started.progress->states.clear();
-    for (const NamedState& state : restored.progress.states) {
-      if (state.rank == rank) started.progress->states.push_back(state);
-    }
-    out().send(peer, started);
-  }
+  send_started(restored);
+  if (!context_.plan.shortfall.empty())
+    context_.alert("it has fewer copies than replicas asks for: " + context_.plan.shortfall + ".");
   const std::string changes = changed_settings(restored.progress.settings, spec());
   if (changes.empty()) return;
   context_.alert(
       fmt::format("it resumes from step {} with other settings, which hold from here on: {}. {}",
                   scheduler_->steps(), changes, how_to_start_afresh(spec())));
+}
+
+void Coordinator::send_started(const RestoredJob& restored) {
+  msg::Started started;
+  started.origin = restored.origin;
+  started.progress = boxed(restored.progress);
+  started.progress->host_sizes = context_.host_sizes;
+  started.round = restored.round;
+  started.lineage = restorer_.lineage();
+  started.is_saved = !restored.description;
+  started.pieces = arrivals_.pieces();
+  for (const auto& [rank, peer] : context_.workers.by_seat()) {
+    started.progress->states.clear();
+    for (const NamedState& state : restored.progress.states) {
+      if (state.rank == rank) started.progress->states.push_back(state);
+    }
+    started.snapshot = rank < context_.snapshots.size() ? context_.snapshots[rank] : 0;
+    out().send(peer, started);
+  }
 }
 
 void Coordinator::open_up() {
@@ -157,6 +184,7 @@ void Coordinator::on_message(Peer from, Message& message) {
 }
 
 void Coordinator::on_worker_message(uint32_t rank, Message& message) {
+  if (on_lost_server(message)) return;
   if (phase_ == Phase::kRunning) {
     // The first worker asks for a turn once every shard has finished creating the job.
     const bool wants_turn =
@@ -171,12 +199,18 @@ void Coordinator::on_worker_message(uint32_t rank, Message& message) {
 
 void Coordinator::on_shard_message(uint32_t shard, Message& message) {
   if (const auto* lost = message.as<msg::WorkerLost>()) {
+    if (is_replicated(spec()) && !is_open(spec()) && phase_ == Phase::kRunning && !lost->awaited) {
+      // It may be the shard that is cut off. A worker that is alive says so, and any other is
+      // about to be missed here too.
+      return context_.tell(context_.workers, lost->rank, msg::Probe{.shard = shard});
+    }
     if (!lost->awaited) return on_worker_lost(lost->rank, printable(lost->text));
     if (phase_ == Phase::kRunning)
       fixed_rounds_->on_awaited_rank_gone(lost->rank, printable(lost->text));
   } else if (const auto* abort = message.as<msg::Abort>()) {
     const Error why = error_from_peer(abort->code, abort->text);
-    abort->between_rounds ? stop(why) : context_.fail(why);
+    if (abort->between_rounds) return stop(why);
+    abort->rejoin&& is_replicated(spec()) ? on_server_lost(why) : context_.fail(why);
   } else if (message.as<msg::WantCheckpoint>() != nullptr) {
     if (phase_ == Phase::kRunning) scheduler_->request();
   } else if (phase_ <= Phase::kRestoring) {
@@ -227,9 +261,14 @@ void Coordinator::on_tick() {
   advance();
 }
 
+void Coordinator::end_with(const Error& why) {
+  is_replicated(spec()) && why.code() == ExitCode::kRunAgain ? context_.interrupt(why)
+                                                             : context_.fail(why);
+}
+
 void Coordinator::stop(const Error& why) {
   if (phase_ != Phase::kRunning || open_rounds_ || !fixed_rounds_->withholds_state()) {
-    context_.fail(why);
+    end_with(why);
   } else if (!stopping_) {
     stopping_ = {why, out().now() + kTimeToTellState};
     scheduler_->request();
@@ -252,13 +291,17 @@ void Coordinator::advance() {
   if (phase_ <= Phase::kRestoring) {
     if (context_.failure) return abandon(*context_.failure);
     if (const RestoredJob* restored = restorer_.result()) start(*restored);
+    if (finished()) return;
   }
   if (phase_ == Phase::kRunning) {
     if (!context_.failure) rounds().advance();
+    advance_pause();
+    if (!was_caught_up_ && is_caught_up() && scheduler_->has_tried()) on_caught_up();
+    if (finished()) return;
     if (stopping_ && (!scheduler_->is_due() || out().now() >= stopping_->second))
-      context_.fail(stopping_->first);
+      end_with(stopping_->first);
     if (!context_.failure && !rounds().closed()) return;
-    if (context_.failure) dismiss_workers(*context_.failure);
+    if (context_.failure) dismiss_workers(*context_.failure, context_.is_interrupted);
     phase_ = Phase::kHalting;
     context_.tell_all(context_.shards, msg::Halt{});
   }
@@ -267,6 +310,11 @@ void Coordinator::advance() {
     const auto by_version = [](const auto& a, const auto& b) { return a.second < b.second; };
     scheduler_->finish(std::min_element(halted_.begin(), halted_.end(), by_version)->second);
   }
+  // What cannot be saved of a run that is to go on stays in memory, as all of it does.
+  if (phase_ == Phase::kSaving && (stuck() || scheduler_->settled()) && context_.is_interrupted &&
+      replicates_rounds(spec()) && !is_moving_) {
+    return abandon(context_.failure.value());
+  }
   if (stuck() && context_.workers.seated() > 0) {
     dismiss_workers(DataError(
         out().labelled(scheduler_->error() +
@@ -274,7 +322,8 @@ void Coordinator::advance() {
   }
   if (phase_ == Phase::kSaving && scheduler_->settled()) {
     phase_ = Phase::kEnding;
-    context_.tell_all(context_.shards, msg::End{});
+    context_.tell_all(context_.shards,
+                      msg::End{.closed = rounds().closed() ? restorer_.lineage() : 0});
   }
   if (phase_ == Phase::kEnding && context_.shards.seated() == 0) {
     out().note(fmt::format("{} after {} steps", rounds().closed() ? "closed" : "idle", steps()));
@@ -283,14 +332,17 @@ void Coordinator::advance() {
   }
 }
 
-void Coordinator::dismiss_workers(const Error& why) {
+void Coordinator::dismiss_workers(const Error& why, bool rejoin) {
   out().log(why);
-  context_.tell_all(context_.workers, to_failure(why));
+  msg::Failure failure = to_failure(why);
+  failure.rejoin = rejoin;
+  failure.is_saved = is_moving_ && scheduler_->is_saved();
+  context_.tell_all(context_.workers, failure);
   context_.workers = PeerTable(0);
 }
 
 void Coordinator::abandon(const Error& why) {
-  dismiss_workers(why);
+  dismiss_workers(why, is_replicated(spec()) && why.code() == ExitCode::kRunAgain);
   context_.tell_all(context_.shards, to_failure(why));
   set_finished();
 }
@@ -327,6 +379,7 @@ void Coordinator::on_heartbeat(Peer from, const msg::Heartbeat& heartbeat) {
 CoordinatorStatus Coordinator::status(bool with_timeline, Time now) const {
   CoordinatorStatus status = context_.stats.status(context_.workers, with_timeline, now);
   status.waiting_for = heartbeat().waiting_for;
+  status.replicas = replica_status();
   const auto describe_as = [&](const char* state, const char* otherwise) {
     status.state = state;
     if (status.waiting_for.empty()) status.waiting_for = otherwise;
@@ -372,13 +425,13 @@ std::string Coordinator::waiting_for_start() const {
   if (context_.workers.seated() < context_.founders()) {
     const auto missing = context_.workers.empty_seats();
     return fmt::format("{} of {} {} not reached {}", list_ranks(missing), spec().world_size,
-                       missing.size() == 1 ? "has" : "have", printable(spec().addresses[0]));
+                       missing.size() == 1 ? "has" : "have", out().coordinator_address());
   }
   for (uint32_t shard = 0; shard < context_.shard_count(); ++shard) {
     if (ready_shards_.contains(shard)) continue;
     if (context_.shards.at(shard)) return context_.server(shard) + " has not heard from every rank";
     return fmt::format("{} has not reached the coordinator at {}", context_.server(shard),
-                       printable(spec().addresses[0]));
+                       out().coordinator_address());
   }
   return {};
 }

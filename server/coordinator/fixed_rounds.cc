@@ -10,11 +10,12 @@
 namespace shardstep {
 
 FixedRounds::FixedRounds(CoordinatorContext& context, CheckpointScheduler& scheduler,
-                         std::vector<Hyperparameters> first_groups)
+                         std::vector<Hyperparameters> first_groups, uint64_t round)
     : context_(context),
       scheduler_(scheduler),
       broadcaster_(context),
       first_groups_(std::move(first_groups)),
+      round_(round),
       stateful_(!scheduler.progress().states.empty()) {}
 
 void FixedRounds::on_worker_message(uint32_t worker, Message& message) {
@@ -112,6 +113,11 @@ void FixedRounds::advance() {
   describe_version();
   scheduler_.save_if_due();
   if (commits_.size() < context_.founders() || scheduler_.holds_back() || !asked_.empty()) return;
+  if (pause_ >= Pause::kAnnounced && scheduler_.is_savable() &&
+      commits_.begin()->second.operation != Operation::Close) {
+    pause_ = Pause::kReached;
+    return;
+  }
   try {
     decide_round();
   } catch (const MismatchError& error) {
@@ -194,6 +200,11 @@ void FixedRounds::decide_round() {
   if (makes_version(decision.operation)) {
     decision.keep = scheduler_.advance(decision, std::move(next), !stateful_);
     snapshots_.outdate();
+  }
+  if (pause_ != Pause::kNone) {
+    pause_ = Pause::kAnnounced;
+    decision.is_moving = true;
+    if (withholds_state()) scheduler_.make_due();
   }
   decision.wants_snapshot = steps_on_workers(context_.spec) && scheduler_.is_due();
   if (decision.operation == Operation::Step && decision.contributions.front().slot != 0) {

@@ -19,7 +19,7 @@ class FixedRounds final : public Rounds {
  public:
   /// `first_groups` are the parameter groups as this run's script made them.
   FixedRounds(CoordinatorContext& context, CheckpointScheduler& scheduler,
-              std::vector<Hyperparameters> first_groups);
+              std::vector<Hyperparameters> first_groups, uint64_t round);
 
   void on_worker_message(uint32_t worker, Message& message) override;
   void on_shard_message(uint32_t shard, Message& message) override {
@@ -30,6 +30,10 @@ class FixedRounds final : public Rounds {
   bool closed() const override { return closed_; }
   std::string waiting_for() const override;
   uint64_t round() const { return round_; }
+  /// Stops before a round that every rank has committed, and can send again to another run.
+  void pause() { pause_ = std::max(pause_, Pause::kWanted); }
+  void resume() { pause_ = Pause::kNone; }
+  bool is_paused() const { return pause_ == Pause::kReached; }
   /// Whether the workers have state that does not come with every step.
   bool withholds_state() const { return withholds_state_ || steps_on_workers(context_.spec); }
 
@@ -58,7 +62,8 @@ class FixedRounds final : public Rounds {
   DecisionBroadcaster broadcaster_;
   std::vector<Hyperparameters> first_groups_;
 
-  uint64_t round_ = 0;
+  uint64_t round_;
+  enum class Pause { kNone, kWanted, kAnnounced, kReached } pause_ = Pause::kNone;
   // By rank, for this round.
   std::map<uint32_t, msg::Commit> commits_;
   std::map<uint32_t, msg::Report> reports_;

@@ -35,7 +35,7 @@ void OpenJobRounds::admit(Peer peer, const msg::Attach& request) {
   started.joined = true;
   started.progress = std::make_unique<Progress>(scheduler_.progress());
   on_arrival(seat, started);
-  context_.out.send(peer, msg::Admitted{.seat = seat});
+  context_.admit(seat);
   context_.out.send(peer, std::move(started));
 }
 

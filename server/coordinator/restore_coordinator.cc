@@ -10,7 +10,12 @@
 
 namespace shardstep {
 
-void RestoreCoordinator::start() {
+void RestoreCoordinator::start(const msg::Continuation* continuation) {
+  continues_ = continuation != nullptr;
+  lineage_ = continues_ ? continuation->lineage : static_cast<uint64_t>(context_.out.epoch());
+  restored_.round = continues_ ? continuation->round : 0;
+  restored_.last_serial = context_.plan.map.term;
+  if (context_.plan.position) return begin(wire::Source::Memory);
   stage_ = Stage::kSurveying;
   context_.tell_all(context_.shards, msg::Survey{});
 }
@@ -27,7 +32,7 @@ bool RestoreCoordinator::on_message(uint32_t shard, Message& message) {
                   msg::Move{.tensor = run->tensor, .array = run->array, .first = run->first},
                   message.payload());
   } else if (auto* loaded = message.as<msg::Loaded>()) {
-    expect(stage_ >= Stage::kLoading && stage_ <= Stage::kSealing, "a load ended out of turn");
+    expect(stage_ >= Stage::kLoading && stage_ <= Stage::kBeginning, "a load ended out of turn");
     answers_[shard] = std::move(*loaded);
     if (answers_.size() == context_.shard_count()) on_all_loaded();
   } else {
@@ -49,6 +54,8 @@ void RestoreCoordinator::choose() {
   }
   auto& marks = restored_.checkpoints;
   marks.assign(marked.rbegin(), marked.rend());
+  // An election has seen the backups' folders too.
+  if (!context_.plan.checkpoints.empty()) marks = context_.plan.checkpoints;
 
   if (marks.empty()) {
     if (const auto objection = objection_to_starting())
@@ -59,8 +66,7 @@ void RestoreCoordinator::choose() {
           "the job's name and the servers' data folders.");
     }
     restored_.job_id = static_cast<uint64_t>(context_.out.epoch());
-    stage_ = Stage::kDone;
-    return;
+    return begin(wire::Source::Empty);
   }
   if (context_.spec.resume == Resume::Never) {
     return context_.fail_with<MismatchError>(fmt::format(
@@ -80,6 +86,29 @@ void RestoreCoordinator::choose() {
   if (const auto objection = objection_to_folders())
     return context_.fail_with<DataError>(*objection);
   load_newest();
+}
+
+void RestoreCoordinator::begin(wire::Source source) {
+  stage_ = is_replicated(context_.spec) || continues_ ? Stage::kBeginning : Stage::kDone;
+  if (stage_ == Stage::kDone) return;
+  msg::Begin request;
+  request.source = source;
+  request.position = boxed(context_.plan.position.value_or(
+      Position{.term = context_.plan.map.term, .round = restored_.round}));
+  request.lineage = lineage_;
+  restored_.round = request.position->round;
+  context_.tell_all(context_.shards, request);
+}
+
+void RestoreCoordinator::take_up(const msg::Describe* description) {
+  expect(description != nullptr && description->progress,
+         "a shard has a version that nothing describes");
+  restored_.origin = Origin::Resumed;
+  restored_.progress = *description->progress;
+  restored_.job_id = description->job_id;
+  restored_.runs = description->runs;
+  restored_.checkpoints = context_.plan.checkpoints;
+  restored_.description = *description;
 }
 
 std::optional<std::string> RestoreCoordinator::objection_to_starting() const {
@@ -160,12 +189,21 @@ uint64_t RestoreCoordinator::window_for(uint32_t senders) const {
 
 void RestoreCoordinator::on_all_loaded() {
   const auto answers = std::exchange(answers_, {});
+  if (stage_ == Stage::kBeginning) {
+    if (context_.plan.position) take_up(answers.begin()->second.description.get());
+    stage_ = Stage::kDone;
+    return;
+  }
   auto& checkpoints = restored_.checkpoints;
   for (const auto& [shard, answer] : answers) {
     if (answer.damage.empty()) continue;
     const std::string what =
         fmt::format("the checkpoint of step {} is damaged in shard {}, on {}: {}", candidate().step,
                     shard, context_.server(shard), printable(answer.damage));
+    if (damaged_ == 0 && context_.plan.spared.contains(shard)) {
+      return context_.interrupt(
+          PeerLostError(context_.out.labelled(what + " Another server has a copy.")));
+    }
     if (damaged_ + 1 == checkpoints.size()) {
       return context_.fail_with<DataError>(
           what + " There is no older one. Restore the folders from a backup, or delete the job.");
@@ -176,8 +214,7 @@ void RestoreCoordinator::on_all_loaded() {
   }
   if (stage_ == Stage::kSealing) {
     checkpoints.erase(checkpoints.begin(), checkpoints.begin() + std::exchange(damaged_, 0));
-    stage_ = Stage::kDone;
-    return;
+    return begin(wire::Source::Checkpoint);
   }
   if (stage_ == Stage::kLoading && !inherit(answers)) return;
   const auto senders = std::count_if(answers.begin(), answers.end(),
@@ -218,7 +255,9 @@ std::string RestoreCoordinator::waiting_for() const {
   const bool surveying = stage_ == Stage::kSurveying;
   uint32_t late = 0;
   while (surveying ? surveys_.contains(late) : answers_.contains(late)) ++late;
-  if (late >= context_.shard_count() || (!surveying && restored_.checkpoints.empty())) return {};
+  if (late >= context_.shard_count()) return {};
+  if (stage_ == Stage::kBeginning) return context_.server(late) + " has not reached its backups";
+  if (!surveying && restored_.checkpoints.empty()) return {};
   return context_.server(late) + (surveying ? " is looking for checkpoints"
                                             : fmt::format(" is loading step {}", candidate().step));
 }

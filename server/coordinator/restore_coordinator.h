@@ -22,6 +22,10 @@ struct RestoredJob {
   std::vector<CheckpointName> checkpoints;
   /// The highest in any server's folder.
   uint64_t last_serial = 0;
+  /// The run's first.
+  uint64_t round = 0;
+  /// Set if the shards had the job in memory.
+  std::optional<msg::Describe> description;
 };
 
 /// Finds out what the servers hold of a job, and has them load its newest checkpoint that is whole.
@@ -30,7 +34,10 @@ class RestoreCoordinator {
  public:
   explicit RestoreCoordinator(CoordinatorContext& context) : context_(context) {}
 
-  void start();
+  /// `continuation` is null unless the workers have one.
+  void start(const msg::Continuation* continuation);
+  /// As in Begin.
+  uint64_t lineage() const { return lineage_; }
   /// Returns false if the message is not for it.
   bool on_message(uint32_t shard, Message& message);
 
@@ -39,9 +46,11 @@ class RestoreCoordinator {
   std::string waiting_for() const;
 
  private:
-  enum class Stage { kUnstarted, kSurveying, kLoading, kMoving, kSealing, kDone };
+  enum class Stage { kUnstarted, kSurveying, kLoading, kMoving, kSealing, kBeginning, kDone };
 
   void choose();
+  void begin(wire::Source source);
+  void take_up(const msg::Describe* description);
   /// Why the folders cannot be this job's, on these servers and in this order.
   std::optional<std::string> objection_to_folders() const;
   /// Why a job without a complete checkpoint may yet not be a new one.
@@ -60,6 +69,8 @@ class RestoreCoordinator {
   std::map<uint32_t, msg::Surveyed> surveys_;
   std::map<uint32_t, msg::Loaded> answers_;
   RestoredJob restored_;
+  uint64_t lineage_ = 0;
+  bool continues_ = false;
   /// How many of the newest checkpoints have proved damaged. They leave `restored_` at the end.
   size_t damaged_ = 0;
 };

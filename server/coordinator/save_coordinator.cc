@@ -17,7 +17,8 @@ SaveCoordinator::SaveCoordinator(CoordinatorContext& context, const RestoredJob&
       retained_(restored.checkpoints),
       name_{.serial = restored.last_serial} {}
 
-void SaveCoordinator::start(uint64_t version, const Progress& progress, const StateIndex& index) {
+void SaveCoordinator::start(uint64_t version, const Progress& progress, const StateIndex& index,
+                            bool seeds) {
   name_ = {name_.serial + 1, progress.steps, context_.shard_count()};
   stage_ = Stage::kWriting;
   error_.clear();
@@ -33,6 +34,10 @@ void SaveCoordinator::start(uint64_t version, const Progress& progress, const St
   save.progress = std::make_unique<Progress>(progress);
   save.progress->settings = describe_settings(context_.spec);
   if (context_.spec.mode == Mode::Async) save.index = std::make_unique<StateIndex>(index);
+  save.seeds = seeds;
+  for (const CheckpointName& name : seeds ? retained_with_new() : std::vector<CheckpointName>()) {
+    if (name != name_) save.kept.push_back(ref_of(name));
+  }
   for (uint32_t shard = 0; shard < context_.shard_count(); ++shard) {
     context_.tell(context_.shards, shard, save);
     awaited_.insert(shard);

@@ -17,7 +17,10 @@ class SaveCoordinator {
   SaveCoordinator(CoordinatorContext& context, const RestoredJob& restored);
 
   bool busy() const { return stage_ != Stage::kIdle; }
-  void start(uint64_t version, const Progress& progress, const StateIndex& index);
+  /// One that `seeds` brings the backups up to date.
+  void start(uint64_t version, const Progress& progress, const StateIndex& index, bool seeds);
+  uint64_t job_id() const { return job_id_; }
+  uint64_t runs() const { return runs_; }
   /// When this answer is the last: why the checkpoint failed, or an empty text if it is durable.
   std::optional<std::string> on_saved(uint32_t shard, const msg::Saved& answer);
   std::string waiting_for() const;

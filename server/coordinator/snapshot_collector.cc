@@ -28,7 +28,10 @@ void SnapshotCollector::add(uint32_t rank, msg::Snapshot share) {
          "a snapshot is out of turn");
   validate_state(share.state);
   seats_.push_back(rank);
+  serials_[rank] = share.serial;
   if (seats_.size() < share.shares) return;
+  context_.snapshots.resize(context_.spec.world_size);
+  for (const auto& [seat, serial] : std::exchange(serials_, {})) context_.snapshots[seat] = serial;
   const msg::AdoptSnapshot adoption{.seats = std::exchange(seats_, {}),
                                     .state = std::move(share.state),
                                     .keep = scheduler_.advance_to_snapshot()};

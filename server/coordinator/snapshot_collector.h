@@ -35,6 +35,7 @@ class SnapshotCollector {
   uint64_t digest_ = 0;
   /// Those whose shares have come.
   std::vector<uint32_t> seats_;
+  std::map<uint32_t, uint32_t> serials_;
   /// By rank: the digests of those that wait for `uploader_` to finish.
   std::map<uint32_t, uint64_t> requests_;
   std::optional<uint32_t> uploader_;

@@ -1,6 +1,7 @@
 #include "server/embedding/table.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "server/embedding/row_kernels.h"
 
@@ -91,6 +92,13 @@ void Table::step(const RowRule& rule, std::span<const int64_t> ids, const float*
   change_rows(ids, log, true, [&](size_t i, float* row) {
     row_kernels::step(rule, gradients + i * dim_, row, dim_);
     if (out != nullptr) std::copy_n(row, dim_, out + i * dim_);
+  });
+}
+
+void Table::restore(int64_t id, const void* logged) {
+  change_rows({&id, 1}, false, false, [&](size_t /*place*/, float* row) {
+    if (!existed(logged, width_)) return initialise(id, width_, row);
+    std::memcpy(row, logged, width_ * sizeof(float));
   });
 }
 

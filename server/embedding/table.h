@@ -29,6 +29,8 @@ class Table {
   void step(const RowRule& rule, std::span<const int64_t> ids, const float* gradients, bool log,
             float* out);
 
+  /// Puts a row back as its entry in the undo log has it.
+  void restore(int64_t id, const void* logged);
   TableSnapshot freeze(bool kept);
 
  private:

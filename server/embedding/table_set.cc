@@ -141,6 +141,18 @@ void TableSet::keep_version() {
   state_->keeping = true;
 }
 
+void TableSet::revert() {
+  state_->storage->disk.check();
+  for (auto& [tensor, table] : state_->tables) {
+    const std::shared_ptr<RowMapSnapshot> log = table.undo().freeze();
+    for (const auto cursor = log->cursor(); cursor->next();) {
+      table.restore(cursor->id, cursor->row);
+      state_->trim();
+      state_->storage->disk.flush();
+    }
+  }
+}
+
 std::unique_ptr<RowSnapshot> TableSet::snapshot(bool kept) {
   std::vector<TableSnapshot> frozen;
   frozen.reserve(state_->tables.size());

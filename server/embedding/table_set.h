@@ -69,6 +69,9 @@ class TableSet {
   /// From now on remembers what each row was before it first changes, and forgets what it
   /// remembered before.
   void keep_version();
+  /// Puts the rows back as they were at keep_version(). A row that was made since stays, with the
+  /// values that it would have had unwritten.
+  void revert();
   /// After a step: readies memory, in the background, for as many new rows as that one made.
   void prepare_for_growth();
   /// The rows as they are, or with `kept` as they were at keep_version(). It copies the ids in

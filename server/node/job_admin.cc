@@ -5,8 +5,6 @@
 #include "storage/checkpoint/shared_files.h"
 
 namespace shardstep {
-namespace {
-
 void answer_with(ServerContext& server, Peer from, std::string lane,
                  std::function<Message()> work) {
   constexpr int kMostUnanswered = 64;
@@ -24,29 +22,31 @@ void answer_with(ServerContext& server, Peer from, std::string lane,
                                      std::move(reply), answer});
 }
 
-}  // namespace
-
 void list_jobs(ServerContext& server, Peer from, std::map<std::string, msg::JobInfo> running) {
-  auto list = [dir = server.data_dir, running = std::move(running)] {
+  auto list = [dir = server.data_dir, running = std::move(running), records = server.records] {
     msg::Jobs answer{.jobs = describe_jobs({dir})};
     auto unsaved = running;
     for (msg::JobInfo& job : answer.jobs) {
       const auto live = unsaved.extract(job.name);
       job.running = !live.empty();
       job.in_use = job.running && live.mapped().in_use;
-      if (job.running) job.current_step = live.mapped().current_step;
+      if (!job.running) continue;
+      job.current_step = live.mapped().current_step;
+      job.workers = live.mapped().workers;
     }
     for (const auto& [name, job] : unsaved) answer.jobs.push_back(job);
+    add_records(answer.jobs, records);
     return Message({}, std::move(answer));
   };
   answer_with(server, from, "listing", std::move(list));
 }
 
 void delete_job(ServerContext& server, Peer from, const std::string& name) {
-  answer_with(server, from, checkpoint_lane(name),
-              [folder = JobFolder(server.data_dir, name, server.env)] {
-                return Message({}, msg::Deleted{.found = folder.remove()});
-              });
+  answer_with(server, from, checkpoint_lane(name), [folder = server.folder_of(name)] {
+    return Message({}, msg::Deleted{.found = folder.remove()});
+  });
+  server.records.erase(name);
+  server.damaged_parts.erase(name);
 }
 
 void list_files(ServerContext& server, Peer from, const msg::ListFiles& request) {

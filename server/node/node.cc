@@ -8,24 +8,25 @@
 
 #include "common/base/text.h"
 #include "server/node/job_admin.h"
+#include "server/node/roles.h"
 #include "storage/checkpoint/catalog.h"
 
 namespace shardstep {
 namespace {
 
-bool is_local(Peer peer) { return peer == kLocalCoordinator || peer == kLocalShard; }
-
-/// The role for this epoch, if it is still going.
-template <typename Role>
-Role* find_role(const std::map<Epoch, std::unique_ptr<Role>>& roles, Epoch epoch) {
-  const auto found = roles.find(epoch);
-  const bool live = found != roles.end() && !found->second->finished();
-  return live ? found->second.get() : nullptr;
+/// The shard or backup of a run that knows `peer`.
+template <typename Key, typename Copy>
+Copy* copy_with(const std::map<Key, std::unique_ptr<Copy>>& copies, Epoch epoch, Peer peer) {
+  for (auto next = copies.lower_bound({epoch, 0});
+       next != copies.end() && next->first.first == epoch; ++next) {
+    if (!next->second->finished() && next->second->has_peer(peer)) return next->second.get();
+  }
+  return nullptr;
 }
 
-Error shutdown_error(const JobSpec& spec, size_t shard) {
+Error shutdown_error(const JobSpec& spec, size_t place) {
   return PeerLostError(fmt::format("{}: server {} is shutting down, and is saving the last step.",
-                                   job_label(spec), printable(spec.addresses[shard])));
+                                   job_label(spec), printable(spec.addresses[place])));
 }
 
 const JobSpec& checked_spec(const std::unique_ptr<JobSpec>& spec, uint32_t rank) {
@@ -70,14 +71,15 @@ void Node::dispatch(Peer from, Message& message) try {
   if (const auto* request = message.as<msg::ReadFile>()) return read_file(server_, from, *request);
   if (message.as<msg::ListJobs>() != nullptr) return list_jobs(server_, from, running_jobs());
 
-  JobStateMachine* role = find_role(shards_, message.epoch());
-  if (message.is(kForCoordinator)) role = find_role(coordinators_, message.epoch());
-  if (role != nullptr) {
+  if (JobStateMachine* role = role_for(from, message)) {
     role->on_message(from, message);
-    if (message.as<msg::Survey>() != nullptr) drop_older_runs(*shards_.at(message.epoch()));
+    const auto* shard = message.as<msg::Survey>() != nullptr ? dynamic_cast<Shard*>(role) : nullptr;
+    if (shard != nullptr) drop_older_runs(*shard);
   } else if (message.as<msg::Register>() != nullptr) {
     const PeerLostError over("a job was over before this server could join it.");
     server_.effects.sends.push_back({from, Message(message.epoch(), to_failure(over))});
+  } else {
+    on_replica_message(from, message);
   }
   // Anything else for a job that is over is a straggler, whose sender has been told why.
 } catch (const Error& error) {
@@ -86,19 +88,37 @@ void Node::dispatch(Peer from, Message& message) try {
   refuse(from, message.epoch(), UnavailableError("the server ran out of memory."));
 }
 
+JobStateMachine* Node::role_for(Peer from, const Message& message) const {
+  const Epoch epoch = message.epoch();
+  if (message.is(kForCoordinator)) return find_role(coordinators_, epoch);
+  if (message.is(kForElection)) return find_role(elections_, epoch);
+  if (Shard* shard = copy_with(shards_, epoch, from)) return shard;
+  if (Backup* backup = copy_with(backups_, epoch, from)) return backup;
+  Membership* membership = find_role(memberships_, epoch);
+  const bool is_its = membership != nullptr && membership->election() == from;
+  return is_its && message.as<msg::Poll>() == nullptr ? membership : nullptr;
+}
+
 void Node::on_attach(Peer from, const msg::Attach& request) {
   const JobSpec& spec = checked_spec(request.spec, request.rank);
-  expect(spec.server_ids[0] == options_.server_id, "a worker attached to the wrong server");
+  expect(is_replicated(spec) ? request.server < spec.addresses.size()
+                             : request.server == 0 && spec.server_ids[0] == options_.server_id,
+         "a worker attached to the wrong server");
+  expect(!request.continuation || (!is_open(spec) && request.continuation->lineage != 0),
+         "a worker continues a run that it cannot have had");
   if (!request.name.empty()) validate_name("worker", request.name);
   if (shutting_down_) {
     server_.effects.sends.push_back(
         {from, Message({}, msg::Busy{.why = "its first server is shutting down"})});
     return;
   }
-  next_tick_ = {};  // So that those who wait hear who is still missing.
-  for (const auto& [epoch, coordinator] : coordinators_) {
-    if (coordinator->spec().name == spec.name) return coordinator->attach(from, request);
+  if (turns_away(from, request)) return;
+  if (Coordinator* coordinator = role_of_job(coordinators_, spec.name)) {
+    next_tick_ = {};  // So that those who wait hear who is still missing.
+    return coordinator->attach(from, request);
   }
+  if (is_replicated(spec)) return elect(from, request);
+  next_tick_ = {};
   check_job_limit(spec, 0);
   const Epoch epoch{next_epoch_++};
   auto coordinator = std::make_unique<Coordinator>(server_, epoch, request);
@@ -108,27 +128,40 @@ void Node::on_attach(Peer from, const msg::Attach& request) {
 
 void Node::on_open(Peer from, Epoch epoch, const msg::Open& request) {
   const JobSpec& spec = checked_spec(request.spec, 0);
-  if (is_host_seat(spec, request.seat) && find_role(shards_, epoch) == nullptr) {
+  const CopyKey key(epoch, request.shard);
+  if (is_host_seat(spec, request.seat) && find_role(shards_, key) == nullptr) {
     server_.effects.sends.push_back({from, Message(epoch, msg::Ended{})});
     return;
   }
-  expect(request.shard < spec.server_ids.size() &&
-             spec.server_ids[request.shard] == options_.server_id,
+  if (is_replicated(spec) && find_role(shards_, key) == nullptr) {
+    msg::Failure over =
+        to_failure(PeerLostError(fmt::format("{}: a server does not have shard {} of this run. It "
+                                             "has been restarted, or the workers list "
+                                             "the servers in different orders.",
+                                             job_label(spec), request.shard)));
+    over.rejoin = true;
+    server_.effects.sends.push_back({from, Message(epoch, std::move(over))});
+    return;
+  }
+  expect(is_replicated(spec) || (request.shard < spec.server_ids.size() &&
+                                 spec.server_ids[request.shard] == options_.server_id),
          "a worker opened a shard on the wrong server");
-  if (!shards_.contains(epoch)) {
+  if (!shards_.contains(key)) {
     if (shutting_down_) throw shutdown_error(spec, request.shard);
+    check_replicas(spec, request.generation);
     refuse_other_server_list(spec);
-    shards_.emplace(epoch, make_shard(epoch, request));
+    check_job_limit(spec, request.shard);
+    add_shard(epoch, spec, {}, request.shard);
     ++runs_;
     next_tick_ = {};
   }
-  if (Shard* shard = find_role(shards_, epoch)) shard->open(from, request);
+  if (Shard* shard = find_role(shards_, key)) shard->open(from, request);
 }
 
 // Ranks whose lists begin with different servers reach different coordinators, and each would
 // wait for the other. They meet here, as two jobs of one name.
 void Node::refuse_other_server_list(const JobSpec& spec) {
-  for (const auto& [epoch, shard] : shards_) {
+  for (const auto& [key, shard] : shards_) {
     const JobSpec& other = shard->spec();
     if (other.name != spec.name || other.server_ids == spec.server_ids) continue;
     const std::string text = printable(fmt::format(
@@ -142,8 +175,8 @@ void Node::refuse_other_server_list(const JobSpec& spec) {
 
 // A coordinator has one run of a job at a time, so any other has lost its own.
 void Node::drop_older_runs(const Shard& newest) {
-  for (const auto& [epoch, shard] : shards_) {
-    if (epoch == newest.epoch() || shard->finished() || !newest.started() ||
+  for (const auto& [key, shard] : shards_) {
+    if (shard->epoch() == newest.epoch() || shard->finished() || !newest.started() ||
         shard->spec().name != newest.spec().name) {
       continue;
     }
@@ -153,21 +186,27 @@ void Node::drop_older_runs(const Shard& newest) {
 
 std::map<std::string, msg::JobInfo> Node::running_jobs() const {
   std::map<std::string, msg::JobInfo> jobs;
-  const auto add = [&](const JobStateMachine& role, uint32_t shard, bool in_use) {
+  const auto add = [&](const JobStateMachine& role, std::optional<uint32_t> shard, bool in_use) {
     if (role.finished()) return;
     msg::JobInfo& job = jobs[role.spec().name];
     job.name = role.spec().name;
     job.running = true;
     job.shards = static_cast<uint32_t>(role.spec().addresses.size());
-    job.held = {shard};
+    if (shard && std::ranges::count(job.held, *shard) == 0) job.held.push_back(*shard);
+    job.replicas = role.spec().replicas;
     job.in_use = job.in_use || in_use;
   };
   for (const auto& [epoch, coordinator] : coordinators_) {
-    add(*coordinator, 0, !coordinator->stuck() && !coordinator->deserted());
-    if (const auto step = coordinator->current_step(); step && !coordinator->finished())
-      jobs[coordinator->spec().name].current_step = static_cast<int64_t>(*step);
+    add(*coordinator, is_replicated(coordinator->spec()) ? std::nullopt : std::optional(0U),
+        !coordinator->stuck() && !coordinator->deserted());
+    const auto step = coordinator->current_step();
+    if (!step || coordinator->finished()) continue;
+    msg::JobInfo& job = jobs[coordinator->spec().name];
+    job.current_step = static_cast<int64_t>(*step);
+    job.workers = static_cast<uint32_t>(coordinator->worker_count());
   }
-  for (const auto& [epoch, shard] : shards_) add(*shard, shard->index(), shard->in_use());
+  for (const auto& [key, shard] : shards_) add(*shard, shard->index(), shard->in_use());
+  for (const auto& [key, backup] : backups_) add(*backup, backup->index(), false);
   return jobs;
 }
 
@@ -187,26 +226,30 @@ void Node::on_delete(Peer from, const std::string& name) {
     if (coordinator->spec().name != name) continue;
     coordinator->abandon(DataError(job_label(coordinator->spec()) + " was deleted."));
   }
-  for (const auto& [epoch, shard] : shards_) {
+  for (const auto& [key, shard] : shards_) {
     if (shard->spec().name != name || shard->finished()) continue;
     shard->abandon(DataError(job_label(shard->spec()) + " was deleted."));
   }
+  const DataError deleted("job " + quote(name) + " was deleted.");
+  if (Election* election = role_of_job(elections_, name)) election->abandon(deleted);
+  if (Membership* membership = role_of_job(memberships_, name)) membership->resign(deleted);
+  while (Backup* backup = role_of_job(backups_, name)) backup->discard();
+  parked_.drop(name);
   delete_job(server_, from, name);
 }
 
-std::unique_ptr<Shard> Node::make_shard(Epoch epoch, const msg::Open& request) {
-  const JobSpec& spec = *request.spec;
-  check_job_limit(spec, request.shard);
+void Node::add_shard(Epoch epoch, const JobSpec& spec, const ShardMap& map, uint32_t index) {
   auto placement = std::make_shared<const Placement>(spec);
-  const ShardBudget budget(spec, *placement, request.shard, free_bytes(), options_.table_memory);
-  check_memory(spec, request.shard, budget.total);
-  Peer coordinator = kLocalCoordinator;
-  if (request.shard != 0) {
-    coordinator = next_dialled_peer_++;
-    server_.effects.dials.push_back({coordinator, parse_address(spec.addresses[0])});
-  }
-  return std::make_unique<Shard>(server_, epoch, spec, std::move(placement), request.shard,
-                                 coordinator, budget);
+  const ShardBudget budget(spec, *placement, index, free_bytes(), options_.table_memory);
+  const uint32_t place = server_of(map, index);
+  // One that is here already is not given up for want of memory.
+  if (const ShardCopy* copy = primary_of(map, index); copy == nullptr || !copy->is_parked)
+    check_memory(spec, place, budget.total);
+  const Peer coordinator = place == map.coordinator
+                               ? local_coordinator(index)
+                               : server_.dial(spec.addresses[map.coordinator], false);
+  shards_[{epoch, index}] = std::make_unique<Shard>(server_, epoch, spec, map, std::move(placement),
+                                                    index, coordinator, budget, parked_);
 }
 
 void Node::on_bad_message(Peer from, const Error& error) {
@@ -218,13 +261,14 @@ void Node::refuse(Peer from, Epoch epoch, const Error& error) {
   server_.effects.notes.push_back({true, fmt::format("refused a request: {}", error.what()), true});
   ++refusals_;
   // Answering a server that we dialled could start an exchange of refusals without end.
-  if (from < kLocalCoordinator)
+  if (from < kFirstLocalPeer)
     server_.effects.sends.push_back({from, Message({}, to_failure(error))});
   const std::string what = fmt::format("was refused: {}", error.what());
   if (!is_local(from)) return lose(from, what);
   // All jobs share the local peers, and only this one is at fault.
-  if (JobStateMachine* role = find_role(coordinators_, epoch)) role->on_peer_lost(from, what);
-  if (JobStateMachine* role = find_role(shards_, epoch)) role->on_peer_lost(from, what);
+  for (JobStateMachine* role : live_roles()) {
+    if (role->epoch() == epoch && !role->finished()) role->on_peer_lost(from, what);
+  }
 }
 
 void Node::on_disconnect(Peer peer) {
@@ -233,13 +277,20 @@ void Node::on_disconnect(Peer peer) {
 }
 
 void Node::lose(Peer peer, const std::string& what) {
-  for (JobStateMachine* role : live_roles()) role->on_peer_lost(peer, what);
+  for (JobStateMachine* role : live_roles()) {
+    if (!role->finished()) role->on_peer_lost(peer, what);
+  }
   relay_.on_peer_lost(peer, what);
 }
 
 void Node::on_task_done(ChunkTask task, Time now) {
   server_.now = now;
-  if (Shard* shard = find_role(shards_, task.epoch)) shard->on_task_done(std::move(task));
+  const CopyKey key(task.epoch, task.shard);
+  if (Shard* shard = find_role(shards_, key)) {
+    shard->on_task_done(std::move(task));
+  } else if (Backup* backup = find_role(backups_, key)) {
+    backup->on_task_done(std::move(task));
+  }
   settle();
 }
 
@@ -251,7 +302,7 @@ void Node::on_io_task_done(const IoTask& io_task, Time now) {
 
 void Node::request_checkpoints(Time now) {
   server_.now = now;
-  for (const auto& [epoch, shard] : shards_) shard->want_checkpoint();
+  for (const auto& [key, shard] : shards_) shard->want_checkpoint();
   settle();
 }
 
@@ -259,15 +310,24 @@ void Node::shut_down(Time now) {
   server_.now = now;
   shutting_down_ = true;
   for (const auto& [epoch, coordinator] : coordinators_) {
-    coordinator->stop(shutdown_error(coordinator->spec(), 0));
+    coordinator->stop(shutdown_error(coordinator->spec(), coordinator->map().coordinator));
   }
-  for (const auto& [epoch, shard] : shards_) {
-    const Error why = shutdown_error(shard->spec(), shard->index());
+  for (const auto& [key, shard] : shards_) {
+    const Error why = shutdown_error(shard->spec(), server_of(shard->map(), shard->index()));
     if (!shard->started()) {
       shard->abandon(why);
     } else if (!shard->halted()) {
       shard->ask_to_stop(why);
     }
+  }
+  for (const auto& [epoch, election] : elections_) {
+    if (!coordinators_.contains(epoch))
+      election->abandon(shutdown_error(election->spec(), election->place()));
+  }
+  // A server without a shard has nothing that the others lack.
+  for (const auto& [epoch, membership] : memberships_) {
+    if (role_of_job(shards_, membership->spec().name) == nullptr && !coordinators_.contains(epoch))
+      membership->resign(shutdown_error(membership->spec(), membership->place()));
   }
   settle();
 }
@@ -281,12 +341,12 @@ void Node::suspect_disconnect() {
 void Node::on_tick(Time now) {
   if (now < next_tick().value_or(Time::max())) return;
   server_.now = now;
-  next_tick_ = std::min(now + probe_interval_, relay_.on_tick());
+  next_tick_ = std::min({now + probe_interval_, relay_.on_tick(), parked_.expire()});
   probe_interval_ = std::min<Duration>(4 * probe_interval_, std::chrono::hours(1));
   std::unordered_map<Peer, Time> watched;
   for (JobStateMachine* role : live_roles()) {
     next_tick_ = std::min(next_tick_, now + heartbeat_interval(role->spec()));
-    role->on_tick();
+    if (!role->finished()) role->on_tick();
     const msg::Heartbeat heartbeat = role->heartbeat();
     for (const Peer peer : role->peers()) {
       if (is_local(peer) || role->finished()) continue;
@@ -305,36 +365,52 @@ void Node::on_tick(Time now) {
 
 void Node::inspect(
     const std::function<void(Epoch, const ShardLayout&, const ShardContents&)>& visit) const {
-  for (const auto& [epoch, shard] : shards_) {
-    if (const ShardContents* contents = shard->newest()) visit(epoch, shard->layout(), *contents);
+  for (const auto& [key, shard] : shards_) {
+    if (const ShardContents* contents = shard->newest())
+      visit(key.first, shard->layout(), *contents);
+  }
+  for (const auto& [key, backup] : backups_) {
+    if (const ShardContents* contents = backup->newest();
+        contents && replicates_rounds(backup->spec()))
+      visit(key.first, backup->layout(), *contents);
   }
 }
 
 std::optional<Time> Node::next_tick() const {
-  return idle() && relay_.empty() ? std::nullopt : std::optional(next_tick_);
+  return idle() && relay_.empty() && parked_.all().empty() ? std::nullopt
+                                                           : std::optional(next_tick_);
 }
 
 void Node::settle() {
   auto& sends = server_.effects.sends;
-  for (size_t i = 0; i < sends.size(); ++i) {
+  for (size_t i = 0; settle_replicas(), i < sends.size(); ++i) {
     if (!is_local(sends[i].peer)) continue;
-    const Peer from = sends[i].peer == kLocalShard ? kLocalCoordinator : kLocalShard;
+    const Peer from = other_end(sends[i].peer);
     Message message = std::move(sends[i].message);  // dispatch() may grow `sends`.
     dispatch(from, message);
   }
   std::erase_if(sends, [](const Effects::Send& send) { return is_local(send.peer); });
-
   const auto finished = [](const auto& entry) { return entry.second->finished(); };
+  std::erase_if(elections_, finished);
+  std::erase_if(memberships_, finished);
   std::erase_if(coordinators_, finished);
   std::erase_if(shards_, finished);
+  std::erase_if(backups_, finished);
+  if (shutting_down_) parked_.clear();
 }
 
 std::vector<JobStateMachine*> Node::live_roles() const {
   std::vector<JobStateMachine*> roles;
-  roles.reserve(coordinators_.size());
-  for (const auto& [epoch, coordinator] : coordinators_) roles.push_back(coordinator.get());
-  for (const auto& [epoch, shard] : shards_) roles.push_back(shard.get());
-  std::erase_if(roles, [](const JobStateMachine* role) { return role->finished(); });
+  const auto add = [&](const auto& some) {
+    for (const auto& [key, role] : some) {
+      if (!role->finished()) roles.push_back(role.get());
+    }
+  };
+  add(coordinators_);
+  add(elections_);
+  add(shards_);
+  add(backups_);
+  add(memberships_);
   return roles;
 }
 

@@ -8,7 +8,11 @@
 
 #include "common/base/clock.h"
 #include "server/coordinator/coordinator.h"
+#include "server/node/move_holds.h"
 #include "server/relay/module_relay.h"
+#include "server/replication/election.h"
+#include "server/replication/membership.h"
+#include "server/shard/backup.h"
 #include "server/shard/shard.h"
 
 namespace shardstep {
@@ -55,7 +59,7 @@ class Node {
   /// Ends and saves every job, and takes no more. It is done once it is idle().
   void shut_down(Time now);
 
-  /// Shows each shard's newest version, unless a round is changing it.
+  /// Shows the newest version of each shard and backup, unless a round is changing it.
   void inspect(
       const std::function<void(Epoch, const ShardLayout&, const ShardContents&)>& visit) const;
 
@@ -64,12 +68,21 @@ class Node {
 
   /// When on_tick() next has work. Never, on a server without jobs or remote modules.
   std::optional<Time> next_tick() const;
-  size_t shard_count() const { return shards_.size(); }
-  bool idle() const { return coordinators_.empty() && shards_.empty(); }
+  /// Of the copies of shards that it has in memory.
+  size_t shard_count() const;
+  bool idle() const {
+    return coordinators_.empty() && shards_.empty() && elections_.empty() && memberships_.empty() &&
+           backups_.empty();
+  }
   Effects take_effects() { return std::exchange(server_.effects, {}); }
 
  private:
+  /// A run, and a shard's number.
+  using CopyKey = std::pair<Epoch, uint32_t>;
+
   void dispatch(Peer from, Message& message);
+  /// Null if the message is for nothing that is still going.
+  JobStateMachine* role_for(Peer from, const Message& message) const;
   void on_attach(Peer from, const msg::Attach& request);
   void on_open(Peer from, Epoch epoch, const msg::Open& request);
   /// By name.
@@ -78,12 +91,31 @@ class Node {
   void on_delete(Peer from, const std::string& name);
   void refuse_other_server_list(const JobSpec& spec);
   /// These throw UnavailableError unless there is room.
-  void check_job_limit(const JobSpec& spec, size_t shard) const;
-  void check_memory(const JobSpec& spec, size_t shard, uint64_t needed) const;
-  uint64_t reserved_bytes() const;
-  uint64_t free_bytes() const;
+  void check_job_limit(const JobSpec& spec, size_t place) const;
+  void check_memory(const JobSpec& spec, size_t place, uint64_t needed) const;
+  /// Parked copies count, but for those that a run is taking over, and those of `job`.
+  uint64_t reserved_bytes(const std::string& job = {}) const;
+  uint64_t free_bytes(const std::string& job = {}) const;
   void drop_older_runs(const Shard& newest);
-  std::unique_ptr<Shard> make_shard(Epoch epoch, const msg::Open& request);
+  void add_shard(Epoch epoch, const JobSpec& spec, const ShardMap& map, uint32_t index);
+
+  // In node_replicas.cc.
+  /// Ignores a message that is about something else.
+  void on_replica_message(Peer from, const Message& message);
+  /// Returns true if it has answered, since the job is held or is not as the worker has it.
+  bool turns_away(Peer from, const msg::Attach& request);
+  /// Throws MismatchError if the job has replicas and `spec` has none.
+  void check_replicas(const JobSpec& spec, uint64_t generation) const;
+  void elect(Peer from, const msg::Attach& request);
+  /// `spec` is null for a Hold.
+  msg::Polled standing_in(const std::string& job, const JobSpec* spec) const;
+  void send_with_folder(Peer to, Epoch epoch, const std::string& job, msg::Polled answer);
+  void on_claim(Peer from, Epoch epoch, const msg::Claim& claim);
+  void add_copies(Membership& membership);
+  void on_hold(Peer from, const msg::Hold& request);
+  /// Ends the parts of a run whose election, coordinator or membership has.
+  void settle_replicas();
+
   void refuse(Peer from, Epoch epoch, const Error& error);
   void lose(Peer peer, const std::string& what);
   /// Delivers messages between this server's own coordinators and shards, and drops finished ones.
@@ -94,12 +126,18 @@ class Node {
   ServerContext server_;
   ModuleRelay relay_{server_, options_.first_epoch};
   uint64_t next_epoch_;
-  Peer next_dialled_peer_ = kFirstDialledPeer;
   bool shutting_down_ = false;
   uint64_t refusals_ = 0;
   uint64_t runs_ = 0;
   std::map<Epoch, std::unique_ptr<Coordinator>> coordinators_;
-  std::map<Epoch, std::unique_ptr<Shard>> shards_;
+  ParkedCopies parked_{server_};
+  MoveHolds holds_{server_};
+  std::map<CopyKey, std::unique_ptr<Shard>> shards_;
+  std::map<CopyKey, std::unique_ptr<Backup>> backups_;
+  std::map<Epoch, std::unique_ptr<Election>> elections_;
+  std::map<Epoch, std::unique_ptr<Membership>> memberships_;
+  /// By job: why its record could not be stored, and until when elections are told so.
+  std::map<std::string, std::pair<std::string, Time>> unfit_;
   /// Only for the peers of jobs.
   std::unordered_map<Peer, Time> last_heard_;
   Time next_tick_;

@@ -178,7 +178,7 @@ void step(ChunkTask& task) {
       return;
     }
   }
-  if (!task.measures()) task.average = {};
+  if (!task.measures() && !task.keeps_sum) task.average = {};
   if (task.narrows && task.codec != Codec::None) round_update(task, next);
   task.values = std::move(next);
 }
@@ -243,7 +243,7 @@ void ChunkTask::run() noexcept {
     } else if (kind == Kind::kUpdateEma) {
       replace_values(*this, values);
     } else {
-      if (kind != Kind::kStep) shardstep::average(*this);
+      if (kind != Kind::kStep || keeps_sum) shardstep::average(*this);
       if (steps() && !non_finite) step(*this);
     }
     if (narrows && codec == Codec::None && values.narrow.empty())

@@ -72,6 +72,7 @@ struct ChunkTask {
 
   Kind kind = Kind::kStep;
   Epoch epoch = Epoch::kNone;
+  uint32_t shard = 0;
   uint32_t chunk = 0;
   std::shared_ptr<const RoundPlan> plan;
   /// One for each of the decision's contributions. Empty where the slot pushed nothing.
@@ -83,6 +84,8 @@ struct ChunkTask {
   std::vector<std::optional<UpdateRule>> rules;
   Bytes average;
   float clip_factor = 1;
+  /// Whether kStep is to leave the sum of its inputs in `average`, for a backup.
+  bool keeps_sum = false;
   /// Whether to fill in `values.narrow`.
   bool narrows = false;
   /// The job's. An input of another size than its chunk has it, or else is bfloat16.

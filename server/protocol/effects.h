@@ -15,9 +15,15 @@ namespace shardstep {
 using Peer = uint64_t;
 
 /// The shell numbers the connections that it accepts, below these.
-constexpr Peer kLocalCoordinator = Peer{1} << 32U;
-constexpr Peer kLocalShard = kLocalCoordinator + 1;
-constexpr Peer kFirstDialledPeer = kLocalCoordinator + 2;
+constexpr Peer kFirstLocalPeer = Peer{1} << 32U;
+constexpr Peer kFirstDialledPeer = kFirstLocalPeer + 2 * (limits::kServers + 1);
+
+/// The parts of one server speak through pairs of peers: one for each shard with its coordinator,
+/// and one for an election with its own server's membership.
+constexpr Peer local_coordinator(size_t shard) { return kFirstLocalPeer + 2 * shard; }
+constexpr Peer other_end(Peer local) { return local ^ 1U; }
+constexpr Peer kLocalMember = other_end(local_coordinator(limits::kServers));
+constexpr bool is_local(Peer peer) { return peer >= kFirstLocalPeer && peer < kFirstDialledPeer; }
 
 /// What the server's state machines ask their shell to do, in the order of these members.
 struct Effects {
@@ -30,6 +36,8 @@ struct Effects {
   struct Dial {
     Peer peer;
     Address address;
+    /// An attempt that fails counts as a lost connection. Otherwise it is repeated.
+    bool gives_up = false;
   };
   struct Send {
     Peer peer;

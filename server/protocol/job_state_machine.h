@@ -8,18 +8,19 @@
 
 namespace shardstep {
 
-/// What a server's two parts in a job, Coordinator and Shard, have in common. Node watches their
-/// peers for them, and drops them once they are finished.
+/// What a server's parts in a job, such as Coordinator and Shard, have in common. Node watches
+/// their peers for them, and drops them once they are finished.
 class JobStateMachine {
  public:
-  JobStateMachine(ServerContext& server, Epoch epoch, JobSpec spec)
-      : out_(server, epoch, std::move(spec)) {}
+  JobStateMachine(ServerContext& server, Epoch epoch, JobSpec spec, ShardMap map = {})
+      : out_(server, epoch, std::move(spec), std::move(map)) {}
   JobStateMachine(const JobStateMachine&) = delete;
   JobStateMachine& operator=(const JobStateMachine&) = delete;
   virtual ~JobStateMachine() = default;
 
   Epoch epoch() const { return out_.epoch(); }
   const JobSpec& spec() const { return out_.spec(); }
+  const ShardMap& map() const { return out_.map(); }
   bool finished() const { return finished_; }
 
   virtual std::vector<Peer> peers() const = 0;

@@ -68,7 +68,20 @@ struct StepTime {
   double total() const { return compute + other_workers + checkpoints + servers + link; }
 };
 
-/// Only a job's first server has it.
+/// Of a job with replicas.
+struct ReplicaStatus {
+  uint64_t term = 0;
+  /// Over all shards: how many copies short of `replicas` they are, and how many of those are being
+  /// rebuilt.
+  uint32_t missing = 0;
+  uint32_t rebuilding = 0;
+  /// Why the others are not. Empty if there are none.
+  std::string shortfall;
+  /// The addresses of the servers that the run is without.
+  std::vector<std::string> absent;
+};
+
+/// Only the server that coordinates a job has it.
 struct CoordinatorStatus {
   /// "starting", "restoring", "running" or "saving".
   std::string state;
@@ -87,6 +100,7 @@ struct CoordinatorStatus {
   uint64_t workers_lost = 0;
   /// For an asynchronous job.
   Staleness staleness;
+  std::optional<ReplicaStatus> replicas;
   std::vector<WorkerStatus> workers;
   /// Empty unless it was asked for.
   std::vector<Span> timeline;
@@ -108,7 +122,15 @@ struct JobStatus {
   uint32_t slots = 0;
   uint32_t shards = 0;
   std::optional<CoordinatorStatus> coordinator;
+  /// Of a server that has several, the first one's index and the sums of the rest.
   std::optional<ShardStatus> shard;
+  uint32_t replicas = 1;
+  /// The shards that this server serves, keeps a backup of, and has in memory between two runs.
+  std::vector<uint32_t> primaries;
+  std::vector<uint32_t> backups;
+  std::vector<uint32_t> parked;
+  /// Why this server's election has not begun a run. Empty if it has none under way.
+  std::string election;
 };
 
 struct ServerStatus {

@@ -33,9 +33,8 @@ bool ModuleRelay::on_message(Peer from, Message& message) {
 ModuleRelay::Party& ModuleRelay::admit(Peer peer, Name name, uint32_t timeout_ms) {
   validate_name("job", name.first);
   validate_name("remote module", name.second);
-  expect(
-      peer < kLocalCoordinator && !parties_.contains(peer) && timeout_ms >= limits::kMinTimeoutMs,
-      "a connection asks for a remote module wrongly");
+  expect(peer < kFirstLocalPeer && !parties_.contains(peer) && timeout_ms >= limits::kMinTimeoutMs,
+         "a connection asks for a remote module wrongly");
   return parties_[peer] = {std::move(name), std::chrono::milliseconds(timeout_ms), server_.now};
 }
 

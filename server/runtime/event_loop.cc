@@ -43,9 +43,9 @@ EventLoop::EventLoop(Options options, ServerContext server)
     : options_(std::move(options)),
       shm_listener_(open_shm_listener(options_)),
       node_(options_.node, with_outbound_pools(std::move(server))),
-      // Each run that dials its coordinator takes three sockets.
+      // Each link that it dials takes three sockets. An election dials every server.
       context_(io_threads_beside(options_.threads),
-               static_cast<int>(1024 + 3 * options_.node.job_limit)),
+               static_cast<int>(1024 + 3 * (4 * options_.node.job_limit + limits::kServers))),
       connections_(context_, options_.address, options_.access, options_.connection_limit,
                    shm_listener_.get()),
       tasks_("shardstep-step", options_.threads, options_.threads) {}
@@ -162,10 +162,13 @@ void EventLoop::read_links() {
 
 void EventLoop::read_news(Peer peer, ReconnectingSocket& link) try {
   while (const auto news = link.next_news()) {
-    if (news == ReconnectingSocket::News::kBroken) lost_links_.push_back(peer);
+    if (news == ReconnectingSocket::News::kBroken ||
+        (news != ReconnectingSocket::News::kConnected && giving_up_.contains(peer))) {
+      lost_links_.push_back(peer);
+    }
   }
 } catch (const UnavailableError& error) {
-  spdlog::warn("cannot dial a coordinator: {}", error.what());
+  spdlog::warn("cannot dial another server: {}", error.what());
   lost_links_.push_back(peer);
 }
 
@@ -208,7 +211,10 @@ void EventLoop::apply_effects() {
     }
     for (const auto& request : effects.dials) connect(request);
     for (auto& request : effects.sends) transmit(std::move(request));
-    for (const Peer peer : effects.hangups) dialled_.erase(peer);
+    for (const Peer peer : effects.hangups) {
+      dialled_.erase(peer);
+      giving_up_.erase(peer);
+    }
     for (IoTask& io_task : effects.io_tasks) {
       std::string lane = io_task.lane;
       io_tasks_.submit(std::move(io_task), std::move(lane));
@@ -230,8 +236,9 @@ void EventLoop::connect(const Effects::Dial& request) {
         dialled_.try_emplace(request.peer, context_, request.address, options_.access)
             .first->second;
     link.socket().set(zmq::sockopt::linger, kLingerMs);
+    if (request.gives_up) giving_up_.insert(request.peer);
   } catch (const std::exception& error) {
-    spdlog::warn("cannot dial the coordinator at {}: {}", request.address.str(), error.what());
+    spdlog::warn("cannot dial the server at {}: {}", request.address.str(), error.what());
     lost_links_.push_back(request.peer);
   }
 }

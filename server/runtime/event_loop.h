@@ -3,6 +3,7 @@
 #include <future>
 #include <map>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "common/os/posix.h"
@@ -74,6 +75,8 @@ class EventLoop {
   std::map<Peer, ReconnectingSocket> dialled_;
   /// In the order of Item, and then those of each of `dialled_`.
   std::vector<zmq::pollitem_t> items_;
+  /// As in Effects::Dial.
+  std::set<Peer> giving_up_;
   std::vector<Peer> lost_links_;
   std::optional<Time> exit_by_;
   Time trim_at_ = Time::max();

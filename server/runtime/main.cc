@@ -80,7 +80,9 @@ int serve(const ServerFlags& flags) {
                                  .memory_limit = flags.memory,
                                  .table_memory = flags.table_memory,
                                  .job_limit = flags.max_jobs}},
-                       {.data_dir = flags.data_dir, .wall_clock = wall_clock});
+                       {.data_dir = flags.data_dir,
+                        .wall_clock = wall_clock,
+                        .records = read_records(flags.data_dir)});
   // Launchers read these lines to learn the ports.
   OutputQueue& output = OutputQueue::of(STDOUT_FILENO);
   std::optional<HttpServer> http;

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "server/shard/row_engine.h"
-#include "server/shard/shard_contents.h"
+#include "server/store/row_engine.h"
+#include "server/store/shard_contents.h"
 #include "storage/checkpoint/part.h"
 
 namespace shardstep {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "common/wire/reduce.h"
-#include "server/shard/shard_context.h"
+#include "server/store/shard_context.h"
 
 namespace shardstep {
 

@@ -7,10 +7,10 @@
 
 namespace shardstep {
 
-Shard::Shard(ServerContext& server, Epoch epoch, JobSpec job,
+Shard::Shard(ServerContext& server, Epoch epoch, JobSpec job, ShardMap map,
              std::shared_ptr<const Placement> placement, uint32_t index, Peer coordinator,
-             const ShardBudget& budget)
-    : JobStateMachine(server, epoch, std::move(job)),
+             const ShardBudget& budget, ParkedCopies& parked)
+    : JobStateMachine(server, epoch, std::move(job), std::move(map)),
       context_{
           out(),
           spec(),
@@ -21,7 +21,8 @@ Shard::Shard(ServerContext& server, Epoch epoch, JobSpec job,
       budget_(budget),
       rows_(context_, budget.for_rows),
       sync_(context_, rows_, [this] { save_when_ready(); }),
-      checkpointer_(out(), context_.layout, coordinator) {
+      checkpointer_(out(), context_.layout, coordinator),
+      handover_(context_, sync_, rows_, parked) {
   out().note(fmt::format("holding shard {} of {}, with {} reserved", index, spec().addresses.size(),
                          format_bytes(budget.total)));
 }
@@ -34,7 +35,7 @@ msg::Heartbeat Shard::heartbeat() const {
 
 void Shard::on_tick() {
   // Node sends heartbeats only to other processes.
-  if (context_.coordinator == kLocalCoordinator) tell_coordinator(heartbeat());
+  if (is_local(context_.coordinator)) tell_coordinator(heartbeat());
 }
 
 ShardStatus Shard::status() const {
@@ -63,7 +64,13 @@ void Shard::open(Peer worker, const msg::Open& request) {
 std::vector<Peer> Shard::peers() const {
   std::vector<Peer> peers = context_.workers.peers();
   peers.push_back(context_.coordinator);
+  for (const BackupLinks::Link& link : context_.backups.links()) peers.push_back(link.peer);
   return peers;
+}
+
+bool Shard::has_peer(Peer peer) const {
+  return peer == context_.coordinator || context_.workers.seat_of(peer) ||
+         context_.backups.find(peer) != nullptr;
 }
 
 void Shard::on_message(Peer from, Message& message) {
@@ -71,7 +78,15 @@ void Shard::on_message(Peer from, Message& message) {
     on_coordinator_message(message);
   } else if (const auto seat = context_.workers.seat_of(from); seat && started_ && !halted_) {
     on_worker_message(*seat, message);
+  } else if (context_.backups.find(from) != nullptr) {
+    on_backup_message(from, message);
   }
+}
+
+void Shard::on_backup_message(Peer from, const Message& message) {
+  if (const auto* answer = message.as<msg::Written>()) return mirror_.on_written(from, *answer);
+  expect(message.as<msg::Replicated>() != nullptr, "a backup's message is not for its primary");
+  context_.backups.on_replicated(from);
 }
 
 void Shard::on_worker_message(uint32_t seat, Message& message) {
@@ -123,23 +138,41 @@ void Shard::on_coordinator_message(Message& message) {
     guarded([&] { adopt(std::move(*adoption)); });
   } else if (message.as<msg::Halt>() != nullptr) {
     halt();
-  } else if (message.as<msg::End>() != nullptr) {
+  } else if (auto* description = message.as<msg::Describe>()) {
+    context_.backups.send(*description);
+    handover_.describe(std::move(*description));
+  } else if (const auto* request = message.as<msg::Begin>()) {
+    begin(*request);
+  } else if (const auto* end = message.as<msg::End>()) {
+    parks_ = false;
+    handover_.on_end(*end);
+    context_.backups.send(*end);
     tell_coordinator(msg::Ended{});
     leave();
   } else if (const auto* failure = message.as<msg::Failure>()) {
-    if (index() != 0) out().log(error_from_peer(failure->code, failure->text));
+    if (!is_local(context_.coordinator)) out().log(error_from_peer(failure->code, failure->text));
     leave();
   } else {
     expect(on_checkpoint_message(message), "a coordinator sent a message that is not for a shard");
   }
 }
 
+void Shard::begin(const msg::Begin& request) {
+  expect(context_.backups.empty(), "a run has begun twice");
+  started_ = true;
+  handover_.begin(request);
+  context_.backups.connect(index(), request, [this] {
+    msg::Loaded answer;
+    if (const msg::Describe* description = handover_.description())
+      answer.description = boxed(*description);
+    tell_coordinator(std::move(answer));
+  });
+}
+
 void Shard::adopt(msg::AdoptSnapshot adoption) {
   const ShardContents* last = newest();
-  const auto is_set = [](const ChunkValues& values) { return !values.weights.empty(); };
-  expect(steps_on_workers(spec()) && last != nullptr &&
-             std::all_of(last->values.begin(), last->values.end(), is_set),
-         "a snapshot is out of turn");
+  expect(last != nullptr && !sync_.is_in_round(), "a snapshot is out of turn");
+  snapshots_.forward(adoption);
   const bool keep = adoption.keep;
   const std::vector<uint32_t> seats = adoption.seats;
   sync_.adopt(snapshots_.take(std::move(adoption), *last), keep, seats);
@@ -162,14 +195,19 @@ bool Shard::on_checkpoint_message(Message& message) {
       });
     });
   } else if (auto* save = message.as<msg::Save>()) {
-    expect(!pending_save_ && save->name && save->progress &&
+    expect(!std::exchange(is_saving_, true) && save->name && save->progress &&
                (store().contents(save->version) != nullptr || save->version > store().version()),
            "a version that is gone is to be saved");
     if (save->index) check_state(spec(), 0, save->index.get());
+    handover_.on_save(save->name->serial);
     pending_save_ = std::move(*save);
     save_when_ready();
   } else if (const auto* mark = message.as<msg::Mark>()) {
-    checkpointer_.mark(*mark);
+    expect(!std::exchange(is_saving_, true), "a mark is out of turn");
+    handover_.on_mark(*mark);
+    checkpointer_.mark(*mark, [this, request = *mark](const std::string& error) {
+      mirror_.mark(request, error, answer_saved());
+    });
   } else {
     return false;
   }
@@ -182,14 +220,30 @@ void Shard::save_when_ready() {
   const ShardContents* contents = store().contents(request.version);
   if (contents == nullptr) return;
   pending_save_.reset();
+  const std::vector<Savepoint>& savepoints = sync_.savepoints();
+  if (request.seeds && !savepoints.empty() && savepoints.back().position.version == request.version)
+    mirror_.seed(savepoints.back().position);
+  auto mirror = [this, request](const std::string& error) {
+    mirror_.copy(request, error, answer_saved());
+  };
   rows_.snapshot(sync_.is_restore_point(request.version),
-                 [this, request, contents = *contents](std::shared_ptr<RowSnapshot> rows) mutable {
+                 [this, request, mirror = std::move(mirror),
+                  contents = *contents](std::shared_ptr<RowSnapshot> rows) mutable {
                    checkpointer_.save(request, std::move(contents), std::move(rows),
+                                      std::move(mirror),
                                       [this](const Error& why) { on_rows_lost(why); });
                  });
 }
 
+PartMirror::Then Shard::answer_saved() {
+  return [this](const std::string& error) {
+    is_saving_ = false;
+    tell_coordinator(msg::Saved{.error = error});
+  };
+}
+
 void Shard::on_rows_lost(const Error& why) {
+  parks_ = false;
   abandon(DataError(out().labelled(
       fmt::format("server {} has lost rows, so the next run resumes from the newest checkpoint: {}",
                   address(), why.what()))));
@@ -204,9 +258,7 @@ void Shard::stop_working() {
 
 void Shard::halt() {
   stop_working();
-  if (std::exchange(pending_save_, std::nullopt)) {
-    tell_coordinator(msg::Saved{.error = "the step was not finished."});
-  }
+  if (std::exchange(pending_save_, std::nullopt)) answer_saved()("the step was not finished.");
   tell_coordinator(msg::Halted{.version = store().version()});
 }
 
@@ -220,6 +272,7 @@ void Shard::on_task_done(ChunkTask task) {
 
 void Shard::guarded(const std::function<void()>& work) {
   const auto give_up = [&](const Error& error) {
+    parks_ = false;
     stop_working();
     abort({error.code(),
            out().labelled(fmt::format("server {} gave up: {}", address(), error.what()))});
@@ -235,9 +288,12 @@ void Shard::guarded(const std::function<void()>& work) {
 
 void Shard::on_peer_lost(Peer peer, const std::string& what) {
   if (peer == context_.coordinator) {
+    abandon(
+        PeerLostError(out().labelled(fmt::format("server {} reports that the coordinator at {} {}",
+                                                 address(), out().coordinator_address(), what))));
+  } else if (const BackupLinks::Link* backup = context_.backups.find(peer)) {
     abandon(PeerLostError(
-        out().labelled(fmt::format("server {} reports that the coordinator at {} {}", address(),
-                                   printable(spec().addresses[0]), what))));
+        out().labelled(fmt::format("server {} {}", out().address_at(backup->place), what))));
   } else if (const auto seat = context_.workers.seat_of(peer)) {
     context_.workers.vacate(*seat);
     identities_.erase(*seat);
@@ -259,9 +315,12 @@ void Shard::on_peer_lost(Peer peer, const std::string& what) {
 }
 
 void Shard::abort(const Error& error, bool can_go_on) {
-  if (index() != 0) out().log(error);
+  if (!is_local(context_.coordinator)) out().log(error);
   tell_coordinator(
-      msg::Abort{.code = error.exit_code(), .text = error.what(), .between_rounds = can_go_on});
+      msg::Abort{.code = error.exit_code(),
+                 .text = error.what(),
+                 .between_rounds = can_go_on,
+                 .rejoin = is_replicated(spec()) && error.code() == ExitCode::kRunAgain});
 }
 
 void Shard::abandon(const Error& error) {
@@ -272,12 +331,13 @@ void Shard::abandon(const Error& error) {
 
 void Shard::leave() {
   stop_working();
-  if (context_.coordinator != kLocalCoordinator)
-    out().server().effects.hangups.push_back(context_.coordinator);
+  out().server().hang_up(context_.coordinator);
+  context_.backups.hang_up();
+  if (parks_) handover_.park(reserved_bytes());
   rows_.close();
   set_finished();
 }
 
-std::string Shard::address() const { return printable(spec().addresses[index()]); }
+std::string Shard::address() const { return out().address_of(index()); }
 
 }  // namespace shardstep

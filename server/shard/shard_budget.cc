@@ -4,8 +4,8 @@
 #include <map>
 
 #include "common/wire/quantize.h"
-#include "server/shard/push_staging.h"
 #include "server/shard/reducer.h"
+#include "server/store/push_staging.h"
 
 namespace shardstep {
 namespace {
@@ -51,21 +51,30 @@ uint64_t row_bytes(const JobSpec& spec, uint64_t limit) {
 }  // namespace
 
 ShardBudget::ShardBudget(const JobSpec& spec, const Placement& placement, uint32_t index,
-                         uint64_t free, std::optional<uint64_t> table_memory)
+                         uint64_t free, std::optional<uint64_t> table_memory, bool is_backup)
     : for_rows(table_memory.value_or(free / 4)), window(spec.world_size) {
   total = PushStaging::bookkeeping_bytes(placement.of_shard(index).size(), staged_slots(spec)) +
           Placement::size_for(spec) + Reducer::bytes_needed(spec) + row_bytes(spec, for_rows);
   std::map<uint32_t, uint64_t> pushed;  // By fragment. A round has only one.
   uint64_t gradient = 0;
+  uint64_t sums = 0;
   for (const uint32_t id : placement.of_shard(index)) {
     const Chunk& chunk = placement.chunks()[id];
     const TensorSpec& tensor = spec.tensors[chunk.segments[0].tensor];
     total += chunk.bytes * copies_held(spec, tensor);
     if (!is_pushed(spec, tensor)) continue;
+    sums += chunk.bytes;
     pushed[chunk.fragment] +=
         spec.codec == Codec::None ? chunk.bytes : quantized_size(spec.codec, chunk.segments);
     gradient = std::max(gradient, pushed[chunk.fragment]);
   }
+  if (is_backup) {
+    // The sums of the round that it takes, and of the next. Without rounds it only has files.
+    total = replicates_rounds(spec) ? total + 2 * sums : 0;
+    return;
+  }
+  if (replicates_rounds(spec)) total += sums;
+
   uint64_t gradients = spec.world_size;
   if (const uint64_t room = free - std::min(free, total); gradient * gradients > room) {
     gradients = std::max(fewest_gradients(spec), room / 2 / gradient);

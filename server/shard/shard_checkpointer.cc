@@ -10,30 +10,6 @@
 namespace shardstep {
 namespace {
 
-msg::Surveyed survey_of(const JobFolder& folder) {
-  const JobFolder::Listing listing = folder.list();
-  msg::Surveyed survey;
-  survey.windowed = true;
-  for (const CheckpointName& mark : listing.marks) survey.marks.push_back(ref_of(mark));
-  for (const JobFolder::Part& part : listing.parts) {
-    msg::StoredPart& stored = survey.parts.emplace_back();
-    stored.name = new_ref(part.name);
-    stored.shard = part.shard;
-    if (survey.job_id != 0 || !std::binary_search(listing.marks.begin(), listing.marks.end(),
-                                                  part.name, std::greater<>()))
-      continue;
-    try {
-      survey.job_id =
-          PartReader(folder, part.name, part.shard, PartReader::States::kSkip).header().job_id;
-    } catch (const IoError&) {
-      throw;
-    } catch (const DataError&) {
-      // Loading reports it, if it comes to that part.
-    }
-  }
-  return survey;
-}
-
 void append_tensors(const std::vector<TensorSpec>& more, PartHeader& header) {
   std::vector<TensorSpec>& tensors = header.spec.tensors;
   tensors.insert(tensors.end(), more.begin(), more.end());
@@ -64,12 +40,53 @@ void write_chunks(PartWriter& writer, const ShardLayout& layout, const ShardCont
 
 }  // namespace
 
+msg::Surveyed survey_of(const JobFolder& folder) {
+  const JobFolder::Listing listing = folder.list();
+  msg::Surveyed survey;
+  survey.windowed = true;
+  for (const CheckpointName& mark : listing.marks) survey.marks.push_back(ref_of(mark));
+  for (const JobFolder::Part& part : listing.parts) {
+    msg::StoredPart& stored = survey.parts.emplace_back();
+    stored.name = new_ref(part.name);
+    stored.shard = part.shard;
+    if (survey.job_id != 0 || !std::binary_search(listing.marks.begin(), listing.marks.end(),
+                                                  part.name, std::greater<>()))
+      continue;
+    try {
+      survey.job_id =
+          PartReader(folder, part.name, part.shard, PartReader::States::kSkip).header().job_id;
+    } catch (const IoError&) {
+      throw;
+    } catch (const DataError&) {
+      // Loading reports it, if it comes to that part.
+    }
+  }
+  return survey;
+}
+
+void mark_and_prune(const JobFolder& folder, const msg::Mark& request,
+                    std::optional<uint32_t> copy) {
+  if (request.name) folder.mark(name_of(request.name));
+  if (request.newest == 0) return;
+  std::vector<CheckpointName> keep;
+  keep.reserve(request.keep.size());
+  for (const auto& ref : request.keep) keep.push_back(name_of(ref));
+  const JobFolder::Listing listing = copy ? folder.list() : JobFolder::Listing();
+  for (const JobFolder::Part& part : listing.parts) {
+    if (part.shard == copy && std::ranges::count(keep, part.name) > 0 &&
+        std::ranges::count(listing.marks, part.name) == 0) {
+      folder.mark(part.name);
+    }
+  }
+  folder.prune(keep, request.newest);
+}
+
 ShardCheckpointer::ShardCheckpointer(const RunContext& out, ShardLayout layout, Peer coordinator)
     : out_(out), layout_(std::move(layout)), coordinator_(coordinator) {}
 
 void ShardCheckpointer::io_task(std::function<void(const JobFolder&)> work,
                                 std::function<void(const IoTask::Outcome&)> then) const {
-  const JobFolder folder(out_.server().data_dir, out_.spec().name, out_.server().env);
+  const JobFolder folder = out_.server().folder_of(out_.spec().name);
   out_.io_task(
       checkpoint_lane(out_.spec().name), [folder, work = std::move(work)] { work(folder); },
       std::move(then));
@@ -98,13 +115,14 @@ void ShardCheckpointer::restoring(std::function<void(const JobFolder&)> work,
                                 then = std::move(then)](const IoTask::Outcome& failure) {
     if (!failure) return then();
     if (*damaged) {
+      if (is_replicated(out_.spec()))
+        out_.server().damaged_parts[out_.spec().name].emplace(loading_, layout_.shard);
       msg::Loaded answer;
       answer.damage = failure->what();
       return out_.send(coordinator_, std::move(answer));
     }
-    const std::string text =
-        fmt::format("server {} cannot restore it: {}",
-                    printable(out_.spec().addresses[layout_.shard]), failure->what());
+    const std::string text = fmt::format("server {} cannot restore it: {}",
+                                         out_.address_of(layout_.shard), failure->what());
     out_.send(coordinator_, msg::Abort{.code = failure->exit_code(), .text = out_.labelled(text)});
   });
 }
@@ -118,7 +136,8 @@ void ShardCheckpointer::survey() const {
 void ShardCheckpointer::load(const msg::Load& request, std::shared_ptr<RowEngine> rows) {
   loader_ = std::make_shared<CheckpointLoader>(layout_, std::move(rows));
   moved_here_.clear();
-  read(request.window, [loader = loader_, name = name_of(request.name), shard = layout_.shard](
+  loading_ = name_of(request.name);
+  read(request.window, [loader = loader_, name = loading_, shard = layout_.shard](
                            const JobFolder& folder, msg::Loaded& answer) {
     const auto part = std::make_shared<const PartReader>(folder, name, shard);
     loader->open(part);
@@ -182,7 +201,7 @@ void ShardCheckpointer::seal(std::function<void(LoadedShard)> install) {
 // ---- Saving ----
 
 void ShardCheckpointer::save(const msg::Save& request, ShardContents contents,
-                             std::shared_ptr<RowSnapshot> rows,
+                             std::shared_ptr<RowSnapshot> rows, Then then,
                              std::function<void(const Error&)> give_up) const {
   expect(request.progress != nullptr, "a checkpoint is to have no progress");
   PartHeader header{.name = name_of(request.name),
@@ -216,25 +235,19 @@ void ShardCheckpointer::save(const msg::Save& request, ShardContents contents,
     }
     writer.finish();
   };
-  io_task(std::move(write),
-          [this, lost, give_up = std::move(give_up)](const IoTask::Outcome& failure) {
-            failure&&* lost ? give_up(*failure) : answer_saved(failure);
+  io_task(std::move(write), [lost, then = std::move(then),
+                             give_up = std::move(give_up)](const IoTask::Outcome& failure) {
+    if (failure && *lost) return give_up(*failure);
+    then(failure ? failure->what() : "");
+  });
+}
+
+void ShardCheckpointer::mark(const msg::Mark& request, Then then) const {
+  const auto copy = is_replicated(out_.spec()) ? std::optional(layout_.shard) : std::nullopt;
+  io_task([request, copy](const JobFolder& folder) { mark_and_prune(folder, request, copy); },
+          [then = std::move(then)](const IoTask::Outcome& failure) {
+            then(failure ? failure->what() : "");
           });
-}
-
-void ShardCheckpointer::mark(const msg::Mark& request) const {
-  auto tidy = [request](const JobFolder& folder) {
-    if (request.name) folder.mark(name_of(request.name));
-    std::vector<CheckpointName> keep;
-    keep.reserve(request.keep.size());
-    for (const auto& ref : request.keep) keep.push_back(name_of(ref));
-    if (request.newest > 0) folder.prune(keep, request.newest);
-  };
-  io_task(std::move(tidy), [this](const IoTask::Outcome& failure) { answer_saved(failure); });
-}
-
-void ShardCheckpointer::answer_saved(const IoTask::Outcome& failure) const {
-  out_.send(coordinator_, msg::Saved{.error = failure ? failure->what() : ""});
 }
 
 }  // namespace shardstep

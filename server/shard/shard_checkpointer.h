@@ -8,9 +8,19 @@
 
 namespace shardstep {
 
+/// What a folder has of its job. Throws IoError.
+msg::Surveyed survey_of(const JobFolder& folder);
+
+/// Carries out a Mark. The kept checkpoints of which a `copy`'s part has come since are marked too.
+void mark_and_prune(const JobFolder& folder, const msg::Mark& request,
+                    std::optional<uint32_t> copy);
+
 /// Does on disk what a shard's coordinator asks of it, as I/O tasks, and sends the answers.
 class ShardCheckpointer {
  public:
+  /// Gets the failure, or an empty text.
+  using Then = std::function<void(const std::string&)>;
+
   /// `out` must outlive it.
   ShardCheckpointer(const RunContext& out, ShardLayout layout, Peer coordinator);
 
@@ -23,17 +33,16 @@ class ShardCheckpointer {
   /// Hands what was loaded to `install`, if it is whole.
   void seal(std::function<void(LoadedShard)> install);
 
-  /// If `rows` prove damaged, no later attempt can succeed, so it calls `give_up` and does not
-  /// answer.
+  /// If `rows` prove damaged, no later attempt can succeed, so it calls `give_up` and not
+  /// `then`.
   void save(const msg::Save& request, ShardContents contents, std::shared_ptr<RowSnapshot> rows,
-            std::function<void(const Error&)> give_up) const;
-  void mark(const msg::Mark& request) const;
+            Then then, std::function<void(const Error&)> give_up) const;
+  void mark(const msg::Mark& request, Then then) const;
 
  private:
   /// Runs `work` with the job's folder, in the job's lane.
   void io_task(std::function<void(const JobFolder&)> work,
                std::function<void(const IoTask::Outcome&)> then) const;
-  void answer_saved(const IoTask::Outcome& failure) const;
   /// An I/O task of the restore, whose `then` is called only if `work` succeeds. Damage is answered
   /// as such. Any other failure ends the run, since going back to an older checkpoint would lose
   /// work.
@@ -48,6 +57,7 @@ class ShardCheckpointer {
   Peer coordinator_;
   /// Between Load and Seal. Only I/O tasks use it.
   std::shared_ptr<CheckpointLoader> loader_;
+  CheckpointName loading_;
   std::vector<std::pair<msg::Move, Bytes>> moved_here_;
 };
 

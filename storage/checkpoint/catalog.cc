@@ -13,7 +13,6 @@ namespace shardstep {
 namespace {
 
 namespace fs = std::filesystem;
-using Status = StoredCheckpoint::Status;
 
 using Warn = std::function<void(const std::string&)>;
 
@@ -144,13 +143,15 @@ StoredJob::StoredJob(std::vector<JobFolder> job_folders) : folders(std::move(job
     const CheckpointName& name = checkpoint.name;
     const bool replaced = newest_marked && *newest_marked > name.serial;
     if (checkpoint.marks == 0) {
-      checkpoint.status = replaced ? Status::kPartlyPruned : Status::kUnfinished;
+      checkpoint.status = replaced ? StoredCheckpoint::Status::kPartlyPruned
+                                   : StoredCheckpoint::Status::kUnfinished;
     } else if (checkpoint.missing_shards().empty()) {
-      checkpoint.status = Status::kComplete;
+      checkpoint.status = StoredCheckpoint::Status::kComplete;
     } else {
       // Each shard prunes by itself, and removes its mark before its part.
       const bool pruned = replaced && checkpoint.marks <= checkpoint.parts.size();
-      checkpoint.status = pruned ? Status::kPartlyPruned : Status::kMissingShards;
+      checkpoint.status = pruned ? StoredCheckpoint::Status::kPartlyPruned
+                                 : StoredCheckpoint::Status::kMissingShards;
     }
     if (checkpoint.marks > 0 && !newest_marked) newest_marked = name.serial;
     checkpoints.push_back(std::move(checkpoint));

@@ -161,16 +161,20 @@ class Resharder {
 
 }  // namespace
 
-StoredCheckpoint copy_checkpoint(const CheckpointReader& original, uint64_t digest,
-                                 std::span<const JobFolder> folders) {
+StoredCheckpoint respread(const CheckpointReader& original, std::span<const JobFolder> folders) {
   PartHeader header = original.header();
   for (size_t i = 0; i < header.progress.states.size(); ++i) {
     header.progress.states[i].value = original.state_value(i);
   }
-  StoredCheckpoint copy = spread(
+  return spread(
       std::move(header),
       [&](const auto& on_run, const auto& on_rows) { original.read_all(on_run, on_rows); },
       folders);
+}
+
+StoredCheckpoint copy_checkpoint(const CheckpointReader& original, uint64_t digest,
+                                 std::span<const JobFolder> folders) {
+  StoredCheckpoint copy = respread(original, folders);
   if (digest_of(CheckpointReader(copy)) != digest) {
     throw DataError(fmt::format("the copy of {} does not read back as the original, which is kept.",
                                 original.label()));

@@ -12,8 +12,10 @@
 
 namespace shardstep {
 
-/// Writes `original` as one part in each folder, under the same serial and step, and reads the copy
-/// back. It marks nothing. `digest` is the original's digest_of().
+/// Writes `original` as one part in each folder, under the same serial and step. It marks nothing.
+StoredCheckpoint respread(const CheckpointReader& original, std::span<const JobFolder> folders);
+
+/// The same, and reads the copy back. `digest` is the original's digest_of().
 StoredCheckpoint copy_checkpoint(const CheckpointReader& original, uint64_t digest,
                                  std::span<const JobFolder> folders);
 

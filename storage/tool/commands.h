@@ -6,14 +6,13 @@
 #include <optional>
 #include <string>
 #include <vector>
+#include "storage/checkpoint/remote_folders.h"
 
 // The commands of shardstep-ckpt. Each prints its report and returns the exit code.
 
 namespace shardstep::ckpt {
 
 using Paths = std::vector<std::filesystem::path>;
-
-class RemoteFolders;
 
 /// Which checkpoint is meant. The default is the newest of the only job.
 struct Selection {

@@ -6,7 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "common/base/text.h"
-#include "storage/tool/remote_folders.h"
+#include "storage/checkpoint/remote_folders.h"
 #include "storage/tool/report.h"
 
 namespace shardstep::ckpt {

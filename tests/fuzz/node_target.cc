@@ -39,8 +39,7 @@ End some_end(const Packet& packet, uint8_t choice) {
   if (choice < 128) return packet.end;
   const Peer near = packet.end.peer + choice % 9 - 4;
   // No connection has the number of a server's own coordinator or shard.
-  if (choice < 192 && near != kLocalCoordinator && near != kLocalShard)
-    return {packet.end.server, near};
+  if (choice < 192 && !is_local(near)) return {packet.end.server, near};
   return {choice % Rig::kServers, 1000U + choice % 3};
 }
 

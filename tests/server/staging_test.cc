@@ -1,4 +1,4 @@
-#include "server/shard/push_staging.h"
+#include "server/store/push_staging.h"
 
 #include "tests/support.h"
 

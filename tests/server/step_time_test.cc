@@ -1,5 +1,5 @@
 #include "server/coordinator/leases/slot_window.h"
-#include "server/coordinator/step_time_meter.h"
+#include "server/coordinator/stats/step_time_meter.h"
 #include "tests/support.h"
 
 namespace shardstep {

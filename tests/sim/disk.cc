@@ -43,7 +43,10 @@ class Disk::Files : public rocksdb::FileSystemWrapper {
     if (read_fails()) return IOStatus::IOError("Too many open files");
     out->clear();
     for (const auto& [name, file] : names) {
-      if (name.starts_with(path + "/")) out->push_back(name.substr(path.size() + 1));
+      if (!name.starts_with(path + "/")) continue;
+      const size_t first = path.size() + 1;
+      const std::string child = name.substr(first, name.find('/', first) - first);
+      if (out->empty() || out->back() != child) out->push_back(child);
     }
     return IOStatus::OK();
   }
@@ -61,7 +64,13 @@ class Disk::Files : public rocksdb::FileSystemWrapper {
     return change([&] { names.erase(path); });
   }
   IOStatus RenameFile(Path from, Path to, Io, Debug) override {
-    return change([&] { names[to] = names.extract(from).mapped(); });
+    return change([&] {
+      for (const auto& [name, file] : Names(names)) {
+        if (name != from && !name.starts_with(from + "/")) continue;
+        names.erase(name);
+        names[to + name.substr(from.size())] = file;
+      }
+    });
   }
 
   Names names;
@@ -156,6 +165,17 @@ bool Disk::has_part_from(int64_t step) const {
     return name.ends_with(".sst") &&
            std::stoll(name.substr(name.find(kBeforeStep) + kBeforeStep.size())) >= step;
   });
+}
+
+std::set<std::string> Disk::files() const {
+  std::set<std::string> all;
+  for (const auto& [path, file] : files_->names) all.insert(path.substr(path.rfind('/') + 1));
+  return all;
+}
+
+void Disk::wipe() {
+  files_->names.clear();
+  files_->synced_names.clear();
 }
 
 void Disk::crash(const std::function<bool()>& survives) {

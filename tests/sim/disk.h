@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 #include <rocksdb/env.h>
@@ -26,6 +27,10 @@ class Disk {
   void fail_reads(std::function<bool()> fails, bool as_zeros);
   /// Whether it has a checkpoint's part of that step or a later one.
   bool has_part_from(int64_t step) const;
+  /// The names of its files, without their folders.
+  std::set<std::string> files() const;
+  /// Loses every file.
+  void wipe();
   /// Keeps what was synced, and of the rest what `survives` says. The power is back afterwards.
   void crash(const std::function<bool()>& survives);
 

@@ -51,8 +51,9 @@ bool Judge::is_sound(int64_t step, std::span<const float> weights) const {
                        [](float count) { return count == 0 || count == 1; });
   }
   if (plan_.mode == Mode::Local) {
-    return std::all_of(weights.begin(), weights.end(),
-                       [&](float weight) { return rounds_for(weight) == step; });
+    const auto [least, most] = std::ranges::minmax(weights);
+    return std::ranges::none_of(weights, [](float weight) { return std::isnan(weight); }) &&
+           rounds_for(least) == step && rounds_for(most) == step;
   }
   return step <= plan_.steps &&
          std::count(weights.begin(), weights.end(), expected_[step]) == std::ssize(weights);
@@ -86,9 +87,10 @@ void Judge::check_shards(const Node& node) {
   });
 }
 
-void Judge::check_applied(const Node& node, Epoch epoch, size_t push) {
+void Judge::check_applied(const Node& node, Epoch epoch, uint32_t shard, size_t push) {
   node.inspect([&](Epoch its_epoch, const ShardLayout& share, const ShardContents& contents) {
-    for (size_t index = 0; its_epoch == epoch && index < contents.values.size(); ++index) {
+    if (its_epoch != epoch || share.shard != shard) return;
+    for (size_t index = 0; index < contents.values.size(); ++index) {
       if (share.chunk(index).is_buffer || contents.values[index].weights.at<float>()[push] == 1)
         continue;
       require(false, fmt::format("shard {} has answered for push {} and not applied it once",
@@ -110,11 +112,42 @@ void Judge::check_disk(const Disk& disk, uint32_t server) {
                              server));
 }
 
+void Judge::check_copies(const std::multiset<std::string>& files) {
+  for (uint32_t shard = 0; shard < plan_.servers; ++shard) {
+    const std::string part = fmt::format("-step-{}.shard-{}-", durable_step_, shard);
+    const auto copies = std::ranges::count_if(files, [&](const std::string& file) {
+      return file.find(part) != std::string::npos && file.ends_with(".sst");
+    });
+    // A disk may have been lost since it answered.
+    require(
+        copies >= (has_all_servers_ ? 2 : 1),
+        fmt::format("step {} is durable with {} copies of shard {}", durable_step_, copies, shard));
+  }
+}
+
+void Judge::on_server_message(const Message& message) {
+  const Epoch epoch = message.epoch();
+  if (const auto* admitted = message.as<msg::Admitted>(); admitted != nullptr && admitted->map)
+    terms_[epoch] = admitted->map->term;
+  if (!terms_.contains(epoch)) return;
+  if (message.as<msg::Started>() != nullptr) term_ = std::max(term_, terms_[epoch]);
+  const auto* done = message.as<msg::Done>();
+  if (done == nullptr || terms_[epoch] == term_ || plan_.mode == Mode::Async) return;
+  // The round that all its copies had may still be told, and some shards may end the next.
+  late_rounds_[epoch].insert(done->round);
+  require(late_rounds_[epoch].size() <= 2, "two runs of the job go on at once");
+}
+
 void Judge::on_server_note(const Effects::Note& note) {
   const std::string& text = note.text;
   const auto has = [&](const char* phrase) { return text.find(phrase) != std::string::npos; };
   require(!has("protocol error") && !has("damaged"), "a server says: " + text);
-  failed_first_save_ = failed_first_save_ || (durable_step_ < 0 && has("No space left"));
+  if (has("coordinating term")) {
+    is_whole_ = false;
+    has_all_servers_ = !has("without");
+  }
+  is_whole_ = is_whole_ || (has_all_servers_ && has("every shard has its"));
+  failed_first_save_ = failed_first_save_ || (durable_step_ < 0 && tells_of_failed_save(text));
   if (const auto step = number_after(text, "checkpoint of step "); step && has("is durable")) {
     durable_step_ = *step;
   }
@@ -122,6 +155,8 @@ void Judge::on_server_note(const Effects::Note& note) {
           has(": started") ? std::optional<int64_t>(-1) : number_after(text, "resumed at step ")) {
     require(*step >= durable_step_,
             fmt::format("step {} was durable, and then: {}", durable_step_, text));
+    require(!plan_.is_survivable || std::max<int64_t>(*step, 0) >= seen_step_,
+            fmt::format("a script had step {}, and then: {}", seen_step_, text));
   }
 }
 

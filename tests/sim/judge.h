@@ -12,6 +12,14 @@
 
 namespace shardstep::sim {
 
+/// Whether a message tells of a checkpoint that a full disk or a failed read has stopped.
+inline bool tells_of_failed_save(const std::string& text) {
+  return text.find("No space left") != std::string::npos ||
+         (text.find("failed on server") != std::string::npos &&
+          (text.find("cannot read") != std::string::npos ||
+           text.find("cannot list") != std::string::npos));
+}
+
 /// Knows what the weights must be. Training is SGD on whole numbers, so sums are exact.
 ///
 /// In a synchronous job every element has one value, and a slot's gradient depends on it. So a
@@ -37,9 +45,18 @@ class Judge {
   void check_read(int64_t step, std::span<const float> weights, const char* what);
   void check_shards(const Node& node);
   /// A shard has said that it has applied the push.
-  void check_applied(const Node& node, Epoch epoch, size_t push);
+  void check_applied(const Node& node, Epoch epoch, uint32_t shard, size_t push);
   /// No file of the simulation is ever damaged, so the last durable step must stay on every disk.
   void check_disk(const Disk& disk, uint32_t server);
+  /// A checkpoint has just become durable, and these are all servers' files.
+  void check_copies(const std::multiset<std::string>& files);
+  /// A script has had the weights of that step.
+  void on_step_seen(int64_t step) { seen_step_ = std::max(seen_step_, step); }
+  /// Sees that a run does not go on once a later one has begun.
+  void on_server_message(const Message& message);
+  /// Whether the job is running on all its servers, and has all its copies.
+  bool is_whole() const { return is_whole_; }
+  void on_server_fault() { is_whole_ = has_all_servers_ = false; }
   void on_server_note(const Effects::Note& note);
   void require(bool condition, const std::string& complaint);
 
@@ -70,6 +87,14 @@ class Judge {
   size_t pushes_ = 0;
   std::set<size_t> durable_pushes_;
   int64_t durable_step_ = -1;
+  int64_t seen_step_ = 0;
+  bool has_all_servers_ = false;
+  bool is_whole_ = false;
+  /// Of each run, and the highest of those that have started.
+  std::map<Epoch, uint64_t> terms_;
+  uint64_t term_ = 0;
+  /// The rounds that each run has ended after a later one started.
+  std::map<Epoch, std::set<uint64_t>> late_rounds_;
   bool failed_first_save_ = false;
   bool needs_operator_ = false;
   /// The blocks last found sound. Holding them keeps their addresses from being used again.

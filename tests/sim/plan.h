@@ -25,6 +25,12 @@ enum class Bug {
   kReadErrorIsDamage,
   /// In a job of local steps, a push for a round that is over takes the place of a fresh one.
   kLatePushIsFresh,
+  /// A server does not say of which run and checkpoint its copies are, so old ones pass for new.
+  kNoFencing,
+  /// A server that cannot be reached passes for one that has voted, and has nothing.
+  kNoMajority,
+  /// A primary takes its sending of a round for the backup's answer.
+  kAnswerBeforeBackup,
 };
 
 constexpr std::chrono::seconds kTimeout(2);
@@ -61,6 +67,10 @@ struct Plan {
   bool loads_ahead = false;
   /// With more than one, the hosts sum.
   uint32_t ranks_per_host = 1;
+  uint32_t replicas = 1;
+  /// Only servers fail, one at a time and each once the job has recovered from the last. Then no
+  /// script may fail, and no finished step may be lost.
+  bool is_survivable = false;
   uint32_t faults = 0;
   /// How many times at most each server's disk fails some reads in a row.
   uint32_t read_faults = 0;

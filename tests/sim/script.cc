@@ -86,7 +86,8 @@ Options options_for(const Plan& plan, uint32_t rank) {
       .mode = plan.mode == Mode::Async ? "async" : "sync",
       .max_staleness = plan.max_staleness,
       .slots = plan.mode == Mode::Elastic ? std::optional<int>(plan.slots) : std::nullopt,
-      .ema_decay = plan.has_ema ? std::optional(0.5) : std::nullopt};
+      .ema_decay = plan.has_ema ? std::optional(0.5) : std::nullopt,
+      .replicas = plan.replicas};
   if (plan.mode != Mode::Local) return options;
   options.mode = "local";
   options.slots = plan.slots;
@@ -196,6 +197,7 @@ class Script {
   }
 
   void check_weights(int64_t step) {
+    judge_.on_step_seen(step);
     for (uint32_t i = 0; i < plan_.tensors; ++i)
       judge_.check_read(step, floats(model_.tensors[i]), "weights");
     if (plan_.steps_on_workers) judge_.check_read(step, floats(model_.state), "optimizer state");

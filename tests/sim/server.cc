@@ -6,9 +6,18 @@ namespace shardstep::sim {
 
 using namespace std::chrono_literals;
 
+constexpr const char* kDataDir = "/dev/null/simulated";
+
 void Surroundings::trace(const std::string& who, const std::string& what) const {
   if (plan.verbose)
     fmt::print(stderr, "{:.6f} {}: {}\n", seconds(timeline.now() - Time() - 1h), who, what);
+}
+
+Server& Surroundings::server_at(const std::string& address, const Machine& caller) const {
+  const size_t place = parse_address(address).port - 1U;
+  const bool is_replaced = plan.bug == Bug::kNoMajority &&
+                           caller.is_apart_from(servers[place].machine(), timeline.now());
+  return servers[is_replaced ? plan.servers + place : place];
 }
 
 Server::Server(const Surroundings& around, uint32_t index)
@@ -17,7 +26,6 @@ Server::Server(const Surroundings& around, uint32_t index)
       disk_(around.plan.bug == Bug::kReplyBeforeSync),
       read_chance_(mix_bits(around.plan.seed) + index),
       read_faults_left_(around.plan.read_faults) {
-  disk_.fail_reads([this] { return read_fails(); }, around.plan.bug == Bug::kReadErrorIsDamage);
   start();
 }
 
@@ -35,10 +43,16 @@ bool Server::read_fails() {
 }
 
 void Server::start() {
+  // One that cannot read its records does not start, and is started again.
+  disk_.fail_reads([] { return false; }, false);
+  JobRecords records = read_records(kDataDir, disk_.env());
+  disk_.fail_reads([this] { return read_fails(); }, around_.plan.bug == Bug::kReadErrorIsDamage);
   process_ = std::make_shared<Process>(
-      Node::Options{.server_id = index_ + 1, .first_epoch = around_.timeline.bits() | 1U},
-      ServerContext{
-          .data_dir = "/dev/null/simulated", .env = disk_.env(), .wall_clock = [] { return 0; }});
+      Node::Options{.server_id = id_, .first_epoch = around_.timeline.bits() | 1U},
+      ServerContext{.data_dir = kDataDir,
+                    .env = disk_.env(),
+                    .wall_clock = [] { return 0; },
+                    .records = std::move(records)});
 }
 
 void Server::stop(Duration downtime) {
@@ -53,8 +67,17 @@ void Server::crash(Duration downtime) {
     disk_.cut_power_after(around_.timeline.below(8));
     if (!io_tasks.empty()) io_tasks.front().run();
   }
+  for (const auto& [peer, socket] : process_->sockets) {
+    if (around_.plan.replicas > 1) around_.wires.reset(*socket);
+  }
   stop(downtime);
   disk_.crash([&] { return around_.timeline.one_in(2); });
+}
+
+void Server::lose_disk(Duration downtime) {
+  crash(downtime);
+  disk_.wipe();
+  id_ += limits::kServers;
 }
 
 void Server::terminate(Duration downtime) {
@@ -78,6 +101,7 @@ bool Server::accept(const std::shared_ptr<Socket>& caller) {
 std::shared_ptr<Socket> Server::make_socket(Peer peer) {
   const auto receive = [this, peer](std::optional<Message> message) {
     if (message) {
+      if (const auto* open = message->as<msg::Open>()) process_->shards[peer] = open->shard;
       if (const auto* apply = message->as<msg::Apply>()) {
         process_->pushes[peer] = static_cast<size_t>(apply->commit->groups[0].eps);
       }
@@ -109,7 +133,7 @@ void Server::run_io_task(Process& process, const std::string& lane) {
   IoTask io_task = std::move(io_tasks.front());
   io_tasks.pop_front();
   io_task.run();
-  around_.judge.check_disk(disk_, index_);
+  if (around_.plan.replicas == 1) around_.judge.check_disk(disk_, index_);
   process.node.on_io_task_done(io_task, around_.timeline.now());
 }
 
@@ -121,9 +145,11 @@ void Server::apply_effects() {
   for (const Effects::Note& note : effects.notes) {
     around_.trace(fmt::format("server {}", index_), note.text);
     around_.judge.on_server_note(note);
+    if (around_.plan.replicas > 1 && note.text.find("is durable, after") != std::string::npos)
+      around_.judge.check_copies(files_of(around_.servers, nullptr));
   }
   for (const Effects::Dial& dial : effects.dials) {
-    if (around_.servers.front().accept(make_socket(dial.peer))) continue;
+    if (around_.server_at(dial.address.str(), *machine_).accept(make_socket(dial.peer))) continue;
     schedule(timeline.now(), [peer = dial.peer](Process& own) { own.node.on_disconnect(peer); });
   }
   for (Effects::Send& send : effects.sends) {
@@ -160,10 +186,20 @@ void Server::apply_effects() {
 }
 
 void Server::watch(Peer peer, Message& message) {
+  around_.judge.on_server_message(message);
   if (message.as<msg::Done>() == nullptr) return;
   if (const auto push = process_->pushes.extract(peer)) {
-    around_.judge.check_applied(process_->node, message.epoch(), push.mapped());
+    around_.judge.check_applied(process_->node, message.epoch(), process_->shards[peer],
+                                push.mapped());
   }
+}
+
+std::multiset<std::string> files_of(const std::deque<Server>& servers, const Server* but) {
+  std::multiset<std::string> files;
+  for (const Server& server : servers) {
+    if (&server != but) files.merge(server.disk().files());
+  }
+  return files;
 }
 
 }  // namespace shardstep::sim

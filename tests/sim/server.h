@@ -24,6 +24,8 @@ struct Surroundings {
   std::deque<Server>& servers;
   HostSockets& host_sockets;
 
+  /// The one that `caller` reaches at "server:N".
+  Server& server_at(const std::string& address, const Machine& caller) const;
   void trace(const std::string& who, const std::string& what) const;
 };
 
@@ -39,7 +41,11 @@ class Server {
   // It is started again `downtime` after each of these has ended it.
   void crash(Duration downtime);
   void terminate(Duration downtime);
+  /// It comes back empty, under another id.
+  void lose_disk(Duration downtime);
   void fill_disk(Duration duration);
+  const Disk& disk() const { return disk_; }
+  bool is_up() const { return process_ != nullptr; }
   uint64_t failed_reads() const { return failed_reads_; }
 
  private:
@@ -52,6 +58,7 @@ class Server {
     std::map<std::string, std::deque<IoTask>> lanes;
     /// The push that each peer is waiting to hear of.
     std::map<Peer, size_t> pushes;
+    std::map<Peer, uint32_t> shards;
     std::optional<Time> tick;
     std::optional<Duration> restart_after;
   };
@@ -68,6 +75,7 @@ class Server {
 
   Surroundings around_;
   uint32_t index_;
+  uint64_t id_ = index_ + 1;
   std::shared_ptr<Machine> machine_ = std::make_shared<Machine>();
   Disk disk_;
   /// Apart from the timeline's, so that how often RocksDB reads changes no other fault.
@@ -78,5 +86,8 @@ class Server {
   std::shared_ptr<Process> process_;
   Peer next_peer_ = 1;
 };
+
+/// The names of the files on all their disks `but` one's.
+std::multiset<std::string> files_of(const std::deque<Server>& servers, const Server* but);
 
 }  // namespace shardstep::sim

@@ -15,7 +15,7 @@ int main(int argc, char** argv) {
   CLI::App app("Trains small jobs under faults and virtual time, one for each seed.", "simulate");
   app.add_option("--first", first, "The first seed")->capture_default_str();
   app.add_option("--count", count, "How many seeds")->capture_default_str();
-  app.add_option("--bug", bug, "The number of a bug to plant")->check(CLI::Range(0, 6));
+  app.add_option("--bug", bug, "The number of a bug to plant")->check(CLI::Range(0, 9));
   app.add_flag("--verbose", verbose, "Print the faults, and what every process says");
 
   return shardstep::run_program(app, argc, argv, [&] {

@@ -31,6 +31,7 @@ void Wires::join(const std::shared_ptr<Socket>& a, const std::shared_ptr<Socket>
 void Wires::send(Socket& from, const Message& message) {
   const auto to = from.other.lock();
   if (!to || from.broken) return;
+  if (plan_.bug == Bug::kAnswerBeforeBackup && !answer_for_backup(*to, message)) return;
   if (message.type() != Body::Heartbeat) ++messages_;
   const Socket::Packet packet{message.encode_header(),
                               Bytes::copy_of(message.payload().data(), message.payload().size())};
@@ -42,7 +43,17 @@ void Wires::send(Socket& from, const Message& message) {
     send_ghost(to, copy);
   }
   queue(to, packet);
+  // A primary's rows are not a worker's, and carry no attempt to tell a repeat by.
+  const auto* rows = message.as<msg::PushRows>();
+  if (rows != nullptr && rows->attempt == 0) return;
   if (plan_.faults > 0 && may_repeat(message.type()) && timeline_.one_in(10)) queue(to, packet);
+}
+
+bool Wires::answer_for_backup(const Socket& to, const Message& message) {
+  const Body type = message.type();
+  if (type == Body::Follow || type == Body::Replicate)
+    queue(to.other.lock(), {Message(message.epoch(), msg::Replicated()).encode_header()});
+  return type != Body::Replicated;
 }
 
 // As if a push of an earlier run had been held up until now.
@@ -67,7 +78,11 @@ void Wires::queue(const std::shared_ptr<Socket>& to, Socket::Packet packet) {
 void Wires::deliver(const std::shared_ptr<Socket>& to) {
   if (to->incoming.empty() || !to->receive) return;
   Time when = std::max(to->machine->paused_until, to->machine->cut_off_until);
-  if (const auto from = to->other.lock()) when = std::max(when, from->machine->cut_off_until);
+  if (const auto from = to->other.lock()) {
+    when = std::max(when, from->machine->cut_off_until);
+    if (to->machine->is_apart_from(*from->machine, timeline_.now()))
+      when = std::max(when, to->machine->partitioned_until);
+  }
   if (when > timeline_.now()) return timeline_.at(when, [this, to] { deliver(to); });
 
   const Socket::Packet packet = std::move(to->incoming.front());
@@ -89,6 +104,9 @@ void Wires::spoil_if_stale(Message& message) {
 }
 
 void Wires::plant_bug(Message& message) {
+  if (auto* answer = message.as<msg::Polled>(); answer != nullptr && plan_.bug == Bug::kNoFencing) {
+    for (msg::ParkedShard& copy : answer->parked) copy.serial = UINT64_MAX;
+  }
   if (auto* open = message.as<msg::Open>();
       open != nullptr && plan_.bug == Bug::kNoDuplicateCheck) {
     open->identity += open->seat;
@@ -109,6 +127,12 @@ void Wires::close(Socket& end) {
   end.receive = nullptr;
   if (const auto other = end.other.lock(); other && !std::exchange(end.broken, true))
     queue(other, {});
+}
+
+void Wires::reset(Socket& end) {
+  if (const auto other = end.other.lock(); other && !end.broken)
+    other->incoming.resize(timeline_.below(other->incoming.size() + 1));
+  close(end);
 }
 
 void Wires::break_one() {

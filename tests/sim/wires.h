@@ -17,6 +17,13 @@ namespace shardstep::sim {
 struct Machine {
   Time paused_until;
   Time cut_off_until;
+  /// Until then it reaches no machine of the other side. Side 0 reaches both.
+  Time partitioned_until;
+  int side = 0;
+
+  bool is_apart_from(const Machine& other, Time now) const {
+    return side * other.side < 0 && std::min(partitioned_until, other.partitioned_until) > now;
+  }
 };
 
 /// One end of a connection. Like TCP it keeps order, and loses messages only by breaking.
@@ -46,6 +53,8 @@ class Wires {
   void send(Socket& from, const Message& message);
   /// What it has sent still arrives.
   void close(Socket& end);
+  /// Some of what it has sent is lost with it.
+  void reset(Socket& end);
   /// Breaks one connection, and loses some of what is on its way.
   void break_one();
 
@@ -56,6 +65,8 @@ class Wires {
   void queue(const std::shared_ptr<Socket>& to, Socket::Packet packet);
   void deliver(const std::shared_ptr<Socket>& to);
   void plant_bug(Message& message);
+  /// For Bug::kAnswerBeforeBackup. Returns false if the message is to be lost.
+  bool answer_for_backup(const Socket& to, const Message& message);
   void spoil_if_stale(Message& message);
   void send_ghost(const std::shared_ptr<Socket>& to, Message& live);
 

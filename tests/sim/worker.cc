@@ -59,14 +59,15 @@ class WorkerProcess::Line final : public ClientHandle {
   }
 
   void dial(size_t link, Duration delay) {
-    schedule(around_.timeline.now() + delay, [this, link] {
+    schedule(around_.timeline.now() + delay, [this, link, serial = ++dials_[link]] {
+      if (serial != dials_[link]) return;
       const auto receive = [this, link](std::optional<Message> message) {
         message ? client_.on_message(link, std::move(*message), around_.timeline.now())
                 : lose(link);
         apply_effects();
       };
       sockets_[link] = std::make_shared<Socket>(Socket{process_.machine_, receive});
-      around_.servers[link % around_.servers.size()].accept(sockets_[link])
+      around_.server_at(client_.address_of(link), *process_.machine_).accept(sockets_[link])
           ? client_.on_connected(link)
           : lose(link);
     });
@@ -74,8 +75,8 @@ class WorkerProcess::Line final : public ClientHandle {
 
   // As ZeroMQ does, it dials again whatever the Client thinks of that.
   void lose(size_t link) {
-    client_.on_disconnected(link, "refuses connections", around_.timeline.now());
     dial(link, 100ms);
+    client_.on_disconnected(link, "refuses connections", around_.timeline.now());
   }
 
   void hang_up() {
@@ -105,11 +106,17 @@ class WorkerProcess::Line final : public ClientHandle {
     for (const auto& [link, message] : effects.sends) {
       if (sockets_[link]) around_.wires.send(*sockets_[link], message);
     }
+    for (const size_t link : effects.dials) {
+      if (const auto socket = std::exchange(sockets_[link], nullptr)) around_.wires.close(*socket);
+      dial(link, 0ms);
+    }
     if (const auto epoch = client_.host_epoch(); epoch && client_.host() != nullptr) {
       if (!host_epoch_) listen_to_host(*epoch);
       for (auto& [rank, message] : effects.host_sends)
         around_.host_sockets.send(*epoch, process_.rank_, rank, std::move(message));
     }
+    for (const std::string& note : effects.notes)
+      around_.trace(fmt::format("worker {}", process_.rank_), note);
     for (ClientEvent& event : effects.events) events_.push_back(std::move(event));
     if (!effects.events.empty()) process_.wake(around_.timeline.now());
     if (client_.stopped()) return hang_up();
@@ -126,6 +133,8 @@ class WorkerProcess::Line final : public ClientHandle {
   const Surroundings& around_;
   Client client_;
   std::vector<std::shared_ptr<Socket>> sockets_;
+  /// By link. Only the last counts.
+  std::map<size_t, uint64_t> dials_;
   std::deque<ClientEvent> events_;
   std::optional<Time> tick_;
   std::optional<Epoch> host_epoch_;
@@ -165,10 +174,12 @@ void WorkerProcess::run() {
         text.find("is taken") != std::string::npos || text.find("claim rank") != std::string::npos;
     around_.judge.require(too_soon || code == static_cast<int>(ExitCode::kRunAgain) ||
                               code == static_cast<int>(ExitCode::kUnavailable) ||
-                              text.find("No space left") != std::string::npos ||
+                              tells_of_failed_save(text) ||
                               (text.find("no checkpoint") != std::string::npos &&
                                around_.judge.may_have_no_checkpoint()),
                           "a worker failed: " + text);
+    around_.judge.require(!around_.plan.is_survivable,
+                          "a script did not outlive a server: " + text);
     around_.trace(fmt::format("worker {}", rank_), text);
   }
   around_.trace(fmt::format("worker {}", rank_), fmt::format("exits with {}", code));

@@ -21,7 +21,9 @@ class World {
         wires_(timeline_, plan),
         judge_(plan),
         ranks_(plan.workers) {
-    for (uint32_t i = 0; i < plan.servers; ++i) servers_.emplace_back(around_, i);
+    // With that bug, each has an empty double that stands in for it across a partition.
+    const uint32_t servers = plan.servers * (plan.bug == Bug::kNoMajority ? 2 : 1);
+    for (uint32_t i = 0; i < servers; ++i) servers_.emplace_back(around_, i);
     for (uint32_t rank = 0; rank < plan.workers; ++rank) launch(rank, 10ms);
   }
   ~World() {
@@ -71,7 +73,72 @@ class World {
     }
   }
 
+  /// Whether a majority could go on without that server's disk, and lose no checkpoint.
+  bool can_spare_disk(const Server& server) const {
+    const std::multiset<std::string> all = files_of(servers_, nullptr);
+    const std::multiset<std::string> rest = files_of(servers_, &server);
+    if (has_lost_server_ || rest.count("servers.json") + 1 < plan_.servers) return false;
+    const auto newest = std::find_if(
+        all.rbegin(), all.rend(), [](const std::string& file) { return file.ends_with(".done"); });
+    if (newest == all.rend() || !rest.contains(*newest)) return false;
+    for (uint32_t shard = 0; shard < plan_.servers; ++shard) {
+      if (!rest.contains(fmt::format("{}.shard-{}-of-{}.sst", newest->substr(0, newest->find('.')),
+                                     shard, plan_.servers))) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  void lose_disk(Server& server, Duration downtime) {
+    if (!server.is_up() || !can_spare_disk(server)) return server.crash(downtime);
+    server.lose_disk(downtime);
+  }
+
+  void lose_for_good(Server& server) {
+    if (plan_.servers < 3 || !server.is_up() || !can_spare_disk(server)) return;
+    has_lost_server_ = true;
+    server.lose_disk(24h);
+  }
+
+  /// Some workers may reach both sides.
+  void partition(Time until) {
+    const auto put = [&](Machine& machine, int side) {
+      machine.side = side;
+      machine.partitioned_until = until;
+    };
+    for (uint32_t i = 0; i < plan_.servers; ++i)
+      put(servers_[i].machine(), timeline_.one_in(2) ? 1 : -1);
+    for (const Rank& rank : ranks_) {
+      if (rank.process) put(rank.process->machine(), static_cast<int>(timeline_.below(3)) - 1);
+    }
+  }
+
+  /// One server fails, once the job has all its copies.
+  void strike_survivably() {
+    if (judge_.is_whole()) {
+      const uint64_t index = timeline_.below(plan_.servers);
+      Server& server = servers_[index];
+      const Duration downtime = timeline_.up_to(timeline_.one_in(2) ? Duration(20ms) : 600ms);
+      const std::vector<std::pair<const char*, std::function<void()>>> faults = {
+          {"the server crashes", [&] { server.crash(downtime); }},
+          {"the server loses its disk", [&] { server.lose_disk(downtime); }},
+          {"the server is gone for good", [&] { server.lose_disk(24h); }},
+          {"the server gets SIGTERM", [&] { server.terminate(downtime); }},
+          {"the server is cut off",
+           [&] { server.machine().cut_off_until = timeline_.now() + kTimeout * 2; }}};
+      const auto& [what, fault] = faults[timeline_.below(faults.size())];
+      around_.trace("fault", fmt::format("{} (server {})", what, index));
+      judge_.on_server_fault();
+      fault();
+      calm_since_ = timeline_.now();
+      if (++outcome_.faults == plan_.faults) return;
+    }
+    timeline_.after(timeline_.up_to(60ms), [this] { strike_survivably(); });
+  }
+
   void strike() {
+    if (plan_.is_survivable) return strike_survivably();
     const Duration duration =
         timeline_.up_to(timeline_.one_in(2) ? Duration(100ms) : Duration(kTimeout) * 2);
     const Time until = timeline_.now() + duration;
@@ -79,7 +146,7 @@ class World {
     const uint64_t rank = timeline_.below(plan_.workers);
     Server& server = servers_[server_index];
     WorkerProcess* worker = ranks_[rank].process.get();
-    const std::vector<std::pair<const char*, std::function<void()>>> faults = {
+    std::vector<std::pair<const char*, std::function<void()>>> faults = {
         {"a connection breaks", [&] { wires_.break_one(); }},
         {"a connection breaks", [&] { wires_.break_one(); }},
         {"the server crashes", [&] { server.crash(duration); }},
@@ -94,14 +161,23 @@ class World {
         {"the worker is cut off", [&] { worker->machine().cut_off_until = until; }},
         {"the worker hangs", [&] { worker->hang_until(until); }}};
     constexpr size_t kWithoutWorker = 8;
-    const auto& [what, fault] =
-        faults[timeline_.below(worker != nullptr ? faults.size() : kWithoutWorker)];
+    if (worker == nullptr) faults.resize(kWithoutWorker);
+    for (int twice = 0; twice < 2 && plan_.replicas > 1; ++twice) {
+      faults.insert(faults.end(),
+                    {{"the server loses its disk", [&] { lose_disk(server, duration); }},
+                     {"the server is gone for good", [&] { lose_for_good(server); }},
+                     {"the network is partitioned", [&] { partition(until); }}});
+    }
+    const auto& [what, fault] = faults[timeline_.below(faults.size())];
+    judge_.on_server_fault();
     around_.trace("fault", fmt::format("{} (server {}, worker {}, {:.3f} s)", what, server_index,
                                        rank, seconds(duration)));
     fault();
     calm_since_ = until;
     if (++outcome_.faults == plan_.faults) return;
-    timeline_.after(timeline_.up_to(60ms) + (timeline_.one_in(2) ? duration : Duration()),
+    // Without that wait the next fault strikes in the middle of the recovery from this one.
+    const Duration within = plan_.replicas > 1 && timeline_.one_in(2) ? 15ms : 60ms;
+    timeline_.after(timeline_.up_to(within) + (timeline_.one_in(2) ? duration : Duration()),
                     [this] { strike(); });
   }
 
@@ -114,6 +190,7 @@ class World {
   const Surroundings around_{plan_, timeline_, wires_, judge_, servers_, host_sockets_};
   std::vector<Rank> ranks_;
   uint32_t finished_ = 0;
+  bool has_lost_server_ = false;
   Time calm_since_;
   Outcome outcome_;
 };
@@ -152,6 +229,15 @@ Plan plan_for(uint64_t seed, Bug bug) {
     plan.delay = static_cast<int>(from_1_to(plan.local_steps / plan.fragments + 1)) - 1;
     plan.wire = std::array{"fp32", "int8", "int4"}[from_1_to(3) - 1];
   }
+  if ((seed + 2) % 5 >= 3) return plan;
+  plan.servers = std::array{2U, 3U, 3U, 3U, 4U, 5U}[from_1_to(6) - 1];
+  plan.replicas = plan.servers > 2 && from_1_to(5) == 1 ? 3 : 2;
+  plan.tensors = plan.servers + from_1_to(2) - 1;
+  if (plan.mode == Mode::Sync || plan.mode == Mode::Elastic) {
+    plan.steps = 12;
+    plan.is_survivable = plan.servers > 2 && from_1_to(2) == 1;
+  }
+  if (plan.is_survivable) plan.read_faults = 0;
   return plan;
 }
 

@@ -17,9 +17,9 @@ add_library(shardstep_core STATIC
   modes/async_step_mode.cc modes/elastic_step_mode.cc modes/fixed_loop.cc modes/fixed_step_mode.cc
   modes/local_step_mode.cc modes/pending_step.cc modes/post_step_edit_detector.cc modes/replicated_step_mode.cc
   modes/sigterm_deferral.cc
-  net/client.cc net/client_calls.cc net/client_host.cc
+  net/client.cc net/client_calls.cc net/client_host.cc net/client_joining.cc
   net/gradient_encoder.cc net/handshake.cc net/link_window.cc
-  net/network.cc
+  net/lookups.cc net/network.cc net/round_journal.cc
   net/push_queue.cc net/reconnecting_session.cc net/reduce_queue.cc net/server_link.cc
   net/session.cc net/weight_decoder.cc
   packing/chunk_packer.cc packing/device_packer.cc

@@ -27,7 +27,7 @@ std::unique_ptr<StepMode> make_step_mode(WorkerState& worker) {
 WorkerCore::WorkerCore(const Options& options, std::vector<TensorSpec> tensors,
                        OptimizerKind optimizer, ModelAdapter& model, Network& network)
     : process_(getpid()),
-      worker_(options, std::move(tensors), optimizer, model, network),
+      worker_(WorkerState::join(options, std::move(tensors), optimizer, model, network)),
       shares_buffers_(options.broadcast_buffers),
       discards_(worker_.spec.tensors.size()) {
   step_mode_ = make_step_mode(worker_);

@@ -17,6 +17,10 @@ Communicator::Communicator(const Options& options, const std::function<void()>& 
     : settings_(options), spec_(describe_job(settings_, false, {}, OptimizerKind::None, {})) {
   keep_freed_memory(spec_.addresses.size() * reduce_window(spec_));
   msg::Attach request;
+  if (settings_.replicas > 1 && settings_.rank == 0) {
+    say("warning: replicas does not cover the backend's collectives, so the loss of a server still "
+        "ends this process group.");
+  }
   request.spec = std::make_unique<JobSpec>(spec_);
   request.rank = settings_.rank;
   request.identity = network.random();

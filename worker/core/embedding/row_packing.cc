@@ -8,39 +8,6 @@
 
 namespace shardstep {
 
-Lookups make_lookups(const JobSpec& spec, WantedRows wanted, bool deferred) {
-  const size_t shards = spec.addresses.size();
-  Lookups lookups(shards, {msg::Lookup{.deferred = deferred}, {}});
-  std::vector<std::vector<int64_t>> ids(shards);
-  std::vector<uint64_t> bytes(shards);
-  for (auto& [tensor, of_table] : wanted) {
-    if (!std::is_sorted(of_table.begin(), of_table.end()))
-      std::sort(of_table.begin(), of_table.end());
-    of_table.erase(std::unique(of_table.begin(), of_table.end()), of_table.end());
-    for (auto& [request, payload] : lookups) {
-      request.tensors.push_back(tensor);
-      request.counts.push_back(0);
-    }
-    for (const int64_t id : of_table) {
-      const uint32_t shard = shard_of_row(id, shards);
-      ids[shard].push_back(id);
-      ++lookups[shard].first.counts.back();
-      bytes[shard] += row_dim(spec.tensors[tensor]) * sizeof(float);
-    }
-  }
-  for (size_t shard = 0; shard < shards; ++shard) {
-    if (bytes[shard] > limits::kLookupBytes || ids[shard].size() > limits::kLookupIds) {
-      throw UsageError(
-          fmt::format("one lookup asks a server for {} rows of {}, and the most is {} or {}. Look "
-                      "up fewer ids at a time.",
-                      ids[shard].size(), format_bytes(bytes[shard]), limits::kLookupIds,
-                      format_bytes(limits::kLookupBytes)));
-    }
-    lookups[shard].second = Bytes::copy_of(ids[shard].data(), ids[shard].size() * sizeof(int64_t));
-  }
-  return lookups;
-}
-
 bool pack_row_gradients(const JobSpec& spec, uint32_t tensor,
                         std::span<const RowGradient> gradients, OutgoingRows& out) {
   const TensorSpec& table = spec.tensors[tensor];

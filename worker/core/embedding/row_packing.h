@@ -1,20 +1,14 @@
 #pragma once
 
-#include <map>
 #include <vector>
 
 #include "worker/core/model/model_adapter.h"
+#include "worker/core/net/lookups.h"
 #include "worker/core/packing/chunk_packer.h"
 
 // From a worker's tensors to the messages that carry rows.
 
 namespace shardstep {
-
-/// By table. The ids may be in any order, and may repeat.
-using WantedRows = std::map<uint32_t, std::vector<int64_t>>;
-
-/// Asks for each id once. Throws UsageError if that is more than one lookup may ask.
-Lookups make_lookups(const JobSpec& spec, WantedRows wanted, bool deferred);
 
 /// Adds up the gradients of each row, in the order given, and appends the sums to `out`. Returns
 /// false if one is not finite. Throws UsageError if they do not fit the tensor.

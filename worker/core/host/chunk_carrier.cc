@@ -9,12 +9,12 @@ namespace shardstep {
 bool ChunkCarrier::carries(uint32_t rank, uint32_t chunk) const {
   const std::vector<Chunk>& chunks = placement_->chunks();
   return chunk < chunks.size() && !chunks[chunk].is_buffer &&
-         mail_->host.carrier(chunks[chunk].index_in_shard) == rank;
+         mail_->host.carrier(chunks[chunk].turn) == rank;
 }
 
 void ChunkCarrier::push(uint32_t chunk, uint32_t revision, Bytes gradient) {
   highest_revision_ = std::max(highest_revision_, revision);
-  const uint32_t carrier = mail_->host.carrier(placement_->chunks()[chunk].index_in_shard);
+  const uint32_t carrier = mail_->host.carrier(placement_->chunks()[chunk].turn);
   if (carrier == mail_->rank) return add(carrier, chunk, revision, std::move(gradient));
   mail_->send(carrier, msg::Push{.round = round_, .revision = revision, .chunk = chunk},
               std::move(gradient));
@@ -28,7 +28,7 @@ void ChunkCarrier::commit(msg::Commit& commit) {
   const std::vector<Chunk>& chunks = placement_->chunks();
   for (uint32_t chunk = 0; chunk < chunks.size(); ++chunk) {
     if (!chunks[chunk].is_buffer && (commit.revisions.empty() || commit.revisions[chunk] == 0))
-      news[host.carrier(chunks[chunk].index_in_shard) - host.first].void_chunks.push_back(chunk);
+      news[host.carrier(chunks[chunk].turn) - host.first].void_chunks.push_back(chunk);
   }
   for (uint32_t rank = host.first; rank < host.end(); ++rank) {
     msg::Committed& its = news[rank - host.first];

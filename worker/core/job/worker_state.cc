@@ -11,9 +11,26 @@
 #include "worker/core/model/job_checks.h"
 
 namespace shardstep {
-WorkerState::WorkerState(const Options& options, std::vector<TensorSpec> tensors,
-                         OptimizerKind optimizer, ModelAdapter& its_model, Network& network)
-    : settings(options),
+WorkerState WorkerState::join(const Options& options, std::vector<TensorSpec> tensors,
+                              OptimizerKind optimizer, ModelAdapter& model, Network& network) {
+  Settings settings(options);
+  try {
+    return {options, settings, tensors, optimizer, model, network};
+  } catch (const OtherCut& cut) {
+    if (settings.chunk_bytes.value_or(cut.chunk_bytes) != cut.chunk_bytes) {
+      say(fmt::format("job {} has moved while it ran, and keeps its chunk_bytes of {}.",
+                      quote(settings.job), cut.chunk_bytes));
+    }
+    settings.chunk_bytes = cut.chunk_bytes;
+    settings.cut_for = cut.cut_for;
+  }
+  return {options, settings, std::move(tensors), optimizer, model, network};
+}
+
+WorkerState::WorkerState(const Options& options, Settings its_settings,
+                         std::vector<TensorSpec> tensors, OptimizerKind optimizer,
+                         ModelAdapter& its_model, Network& network)
+    : settings(std::move(its_settings)),
       registration(settings, steps),
       model(its_model),
       remotes(model, settings, options.broadcast_buffers, tensors.size()),

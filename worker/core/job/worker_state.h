@@ -21,8 +21,12 @@ namespace shardstep {
 /// mutex guards all but the atomics.
 struct WorkerState {
   /// Returns once the job has started. `tensors` marks frozen parameters as Frozen.
-  WorkerState(const Options& options, std::vector<TensorSpec> tensors, OptimizerKind optimizer,
-              ModelAdapter& its_model, Network& network);
+  WorkerState(const Options& options, Settings its_settings, std::vector<TensorSpec> tensors,
+              OptimizerKind optimizer, ModelAdapter& its_model, Network& network);
+
+  /// The same, with the job's own chunks if it has moved.
+  static WorkerState join(const Options& options, std::vector<TensorSpec> tensors,
+                          OptimizerKind optimizer, ModelAdapter& model, Network& network);
 
   Session& session() const { return sessions->session(); }
   /// These two throw UsageError if the script has changed what it may not.

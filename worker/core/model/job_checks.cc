@@ -88,7 +88,9 @@ JobSpec describe_job(const Settings& settings, bool local_frozen, std::vector<Te
                .local_steps = settings.local_steps,
                .fragments = settings.fragments,
                .outer_lr = settings.outer_lr,
-               .outer_momentum = settings.outer_momentum};
+               .outer_momentum = settings.outer_momentum,
+               .replicas = optimizer == OptimizerKind::None ? 1 : settings.replicas,
+               .cut_for = settings.cut_for};
   if (spec.mode == Mode::Local && !is_process_group(spec)) describe_local_steps(settings, spec);
   for (const Address& server : settings.servers) spec.addresses.push_back(server.str());
   for (size_t i = 0; i < spec.tensors.size() && spec.tensors[i].host.empty(); ++i) {

@@ -31,6 +31,8 @@ void PendingStep::follow(const std::function<bool()>& enough) {
 }
 
 void PendingStep::on_chunk(const IncomingChunk& chunk) {
+  // It comes again, with the same bits, if a server is lost in the middle of the step.
+  if (!arrived_.insert(chunk.data.chunk).second) return;
   worker_.packer->unpack(chunk, values_);
   const Chunk& layout = worker_.placement->chunks()[chunk.data.chunk];
   if (layout.is_buffer) {

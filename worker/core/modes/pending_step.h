@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "worker/core/modes/step_mode.h"
@@ -29,6 +30,7 @@ class PendingStep {
   // Per tensor: its chunks that have not come, and whether it has changed and is not released.
   std::vector<size_t> missing_;
   std::vector<bool> written_;
+  std::set<uint32_t> arrived_;
   size_t missing_buffers_ = 0;
   std::optional<msg::Done> done_;
 };

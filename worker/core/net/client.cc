@@ -15,56 +15,34 @@ using namespace std::chrono_literals;
 constexpr Duration kFirstStartReport = 3s;
 constexpr Duration kFirstRoundReport = 10s;
 constexpr Duration kLaterReports = 30s;
-constexpr Duration kFirstRetry = 10ms;
-/// How long a leaving worker waits for the coordinator to hear why.
-constexpr Duration kFarewell = 1s;
 
 }  // namespace
 
 Client::Client(msg::Attach request, std::shared_ptr<const Placement> placement, Time now)
     : spec_(std::move(*request.spec)),
-      placement_(std::move(placement)),
+      own_shards_(placement->shard_count()),
+      placement_(own_shards_ == spec_.addresses.size() ? std::move(placement)
+                                                       : std::make_shared<Placement>(spec_)),
       request_(std::move(request)),
       links_(spec_.addresses.size() + 1),
-      handshake_(links_.size()),
+      handshake_(spec_.addresses.size()),
       queues_(spec_.addresses.size(), PushQueue(spec_.chunk_bytes)),
-      reductions_(spec_),
+      reductions_(spec_, own_shards_),
       encoder_(spec_.mode == Mode::Sync || spec_.mode == Mode::Local),
       timer_(now),
       now_(now),
       next_tick_(now),
-      start_deadline_(now + timeout_of(spec_)) {
-  begin_waiting(Phase::kHandshake, now);
+      start_deadline_(now + timeout_of(spec_)),
+      stage_since_(now),
+      joining_since_(now) {
+  request_.revision = kWireRevision;
+  begin_waiting(Phase::kStarting, now);
 }
 
 // ---- Events from the network ----
 
-void Client::on_connected(size_t link) {
-  if (phase_ != Phase::kHandshake) return;
-  handshake_.set_trouble(link, "accepts connections but does not answer as a Shardstep server");
-  send(link, msg::Hello{});
-}
-
-void Client::on_disconnected(size_t link, const std::string& why, Time now) {
-  if (phase_ == Phase::kHandshake) {
-    handshake_.set_trouble(link, why);
-  } else {
-    on_server_lost(link, "disconnected. Its process died, or its network did.", now);
-  }
-}
-
-void Client::on_server_lost(size_t link, const std::string& what, Time now) {
-  if (stopped()) return;
-  const std::string when = is_process_group(spec_) ? "" : fmt::format(" at step {},", steps_);
-  abort(
-      PeerLostError(fmt::format("{}:{} server {} {}", job_label(spec_), when, address(link), what)),
-      now);
-  // With the coordinator gone there is nobody to tell.
-  if (link == control_link() && leaving_because_ && !stopped()) stop(*leaving_because_);
-}
-
 void Client::on_message(size_t link, Message message, Time now) {
-  if (stopped()) return;
+  if (stopped() || is_stale(link)) return;
   links_[link].last_heard = now_ = now;
   try {
     handle(link, message, now);
@@ -77,64 +55,16 @@ void Client::on_message(size_t link, Message message, Time now) {
 }
 
 void Client::on_bad_message(size_t link, const Error& error, Time now) {
-  abort(ProtocolError(fmt::format("server {}: {}", address(link), error.what())), now);
+  if (is_stale(link)) return;
+  abort(ProtocolError(fmt::format("server {}: {}", address_of(link), error.what())), now);
 }
 
 void Client::handle(size_t link, Message& message, Time now) {
-  if (const auto* failure = message.as<msg::Failure>()) {
-    const Error error = error_from_peer(failure->code, failure->text);
-    return link == control_link() ? stop(leaving_because_.value_or(error)) : abort(error, now);
-  }
-  if (phase_ == Phase::kLeaving) return;
-  if (const auto* welcome = message.as<msg::Welcome>()) return on_welcome(link, *welcome);
-  if (const auto* busy = message.as<msg::Busy>()) return on_busy(*busy, now);
-  if (const auto* admitted = message.as<msg::Admitted>())
-    return on_admitted(message.epoch(), admitted->seat);
-  if (message.epoch() != epoch_) return;
+  if (const auto* failure = message.as<msg::Failure>()) return on_failure(link, *failure);
+  if (phase_ == Phase::kLeaving || stage_ >= Stage::kParting) return;
+  if (on_joining_message(link, message) || message.epoch() != epoch_) return;
   if (link == control_link()) return on_control_message(message, now);
   on_shard_message(link, message);
-}
-
-void Client::on_welcome(size_t link, const msg::Welcome& welcome) {
-  if (phase_ != Phase::kHandshake) return;
-  revision_ = std::min(revision_, welcome.revision);
-  if (!handshake_.welcome(link, welcome.server_id, spec_)) return;
-  if (revision_ == 0) request_.host = 0;
-  if (revision_ < 2 && spec_.ema_decay != 0) throw server_too_old("ema_decay");
-  if (revision_ < 3 && spec_.mode == Mode::Local) throw server_too_old("mode=\"local\"");
-  if (revision_ < 3 && spec_.codec != Codec::None) throw server_too_old("wire=\"int8\"");
-  phase_ = Phase::kStarting;
-  attach();
-}
-
-void Client::attach() {
-  msg::Attach request = request_;
-  request.spec = std::make_unique<JobSpec>(spec_);
-  send(control_link(), std::move(request));
-}
-
-void Client::on_busy(const msg::Busy& busy, Time now) {
-  expect(phase_ == Phase::kStarting && epoch_ == Epoch::kNone, "a refusal is out of turn");
-  coordinator_waits_for_ = printable(busy.why);
-  start_deadline_ = now + timeout_of(spec_);
-  turned_away_ = true;
-  next_tick_ =
-      std::min(next_tick_, now + std::max<Duration>(kFirstRetry, (now - waiting_since_) / 4));
-}
-
-void Client::on_admitted(Epoch epoch, uint32_t seat) {
-  expect(phase_ == Phase::kStarting && epoch_ == Epoch::kNone, "an admission is out of turn");
-  epoch_ = epoch;
-  slot_ = is_open(spec_) ? 0 : seat;
-  if (!hosts_of(spec_).empty()) effects_.events.emplace_back(Admission{epoch, spec_.server_ids});
-  for (uint32_t shard = 0; shard < control_link(); ++shard) {
-    msg::Open open;
-    open.spec = std::make_unique<JobSpec>(spec_);
-    open.seat = seat;
-    open.identity = request_.identity;
-    open.shard = shard;
-    send(shard, std::move(open));
-  }
 }
 
 void Client::on_control_message(Message& message, Time now) {
@@ -155,14 +85,9 @@ void Client::on_control_message(Message& message, Time now) {
   } else if (const auto* turn = message.as<msg::Turn>()) {
     steps_ = turn->steps;
     on_answer(*turn);
-  } else if (auto* started = message.as<msg::Started>()) {
-    expect(phase_ == Phase::kStarting && started->progress, "a start is out of turn");
-    steps_ = started->progress->steps;
-    started->revision = revision_;
-    if (request_.host != 0) join_host(started->progress->host_sizes);
-    phase_ = Phase::kIdle;
-    for (Link& link : links_) link.last_heard = now;
-    effects_.events.emplace_back(std::move(*started));
+  } else if (const auto* probe = message.as<msg::Probe>()) {
+    expect(probe->shard < control_link(), "a shard that does not exist has lost a worker");
+    on_server_lost(probe->shard, "has lost its connection to a worker.");
   } else if (const auto* request = message.as<msg::SendBuffers>()) {
     if (request->round != round_) return;
     for (OutgoingChunk& chunk : std::exchange(buffers_, {})) push(std::move(chunk));
@@ -183,6 +108,7 @@ void Client::pass_on_question() {
 void Client::on_answer(ClientEvent answer) {
   expect(phase_ == Phase::kAsking, "an answer is out of turn");
   phase_ = Phase::kIdle;
+  journal_.call = nullptr;
   effects_.events.push_back(std::move(answer));
 }
 
@@ -210,14 +136,22 @@ void Client::on_shard_message(size_t shard, Message& message) {
     expect(links_[shard].owes_done, "optimizer state is out of turn");
     effects_.events.emplace_back(IncomingStateRun{*run, message.payload()});
   } else if (const auto* rows = message.as<msg::Rows>()) {
-    expect(links_[shard].owes_done && rows->round == round_, "rows are out of turn");
-    effects_.events.emplace_back(IncomingRows{
-        rows->array,
-        RowBlock::parse(spec_, rows->tensor, static_cast<uint32_t>(shard), message.payload())});
+    on_rows(shard, *rows, message.payload());
   } else if (auto* done = message.as<msg::Done>()) {
     on_done(shard, std::move(*done));
   } else {
     expect(message.as<msg::Heartbeat>() != nullptr, "a shard's message is not for a worker");
+  }
+}
+
+void Client::on_rows(size_t shard, const msg::Rows& rows, const Bytes& payload) {
+  expect(links_[shard].owes_done && rows.round == round_, "rows are out of turn");
+  OutgoingRows lists = {
+      {RowBlock::parse(spec_, rows.tensor, static_cast<uint32_t>(shard), payload)}};
+  if (own_shards_ != control_link()) lists = regroup_rows(lists, own_shards_);
+  for (std::vector<RowBlock>& list : lists) {
+    for (RowBlock& block : list)
+      effects_.events.emplace_back(IncomingRows{rows.array, std::move(block)});
   }
 }
 
@@ -245,8 +179,8 @@ void Client::on_reduced(size_t shard, const msg::Reduced& header, Bytes result) 
   const PieceKey key = key_of(header);
   if (header.codec != Codec::None && !result.empty())
     result = dequantize(header.codec, one_segment(header.bytes), result, {}, pool_);
-  reductions_.on_answer(shard, key, result.size(), now_);
-  if (!piece_carrier_ || piece_carrier_->on_result(key, result)) {
+  const bool is_new = reductions_.on_answer(shard, key, result.size(), now_);
+  if (is_new && (!piece_carrier_ || piece_carrier_->on_result(key, result))) {
     reductions_.finish(key);
     effects_.events.emplace_back(IncomingPiece{key, result});
   }
@@ -274,7 +208,12 @@ void Client::on_done(size_t shard, msg::Done done) {
   }
   outcome_ = std::move(done);
   if (std::any_of(links_.begin(), links_.end(), [](const Link& l) { return l.owes_done; })) return;
+  if (phase_ == Phase::kInRound) {
+    continuation_.is_saved = false;
+    journal_.begin_round(!is_open(spec_) && (is_replicated(spec_) || outcome_.is_moving));
+  }
   if (phase_ != Phase::kInRound || !chunk_carrier_) return end_wait();
+  is_round_answered_ = true;
   chunk_carrier_->finish();
   follow_carriers();
 }
@@ -282,6 +221,7 @@ void Client::on_done(size_t shard, msg::Done done) {
 void Client::end_wait() {
   if (phase_ == Phase::kInRound) {
     ++round_;
+    is_round_answered_ = false;
     reductions_.end_round();
     if (outcome_.operation == Operation::Step) ++steps_;
     const bool applies = outcome_.operation <= Operation::Average && outcome_.skipped.empty();
@@ -296,7 +236,13 @@ void Client::end_wait() {
   if (auto news = std::exchange(after_flush_, std::nullopt)) {
     effects_.sends.emplace_back(control_link(), std::move(*news));
     if (spec_.mode == Mode::Local) return begin_waiting(Phase::kAsking, now_);
+    if (awaits_adoption_) return begin_waiting(Phase::kFetching, now_);
   }
+  if (std::exchange(awaits_adoption_, false)) {
+    continuation_.is_saved = false;
+    journal_.shares.clear();
+  }
+  journal_.call = nullptr;
   phase_ = Phase::kIdle;
   effects_.events.emplace_back(std::exchange(outcome_, {}));
 }
@@ -310,25 +256,20 @@ void Client::on_tick(Time now) {
     if (now - waiting_since_ >= kFarewell) stop(*leaving_because_);
     return;
   }
-  if (phase_ <= Phase::kStarting && now >= start_deadline_) {
-    return abort(UnavailableError(fmt::format(
-                     "{} has not started after {}: {}. Check that every server and worker is "
-                     "running, and that all workers have the same SHARDSTEP_SERVERS and job name.",
-                     job_label(spec_), format_duration(timeout), waiting_for())),
-                 now);
-  }
+  if (!is_joined() && !tick_joining()) return;
   report_waiting(now);
-  if (std::exchange(turned_away_, false)) attach();
-  if (epoch_ == Epoch::kNone) return;
   check_host(now);
+  if (stopped()) return;
   for (size_t link = links_.size(); link-- > 0;) {
-    if (phase_ > Phase::kStarting && now - links_[link].last_heard > timeout) {
-      return on_server_lost(link,
-                            fmt::format("has been silent for {}. It is stopped or cut off.",
-                                        format_duration(timeout)),
-                            now);
+    if (is_joined() && now - links_[link].last_heard > timeout) {
+      return on_server_lost(link, fmt::format("has been silent for {}. It is stopped or cut off.",
+                                              format_duration(timeout)));
     }
-    send(link, link == control_link() ? heartbeat_for_coordinator(now) : msg::Heartbeat());
+    if (link == control_link()) {
+      send_anyway(link, heartbeat_for_coordinator(now));
+    } else if (links_[link].is_open) {
+      send_anyway(link, msg::Heartbeat());
+    }
   }
 }
 
@@ -346,9 +287,9 @@ msg::Heartbeat Client::heartbeat_for_coordinator(Time now) {
 void Client::abort(const Error& error, Time now) {
   if (phase_ >= Phase::kLeaving) return;
   if (epoch_ == Epoch::kNone) return stop(error);
-  send(control_link(), msg::Abort{.code = error.exit_code(),
-                                  .text = error.what(),
-                                  .between_rounds = phase_ == Phase::kIdle});
+  send_anyway(control_link(), msg::Abort{.code = error.exit_code(),
+                                         .text = error.what(),
+                                         .between_rounds = phase_ == Phase::kIdle});
   phase_ = Phase::kLeaving;
   leaving_because_ = error;
   waiting_since_ = now;
@@ -370,10 +311,10 @@ void Client::begin_waiting(Phase phase, Time now) {
   phase_ = phase;
   waiting_since_ = now;
   timer_.set(true, steps_, now);
-  const bool starting = phase == Phase::kHandshake;
+  const bool starting = phase == Phase::kStarting;
   next_report_ =
       now + std::min(starting ? kFirstStartReport : kFirstRoundReport, timeout_of(spec_) / 2);
-  coordinator_waits_for_.clear();
+  if (is_joined()) coordinator_waits_for_.clear();
   for (size_t shard = 0; shard < control_link(); ++shard)
     links_[shard].owes_done = !starting && phase != Phase::kAsking;
 }
@@ -382,7 +323,7 @@ void Client::report_waiting(Time now) {
   if (now < next_report_ || (phase_ == Phase::kIdle && reductions_.empty())) return;
   Duration waited = now - waiting_since_;
   std::string where =
-      phase_ <= Phase::kStarting ? "for the start" : fmt::format("at step {}", steps_);
+      phase_ == Phase::kStarting ? "for the start" : fmt::format("at step {}", steps_);
   if (phase_ == Phase::kIdle) {
     const msg::CollectiveCall oldest = reductions_.activity(now).unfinished.front();
     waited = std::chrono::milliseconds(oldest.age_ms);
@@ -396,11 +337,14 @@ void Client::report_waiting(Time now) {
 }
 
 std::string Client::waiting_for() const {
-  if (const auto complaint = handshake_.complaint(spec_)) {
+  const bool needs_all = stage_ == Stage::kHandshake || epoch_ != Epoch::kNone;
+  if (const auto complaint = needs_all ? handshake_.complaint(spec_) : std::nullopt) {
     return fmt::format("{}{} {}", worker_label(request_.rank, request_.name),
                        is_open(spec_) ? "" : fmt::format(" of {}", spec_.world_size), *complaint);
   }
   if (!coordinator_waits_for_.empty()) return coordinator_waits_for_;
+  if (!is_joined() && interruption_)
+    return "its last attempt has failed, since " + std::string(interruption_->what());
   const auto late = std::find_if(links_.begin(), links_.end(), [](auto& l) { return l.owes_done; });
   if (const auto rank = chunk_carrier_ ? chunk_carrier_->unfinished_rank() : std::nullopt;
       rank && late == links_.end() && phase_ == Phase::kInRound) {
@@ -408,11 +352,7 @@ std::string Client::waiting_for() const {
                        *rank);
   }
   return fmt::format("server {} has not finished its answer",
-                     address(late == links_.end() ? 0 : late - links_.begin()));
-}
-
-const std::string& Client::address(size_t link) const {
-  return spec_.addresses[link == control_link() ? 0 : link];
+                     address_of(late == links_.end() ? 0 : late - links_.begin()));
 }
 
 }  // namespace shardstep

@@ -3,6 +3,7 @@
 #include "common/base/arithmetic.h"
 #include "common/wire/quantize.h"
 #include "worker/core/net/client.h"
+#include "worker/core/net/lookups.h"
 
 namespace shardstep {
 
@@ -14,6 +15,11 @@ void Client::push(OutgoingChunk chunk) {
 }
 
 void Client::queue(OutgoingChunk chunk) {
+  if (journal_.is_kept()) journal_.add(chunk);
+  if (is_joined()) line_up(std::move(chunk));
+}
+
+void Client::line_up(OutgoingChunk chunk) {
   const Chunk& layout = placement_->chunks()[chunk.chunk];
   queues_[layout.shard].add(std::move(chunk), layout.is_buffer);
   drain(layout.shard);
@@ -45,11 +51,19 @@ void Client::drain(size_t shard) {
 }
 
 void Client::favour_first_layers() {
+  favours_first_layers_ = true;
   for (PushQueue& each : queues_) each.favour_first_layers();
 }
 
 void Client::push_rows(const OutgoingRows& rows) {
   if (phase_ >= Phase::kLeaving) return;
+  if (journal_.is_kept()) journal_.rows = rows;
+  send_rows(rows);
+}
+
+void Client::send_rows(const OutgoingRows& rows) {
+  if (!rows.empty() && rows.size() != control_link())
+    return send_rows(regroup_rows(rows, control_link()));
   for (size_t shard = 0; shard < rows.size(); ++shard) {
     msg::PushRows push{.round = round_, .attempt = attempt_, .slot = slot_};
     for (const RowBlock& block : rows[shard]) {
@@ -63,10 +77,9 @@ void Client::push_rows(const OutgoingRows& rows) {
 
 void Client::reduce(OutgoingPiece piece, Time now) {
   if (phase_ >= Phase::kLeaving) return;
-  const size_t shard = piece.shard;
   const bool is_summed = piece_carrier_ && PieceCarrier::takes(piece.header);
   if (is_summed) piece_carrier_->add(piece.header, std::exchange(piece.payload, {}));
-  reductions_.add(std::move(piece), is_summed, now);
+  const size_t shard = reductions_.add(std::move(piece), is_summed, now);
   if (phase_ == Phase::kIdle) timer_.was_computing();
   timer_.set(true, steps_, now);
   follow_carriers();
@@ -75,20 +88,50 @@ void Client::reduce(OutgoingPiece piece, Time now) {
 }
 
 void Client::abstain(const msg::Abstain& news) {
-  for (size_t shard = 0; shard < control_link(); ++shard) tell_shard(shard, news);
+  abstention_ = news;
+  has_abstained_ = false;
+  send_abstention();
   if (piece_carrier_) piece_carrier_->abstain(news);
 }
 
+// A shard takes no piece from a worker that has abstained, so those that go again go first.
+void Client::send_abstention() {
+  if (!abstention_ || has_abstained_ || reductions_.has_repeats() || phase_ >= Phase::kLeaving)
+    return;
+  has_abstained_ = true;
+  for (size_t shard = 0; shard < control_link(); ++shard) send(shard, *abstention_);
+}
+
 void Client::send_pieces(size_t shard) {
+  if (!is_joined()) return;
   while (auto piece = reductions_.take(shard, now_)) {
     Bytes& payload = piece->payload;
-    if (const Codec codec = piece->header.codec; codec != Codec::None && !payload.empty()) {
+    if (const Codec codec = piece->header.codec;
+        codec != Codec::None && !payload.empty() && !piece->is_repeat) {
       payload =
           quantize(codec, one_segment(payload.size()),
                    {.values = payload, .owed = piece->residual, .lost = piece->residual}, pool_);
     }
+    if (is_replicated(spec_)) reductions_.keep(*piece);
     send(shard, std::move(piece->header), std::move(payload));
   }
+  send_abstention();
+}
+
+void Client::upload(const msg::SnapshotChunk& header, const Bytes& weights) {
+  upload([=](Client& client) {
+    client.send(client.placement_->chunks()[header.chunk].shard, header, weights);
+  });
+}
+
+void Client::upload(uint64_t stripe, const msg::StateRun& header, const Bytes& values) {
+  upload([=](Client& client) { client.send(stripe % client.control_link(), header, values); });
+}
+
+void Client::upload(const RoundJournal::Entry& share) {
+  if (phase_ >= Phase::kLeaving) return;
+  if (is_replicated(spec_)) journal_.shares.push_back(share);
+  share(*this);
 }
 
 void Client::report(msg::Report report) {
@@ -105,9 +148,18 @@ void Client::commit(msg::Commit commit, std::vector<OutgoingChunk> buffers, Time
   buffers_ = std::move(buffers);
   if (rounds_gradients(spec_) && commit.non_finite < 0) committed_ = commit.revisions;
   if (chunk_carrier_) chunk_carrier_->commit(commit);
-  send(control_link(), std::move(commit));
-  begin_waiting(Phase::kInRound, now);
+  if (journal_.is_kept()) {
+    if (commit.operation == Operation::Average) journal_.copy_gradients();
+    journal_.call = [commit](Client& client) { client.send_commit(commit); };
+  }
+  now_ = now;
+  send_commit(std::move(commit));
   follow_carriers();
+}
+
+void Client::send_commit(msg::Commit commit) {
+  send(control_link(), std::move(commit));
+  begin_waiting(Phase::kInRound, now_);
 }
 
 void Client::deliver(msg::Commit commit, Time now) {
@@ -129,8 +181,9 @@ void Client::deliver(msg::Commit commit, Time now) {
 
 void Client::flush(Time now) {
   if (phase_ >= Phase::kLeaving) return;
+  if (!awaits_adoption_) remember([](Client& client) { client.flush(client.now_); });
   begin_waiting(Phase::kFetching, now);
-  for (size_t shard = 0; shard < control_link(); ++shard) {
+  for (size_t shard = 0; shard < control_link() && is_joined(); ++shard) {
     links_[shard].flushing = true;
     drain(shard);
   }
@@ -139,6 +192,12 @@ void Client::flush(Time now) {
 void Client::finish_snapshot(msg::Snapshot share, Time now) {
   if (phase_ >= Phase::kLeaving) return;
   share.report->round = round_;
+  share.serial = ++snapshots_;
+  awaits_adoption_ = true;
+  remember([share](Client& client) {
+    client.after_flush_.emplace(client.epoch_, share);
+    client.flush(client.now_);
+  });
   send(control_link(), std::move(share));
   begin_waiting(Phase::kFetching, now);
 }
@@ -155,6 +214,7 @@ void Client::apply(const msg::Commit& commit, Time now) {
 
 void Client::fetch(int array, Time now) {
   if (phase_ >= Phase::kLeaving) return;
+  remember([array](Client& client) { client.fetch(array, client.now_); });
   for (size_t shard = 0; shard < control_link(); ++shard) {
     send(
         shard,
@@ -165,7 +225,24 @@ void Client::fetch(int array, Time now) {
 
 void Client::look_up(Lookups lookups, Time now) {
   if (phase_ >= Phase::kLeaving || lookups.empty()) return;
-  if (!lookups.front().first.deferred) begin_waiting(Phase::kFetching, now);
+  if (!lookups.front().first.deferred) {
+    if (journal_.is_kept())
+      journal_.call = [lookups](Client& client) { client.look_up(lookups, client.now_); };
+    begin_waiting(Phase::kFetching, now);
+  } else if (journal_.is_kept()) {
+    journal_.deferred_lookups = lookups;
+  }
+  send_lookups(std::move(lookups));
+}
+
+void Client::send_lookups(Lookups lookups) {
+  if (!lookups.empty() && lookups.size() != control_link()) {
+    try {
+      lookups = make_lookups(spec_, wanted_by(lookups), lookups.front().first.deferred);
+    } catch (const UsageError& error) {
+      return abort(error, now_);
+    }
+  }
   for (size_t shard = 0; shard < lookups.size(); ++shard) {
     auto& [request, ids] = lookups[shard];
     request.round = round_;
@@ -178,6 +255,7 @@ void Client::checkpoint(msg::Report report, uint64_t digest, Time now) {
   msg::Checkpoint request;
   request.report = std::make_unique<msg::Report>(std::move(report));
   request.digest = digest;
+  remember([request](Client& client) { client.ask(request, client.now_); });
   ask(std::move(request), now);
 }
 

@@ -28,6 +28,8 @@ struct OutgoingPiece {
   /// With `header.codec` the payload is quantised as it leaves. This is what earlier rounding of
   /// the same values has lost: it is added to them, and then overwritten.
   Bytes residual;
+  /// It has left before, and its payload is as it did.
+  bool is_repeat = false;
 };
 
 /// One list for each shard, in the order of tensors and ids. No lists in a job without rows.
@@ -61,9 +63,11 @@ struct Admission {
   std::vector<uint64_t> server_ids;
 };
 
-/// Done comes once every shard has answered. Nothing follows an Error or Closed.
-using ClientEvent = std::variant<IncomingChunk, IncomingRows, IncomingPiece, IncomingStateRun,
-                                 msg::Done, msg::Started, msg::AskReport, msg::Checkpointed,
-                                 msg::Lease, msg::Hurry, msg::Turn, msg::Closed, Admission, Error>;
+/// Done comes once every shard has answered. Nothing follows an Error, Closed or Moved, which comes
+/// only if the job's tensors are cut otherwise than this worker's.
+using ClientEvent =
+    std::variant<IncomingChunk, IncomingRows, IncomingPiece, IncomingStateRun, msg::Done,
+                 msg::Started, msg::AskReport, msg::Checkpointed, msg::Lease, msg::Hurry, msg::Turn,
+                 msg::Closed, msg::Moved, Admission, Error>;
 
 }  // namespace shardstep

@@ -13,16 +13,18 @@ void Client::offer_host_sums(uint64_t id, bool insists) {
 }
 
 std::optional<Epoch> Client::host_epoch() const {
-  const bool may_sum = request_.host != 0 && (phase_ == Phase::kStarting || mail_);
+  if (mail_) return host_epoch_;
+  const bool may_sum = request_.host != 0 && phase_ == Phase::kStarting;
   return may_sum && epoch_ != Epoch::kNone ? std::optional(epoch_) : std::nullopt;
 }
 
 void Client::join_host(std::span<const uint32_t> host_sizes) {
   for (const HostGroup& group : host_groups(host_sizes, spec_.world_size)) {
     if (!group.has(slot_)) continue;
+    host_epoch_ = epoch_;
     mail_ = std::make_shared<HostMail>(HostMail{group, slot_});
     if (reduces(spec_)) {
-      piece_carrier_.emplace(mail_, spec_.addresses.size());
+      piece_carrier_.emplace(mail_, own_shards_);
     } else {
       chunk_carrier_.emplace(mail_, placement_);
     }

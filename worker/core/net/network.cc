@@ -33,7 +33,10 @@ class ZmqClientHandle final : public ClientHandle {
 
  private:
   void run(Client& client);
-  void turn(std::deque<ServerLink>& lines, Client& client);
+  using Lines = std::vector<std::unique_ptr<ServerLink>>;
+
+  void dial(zmq::context_t& context, Lines& lines, const Client& client, size_t link);
+  void turn(zmq::context_t& context, Lines& lines, Client& client);
   /// Opens, reads or closes the links to the other workers of this host.
   void serve_host(Client& client);
   void set_shared_pool(size_t shard, std::optional<BytePool> pool);
@@ -55,9 +58,7 @@ class ZmqClientHandle final : public ClientHandle {
 };
 
 ZmqClientHandle::ZmqClientHandle(Settings settings, Client client)
-    : settings_(std::move(settings)),
-      shared_pools_(settings_.servers.size()),
-      thread_([this, client = std::move(client)]() mutable {
+    : settings_(std::move(settings)), thread_([this, client = std::move(client)]() mutable {
         pthread_setname_np(pthread_self(), "shardstep-link");
         try {
           run(client);
@@ -73,9 +74,8 @@ void ZmqClientHandle::run(Client& client) {
                          static_cast<int>(1024 + 3 * connections));
   budget_->limit = settings_.shared_memory;
   budget_->on_shortage = say;
-  std::deque<ServerLink> lines;
-  for (size_t i = 0; i <= client.control_link(); ++i)
-    lines.emplace_back(context, settings_, i, budget_);
+  Lines lines;
+  for (size_t i = 0; i <= client.control_link(); ++i) dial(context, lines, client, i);
   client.set_process(process_name());
   if (settings_.host_sums.value_or(true) && settings_.shared_memory > 0)
     client.offer_host_sums(host_id(), settings_.host_sums.has_value());
@@ -87,7 +87,7 @@ void ZmqClientHandle::run(Client& client) {
     host_links_.reset();
   };
   try {
-    while (!client.stopped()) turn(lines, client);
+    while (!client.stopped()) turn(context, lines, client);
   } catch (...) {
     stop_sharing();
     throw;
@@ -95,13 +95,25 @@ void ZmqClientHandle::run(Client& client) {
   stop_sharing();
 }
 
-void ZmqClientHandle::turn(std::deque<ServerLink>& lines, Client& client) {
+void ZmqClientHandle::dial(zmq::context_t& context, Lines& lines, const Client& client,
+                           size_t link) {
+  {
+    const std::lock_guard lock(mutex_);
+    shared_pools_.resize(client.control_link());
+    if (link < shared_pools_.size()) shared_pools_[link].reset();
+  }
+  lines.resize(client.control_link() + 1);
+  lines[link] = std::make_unique<ServerLink>(context, settings_, link,
+                                             parse_address(client.address_of(link)), budget_);
+}
+
+void ZmqClientHandle::turn(zmq::context_t& context, Lines& lines, Client& client) {
   items_ = {{nullptr, wakeup_.fd(), ZMQ_POLLIN}};
-  for (ServerLink& server_link : lines) server_link.add_poll_items(items_);
+  for (const auto& server_link : lines) server_link->add_poll_items(items_);
   if (host_links_) host_links_->add_poll_items(items_);
   poll(items_, client.next_tick());
   // The control link comes first, so that the first cause of a failure is the one reported.
-  for (size_t i = lines.size(); i-- > 0;) lines[i].read(items_, client);
+  for (size_t i = lines.size(); i-- > 0;) lines[i]->read(items_, client);
   serve_host(client);
   client.on_tick(Clock::now());
   if (items_.front().revents != 0) {
@@ -109,12 +121,13 @@ void ZmqClientHandle::turn(std::deque<ServerLink>& lines, Client& client) {
   }
 
   Client::Effects effects = client.take_effects();
-  for (auto& [link, message] : effects.sends) lines[link].send(std::move(message));
+  for (auto& [link, message] : effects.sends) lines[link]->send(std::move(message));
+  for (const size_t link : effects.dials) dial(context, lines, client, link);
   if (host_links_) host_links_->send(std::move(effects.host_sends));
   for (const std::string& note : effects.notes) say(note);
   for (size_t shard = 0; shard < shared_pools_.size(); ++shard) {
     if (shared_pools_[shard]) continue;
-    if (auto pool = lines[shard].shared_pool()) set_shared_pool(shard, std::move(pool));
+    if (auto pool = lines[shard]->shared_pool()) set_shared_pool(shard, std::move(pool));
   }
   deliver(std::move(effects.events));
 }
@@ -139,6 +152,7 @@ void ZmqClientHandle::set_shared_pool(size_t shard, std::optional<BytePool> pool
 
 Bytes ZmqClientHandle::shared_block(uint32_t shard, size_t size) {
   const std::lock_guard lock(mutex_);
+  if (shard >= shared_pools_.size()) return {};
   const std::optional<BytePool>& pool = shared_pools_[shard];
   return pool && size >= kSmallestShmRef ? pool->take(size) : Bytes();
 }

@@ -5,9 +5,9 @@
 namespace shardstep {
 
 ServerLink::ServerLink(zmq::context_t& context, const Settings& settings, size_t index,
-                       std::shared_ptr<SharedBudget> budget)
+                       const Address& server, std::shared_ptr<SharedBudget> budget)
     : context_(context), settings_(settings), index_(index), pool_(std::move(budget)) {
-  links_.emplace_back(context, settings.servers[index % settings.servers.size()], settings.access);
+  links_.emplace_back(context, server, settings.access);
 }
 
 void ServerLink::add_poll_items(std::vector<zmq::pollitem_t>& items) {

@@ -15,7 +15,7 @@ namespace shardstep {
 class ServerLink {
  public:
   /// `index` is its user's number for it. The first two must outlive it.
-  ServerLink(zmq::context_t& context, const Settings& settings, size_t index,
+  ServerLink(zmq::context_t& context, const Settings& settings, size_t index, const Address& server,
              std::shared_ptr<SharedBudget> budget);
 
   /// Adds those of each connection.

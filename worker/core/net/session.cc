@@ -93,6 +93,9 @@ std::optional<ClientEvent> Session::handle_events(const OnChunk& on_chunk,
     } else if (const auto* error = std::get_if<Error>(&*event)) {
       end(*error);
       throw_typed(*error);
+    } else if (const auto* moved = std::get_if<msg::Moved>(&*event)) {
+      end(OtherCut(who_, *moved));
+      throw OtherCut(who_, *moved);
     } else if (std::holds_alternative<msg::Closed>(*event)) {
       end(UsageError(who_ + " has closed its optimizer, and cannot use it again."));
       msg::Done done;

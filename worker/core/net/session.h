@@ -11,6 +11,17 @@
 
 namespace shardstep {
 
+/// The job has moved under other workers, and so has chunks that are not this worker's own choice.
+struct OtherCut : MismatchError {
+  OtherCut(const std::string& who, const msg::Moved& moved)
+      : MismatchError(who + " has other chunks than the job has had since it moved."),
+        chunk_bytes(moved.chunk_bytes),
+        cut_for(moved.cut_for) {}
+
+  uint32_t chunk_bytes;
+  uint32_t cut_for;
+};
+
 /// The training thread's blocking view of a ClientHandle. Once a wait has thrown, the session is
 /// over and every later call throws the same error. Not thread-safe.
 class Session {

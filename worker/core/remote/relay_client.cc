@@ -111,7 +111,8 @@ void RelayClient::run() {
   budget->limit = settings_.shared_memory;
   budget->on_shortage = say;
   std::deque<ServerLink> lines;
-  for (size_t i = 0; i < servers_.size(); ++i) lines.emplace_back(context, settings_, i, budget);
+  for (size_t i = 0; i < servers_.size(); ++i)
+    lines.emplace_back(context, settings_, i, settings_.servers[i], budget);
   // Before the lines go, and so free blocks that a server may still be reading.
   const std::shared_ptr<void> stop_sharing(nullptr, [this](void*) {
     const std::lock_guard lock(mutex_);

@@ -155,12 +155,11 @@ void Snapshotter::upload(const Contents& contents, const std::vector<bool>& want
         std::none_of(chunk.segments.begin(), chunk.segments.end(), is_wanted)) {
       continue;
     }
-    worker_.packer->pack(
-        id, 0, contents.values, [&session, shard = chunk.shard](OutgoingChunk out) {
-          session.post([shard, out = std::move(out)](Client& client, Time) {
-            client.tell_shard(shard, msg::SnapshotChunk{.chunk = out.chunk}, out.payload);
-          });
-        });
+    worker_.packer->pack(id, 0, contents.values, [&session](OutgoingChunk out) {
+      session.post([out = std::move(out)](Client& client, Time) {
+        client.upload(msg::SnapshotChunk{.chunk = out.chunk}, out.payload);
+      });
+    });
   }
   worker_.packer->flush();
   upload_state(contents.state, share);
@@ -190,7 +189,7 @@ void Snapshotter::upload_state(std::span<const StateTensor> state, Share share) 
                       static_cast<std::byte*>(flat.data) + (is_flat ? first * width : 0),
                       count * width);
       worker_.session().post([=](Client& client, Time) {
-        client.tell_shard(stripe % shards, msg::StateRun{.tensor = tensor, .first = first}, run);
+        client.upload(stripe, msg::StateRun{.tensor = tensor, .first = first}, run);
       });
     }
   }

@@ -254,6 +254,8 @@ Settings::Settings(const Options& options) {
   checkpoint_keep = setting<int>(options.checkpoint_keep, "checkpoint_keep",
                                  {"SHARDSTEP_CHECKPOINT_KEEP"}, 1, limits::kCheckpointsKept)
                         .value_or(kDefaultCheckpointsKept);
+  replicas = setting<int>(options.replicas, "replicas", {"SHARDSTEP_REPLICAS"}, 1, limits::kServers)
+                 .value_or(1);
   local_rank = setting<int>({}, "", {"LOCAL_RANK", "SLURM_LOCALID"}, 0, INT32_MAX).value_or(0);
   test_device_seed = setting<int>({}, "", {"SHARDSTEP_TEST_DEVICE"}, 0, INT32_MAX);
 }

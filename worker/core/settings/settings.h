@@ -33,6 +33,9 @@ struct Settings {
   uint32_t timeout_ms = 0;
   /// Nothing if chunk_bytes_for() is to choose.
   std::optional<uint32_t> chunk_bytes;
+  /// As in JobSpec.
+  uint32_t cut_for = 0;
+  uint32_t replicas = 1;
   /// Whether every server is on loopback.
   bool is_local = false;
   Resume resume = Resume::Allow;

@@ -212,6 +212,7 @@ void define(nb::module_& module) {
   field("local_steps", &Options::local_steps);
   field("outer_lr", &Options::outer_lr);
   field("outer_momentum", &Options::outer_momentum);
+  field("replicas", &Options::replicas);
   field("fragments", &Options::fragments);
   field("delay", &Options::delay);
 

@@ -97,6 +97,8 @@ class DistributedOptimizer(optim.Optimizer):
         delay: The steps for which a worker trains on while a fragment is away. The answer is then
             merged half and half with its weights, which with 0 it replaces.
             Default: SHARDSTEP_DELAY, or 0.
+        replicas: On how many servers each shard and each checkpoint is kept. With 2, and three
+            servers or more, the job outlives any one of them. Default: SHARDSTEP_REPLICAS, or 1.
         island: For "local": a process group whose ranks train as one under DDP, and are one worker
             of the job. Default: that of ``model``, if it is a ``DistributedDataParallel``.
         max_staleness: For "async": the most updates that may come between a worker's read of the
@@ -169,6 +171,7 @@ class DistributedOptimizer(optim.Optimizer):
         outer_momentum: float | None = None,
         fragments: int | None = None,
         delay: int | None = None,
+        replicas: int | None = None,
         island: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         require_adapter(self)

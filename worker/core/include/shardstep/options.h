@@ -103,6 +103,10 @@ struct Options {
   /// half and half with the worker's weights, which with 0 it replaces. SHARDSTEP_DELAY, else
   /// 0.
   std::optional<int> delay;
+
+  /// On how many servers each shard and each checkpoint is kept. With 2, and three servers or more,
+  /// the job outlives any one of them. SHARDSTEP_REPLICAS, else 1.
+  std::optional<int> replicas;
 };
 
 /// This worker's place, from RANK and WORLD_SIZE, else from the variables of Slurm or of an

@@ -1,0 +1,275 @@
+#include "server/replication/planner.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include <fmt/format.h>
+
+#include "common/base/text.h"
+#include "common/job/copy_placement.h"
+#include "server/coordinator/arrivals.h"
+#include "server/protocol/checkpoint_ref.h"
+#include "server/shard/shard_budget.h"
+
+namespace shardstep {
+namespace {
+
+class Planner {
+ public:
+  Planner(const msg::Attach& request, std::span<const Ballot> ballots)
+      : request_(request), spec_(*request.spec), ballots_(ballots) {
+    for (uint32_t place = 0; place < ballots.size(); ++place) {
+      if (ballots[place].answer == nullptr) continue;
+      expect(ballots[place].answer->folder != nullptr, "a server has not said what it has");
+      present_[place] = ballots[place].answer;
+    }
+  }
+
+  Verdict decide() {
+    if (auto verdict = read_records()) return std::move(*verdict);
+    if (auto stall = lack_of_majority()) return std::move(*stall);
+    read_folders();
+    Holders holders = find_in_memory();
+    if (!plan_.position) {
+      if (const auto& own = request_.continuation; own && !own->is_saved)
+        return cannot_continue(spec_, own->steps);
+      holders = find_on_disk();
+      if (auto stall = lack_of_parts(holders)) return std::move(*stall);
+    }
+    place(holders);
+    return Proposal{std::move(plan_), std::move(record_)};
+  }
+
+ private:
+  bool is_complete() const { return present_.size() == ballots_.size(); }
+
+  std::string absences() const {
+    std::vector<std::string> texts;
+    for (uint32_t place = 0; place < ballots_.size(); ++place) {
+      if (!present_.contains(place)) {
+        texts.push_back(fmt::format("server {} {}", printable(spec_.addresses[place]),
+                                    ballots_[place].trouble));
+      }
+    }
+    return fmt::to_string(fmt::join(texts, ", and "));
+  }
+
+  std::optional<Verdict> read_records() {
+    record_.generation = request_.generation;
+    for (const auto& [place, answer] : present_) {
+      if (answer->closed != 0 && answer->closed == lineage_of(request_)) return msg::Closed();
+      const JobRecord* record = answer->record.get();
+      if (record == nullptr) continue;
+      if (auto moved = redirection(*record, spec_, place, request_.generation)) return *moved;
+      if (record->generation >= record_.generation) record_ = *record;
+    }
+    for (const auto& [place, answer] : present_) {
+      const JobRecord* record = answer->record.get();
+      if (record == nullptr) continue;
+      record_.term = std::max(record_.term, record->term);
+      record_.newest = std::max(record_.newest, record->newest);
+      if (record->generation < record_.generation) continue;
+      if (record->servers.size() != ballots_.size() || std::cmp_not_equal(record->place, place)) {
+        return MismatchError(fmt::format(
+            "{}: it is stored on {} servers, and {} was number {} of them, counting from 0. List "
+            "them all in that order, with an empty server in the place of any that is lost, or use "
+            "`shardstep jobs move`.",
+            job_label(spec_), record->servers.size(), printable(spec_.addresses[place]),
+            record->place));
+      }
+      ++voters_;
+      is_leaving_ = is_leaving_ || record->is_leaving;
+    }
+    return std::nullopt;
+  }
+
+  // Two majorities share a server, which knows of the other's run. One that has lost its folder
+  // knows of none, and so has no vote unless all are here.
+  std::optional<Stall> lack_of_majority() const {
+    if (is_complete()) return std::nullopt;
+    if (is_leaving_) {
+      return Stall{
+          fmt::format("a move was cut short, so it needs all its servers or `shardstep jobs move` "
+                      "again, and {}",
+                      absences())};
+    }
+    if (voters_ == 0) return Stall{"its first run needs all its servers, and " + absences()};
+    if (2 * voters_ > ballots_.size()) return std::nullopt;
+    return Stall{fmt::format("it needs {} of its {} servers with their data, and has {}: {}",
+                             ballots_.size() / 2 + 1, ballots_.size(), voters_, absences())};
+  }
+
+  void read_folders() {
+    std::set<CheckpointName, std::greater<>> marks;
+    uint64_t newest_here = 0;
+    for (const auto& [place, answer] : present_) {
+      for (const auto& mark : answer->folder->marks) {
+        marks.insert(name_of(mark));
+        newest_here = std::max(newest_here, mark.serial);
+      }
+      for (const msg::StoredPart& part : answer->folder->parts) {
+        const CheckpointName name = name_of(part.name);
+        record_.term = std::max(record_.term, name.serial);
+        if (name.shards != ballots_.size() || part.shard >= name.shards) continue;
+        parts_.try_emplace(name, ballots_.size()).first->second[part.shard].insert(place);
+      }
+    }
+    record_.newest = is_complete() ? newest_here : std::max(record_.newest, newest_here);
+    // A server that is away may have begun one checkpoint more than any here knows of.
+    record_.term = std::max(record_.term, record_.newest) + 2;
+    for (const CheckpointName& name : marks) {
+      const auto holders = parts_.find(name);
+      if (holders == parts_.end()) continue;
+      if (name.serial == record_.newest || covers(holders->second))
+        plan_.checkpoints.push_back(name);
+    }
+    has_newest_ = !plan_.checkpoints.empty() && plan_.checkpoints.front().serial == record_.newest;
+  }
+
+  static bool covers(const Holders& holders) {
+    return std::ranges::none_of(holders, [](const auto& places) { return places.empty(); });
+  }
+
+  struct Candidate {
+    Position position;
+    Holders holders;
+    /// Some copy of the run that made it does not have it, so no worker has heard of it.
+    bool is_unfinished = false;
+  };
+
+  /// The positions that every shard has in memory, newest first.
+  std::vector<Candidate> candidates() const {
+    const uint64_t lineage = lineage_of(request_);
+    std::map<decltype(order_of({})), Candidate, std::greater<>> found;
+    std::map<uint64_t, decltype(order_of({}))> least_by_term;
+    for (const auto& [place, answer] : present_) {
+      for (const msg::ParkedShard& copy : answer->parked) {
+        expect(copy.shard < ballots_.size(), "a server has a shard that does not exist");
+        // The second is from before a checkpoint that it had no part in.
+        if ((lineage != 0 && copy.lineage != lineage) || copy.serial < record_.newest) continue;
+        for (const msg::ParkedPosition& held : copy.positions) {
+          expect(held.position != nullptr, "a server has a shard at no position");
+          const auto order = order_of(*held.position);
+          if (&held == &copy.positions.back()) {
+            auto& least = least_by_term.try_emplace(copy.term, order).first->second;
+            least = std::min(least, order);
+          }
+          // Workers that continue bring what else a version needs.
+          if (lineage == 0 && copy.shard == 0 && !held.is_savable) continue;
+          found.try_emplace(order, *held.position, Holders(ballots_.size()))
+              .first->second.holders[copy.shard]
+              .insert(place);
+        }
+      }
+    }
+    std::vector<Candidate> whole;
+    for (auto& [order, candidate] : found) {
+      const auto least = least_by_term.find(candidate.position.term);
+      candidate.is_unfinished = least != least_by_term.end() && least->second < order;
+      if (covers(candidate.holders)) whole.push_back(std::move(candidate));
+    }
+    return whole;
+  }
+
+  Holders find_in_memory() {
+    if (!request_.continuation && spec_.resume == Resume::Never) return {};
+    const std::vector<Candidate> whole = candidates();
+    if (whole.empty()) return {};
+    // All copies have the one before a round that is unfinished, so none need be rebuilt.
+    const bool goes_back = whole.size() > 1 && whole[0].is_unfinished && !whole[1].is_unfinished;
+    const Candidate& chosen = whole[goes_back ? 1 : 0];
+    plan_.position = chosen.position;
+    plan_.lineage = lineage_of(request_);
+    return chosen.holders;
+  }
+
+  Holders find_on_disk() {
+    if (!has_newest_) {
+      plan_.checkpoints.clear();
+      return Holders(ballots_.size());
+    }
+    const CheckpointName& newest = plan_.checkpoints.front();
+    const Holders& all = parts_.at(newest);
+    Holders intact = all;
+    for (const auto& [place, answer] : present_) {
+      for (const msg::StoredPart& part : answer->damaged) {
+        if (name_of(part.name) == newest && part.shard < intact.size())
+          intact[part.shard].erase(place);
+      }
+    }
+    for (uint32_t shard = 0; shard < intact.size(); ++shard) {
+      if (intact[shard].size() > 1) plan_.spared.insert(shard);
+      if (intact[shard].empty()) intact[shard] = all[shard];
+    }
+    return intact;
+  }
+
+  // With every server here the run begins anyway, and its restore says what is wrong.
+  std::optional<Stall> lack_of_parts(const Holders& holders) const {
+    if (is_complete() || record_.newest == 0 || covers(holders)) return std::nullopt;
+    return Stall{"these servers lack a part of its newest checkpoint, and " + absences()};
+  }
+
+  void place(const Holders& holders) {
+    const uint64_t bytes = replicates_rounds(spec_) ? ShardBudget::estimate(spec_) : 0;
+    std::map<uint32_t, uint64_t> room;
+    for (const auto& [place, answer] : present_)
+      room[place] = answer->free_memory / std::max<uint64_t>(bytes, 1);
+    CopyPlacement placement = place_copies(spec_, room, holders);
+    plan_.map = {.term = record_.term,
+                 .coordinator = request_.server,
+                 .copies = std::move(placement.copies)};
+    for (ShardCopy& copy : plan_.map.copies) {
+      copy.server_id = present_.at(copy.server)->server_id;
+      copy.is_parked = plan_.position && holders[copy.shard].contains(copy.server);
+    }
+    plan_.is_interim = placement.is_interim;
+    if (placement.is_short) {
+      plan_.shortfall =
+          present_.size() < spec_.replicas ? absences() : "the servers have no --memory for more";
+    }
+    record_.job = spec_.name;
+    record_.replicas = spec_.replicas;
+    record_.servers = spec_.addresses;
+    record_.is_leaving = false;
+  }
+
+  const msg::Attach& request_;
+  const JobSpec& spec_;
+  std::span<const Ballot> ballots_;
+  /// By place.
+  std::map<uint32_t, const msg::Polled*> present_;
+  size_t voters_ = 0;
+  bool is_leaving_ = false;
+  std::map<CheckpointName, Holders> parts_;
+  bool has_newest_ = false;
+  JobRecord record_;
+  Assignment plan_;
+};
+
+}  // namespace
+
+Verdict plan_run(const msg::Attach& request, std::span<const Ballot> ballots) {
+  return Planner(request, ballots).decide();
+}
+
+std::optional<msg::Moved> redirection(const JobRecord& record, const JobSpec& spec, uint32_t place,
+                                      uint64_t generation) {
+  if (record.generation == 0 || record.generation < generation) return std::nullopt;
+  // Addresses may change while places stay, so only a list that the job has had counts as old.
+  const bool is_elsewhere =
+      record.generation > generation && record.servers != spec.addresses &&
+      (std::cmp_not_equal(record.place, place) || record.servers.size() != spec.addresses.size() ||
+       std::ranges::count(record.former, fmt::to_string(fmt::join(spec.addresses, ","))) > 0);
+  const bool is_cut_otherwise =
+      is_open(spec) && record.chunk_bytes != 0 &&
+      (record.chunk_bytes != spec.chunk_bytes || record.cut_for != cut_count(spec));
+  if (!is_elsewhere && !is_cut_otherwise) return std::nullopt;
+  return msg::Moved{.servers = is_elsewhere ? record.servers : spec.addresses,
+                    .generation = record.generation,
+                    .chunk_bytes = is_cut_otherwise ? record.chunk_bytes : 0,
+                    .cut_for = is_cut_otherwise ? record.cut_for : 0};
+}
+
+}  // namespace shardstep

@@ -1,0 +1,105 @@
+#include "server/shard/part_mirror.h"
+
+#include <fmt/format.h>
+
+#include "server/protocol/checkpoint_ref.h"
+#include "storage/checkpoint/part_copy.h"
+
+namespace shardstep {
+
+void PartMirror::seed(const Position& position) {
+  msg::Seed news;
+  news.position = boxed(position);
+  for (const BackupLinks::Link& link : context_.backups.links()) {
+    if (!link.is_seeded && seeding_.insert(link.peer).second) context_.out.send(link.peer, news);
+  }
+}
+
+void PartMirror::begin(std::string error, Then then) {
+  error_ = std::move(error);
+  then_ = std::move(then);
+  for (BackupLinks::Link& link : context_.backups.links()) transfers_[link.peer].link = &link;
+  if (transfers_.empty()) then_(error_);
+}
+
+void PartMirror::copy(const msg::Save& request, std::string error, Then then) {
+  begin(std::move(error), std::move(then));
+  for (const BackupLinks::Link& link : context_.backups.links()) {
+    Transfer& transfer = transfers_.at(link.peer);
+    transfer.names = {name_of(request.name)};
+    for (const auto& older : request.kept) transfer.names.push_back(name_of(older));
+    error_.empty() ? send_piece(transfer) : finish(transfer, {});
+  }
+}
+
+void PartMirror::mark(const msg::Mark& request, std::string error, Then then) {
+  begin(std::move(error), std::move(then));
+  for (auto& [peer, transfer] : transfers_) transfer.awaited = Transfer::Awaited::kMark;
+  context_.backups.send(request);
+}
+
+void PartMirror::send_piece(Transfer& transfer) {
+  constexpr size_t kPieceBytes = size_t{1} << 20U;
+  const auto piece = std::make_shared<Bytes>();
+  auto read = [piece, folder = context_.out.server().folder_of(context_.spec.name),
+               name = transfer.names.front(), shard = context_.layout.shard,
+               offset = transfer.offset] {
+    *piece = read_part_bytes(folder, name, shard, offset, kPieceBytes);
+  };
+  auto send = [this, piece, &transfer](const IoTask::Outcome& failure) {
+    // A primary that was a backup until lately need not have the older ones.
+    if (failure) return transfer.is_older ? next_part(transfer) : finish(transfer, failure->what());
+    msg::WritePart request;
+    request.name = new_ref(transfer.names.front());
+    request.shard = context_.layout.shard;
+    request.offset = std::exchange(transfer.offset, transfer.offset + piece->size());
+    request.is_last = piece->size() < kPieceBytes;
+    request.unless_present = transfer.is_older;
+    transfer.awaited = request.is_last ? Transfer::Awaited::kLastPiece : Transfer::Awaited::kPiece;
+    context_.out.send(transfer.link->peer, std::move(request), *piece);
+  };
+  context_.out.io_task(checkpoint_lane(context_.spec.name), std::move(read), std::move(send));
+}
+
+void PartMirror::on_written(Peer from, const msg::Written& answer) {
+  using enum Transfer::Awaited;
+  const auto found = transfers_.find(from);
+  expect(found != transfers_.end() && found->second.awaited != kNothing,
+         "a backup's answer is out of turn");
+  Transfer& transfer = found->second;
+  const auto awaited = std::exchange(transfer.awaited, kNothing);
+  if (!answer.error.empty() && !transfer.is_older) {
+    return finish(transfer,
+                  fmt::format("its backup on {}: {}", context_.out.address_at(transfer.link->place),
+                              answer.error));
+  }
+  if (awaited == kMark) return finish(transfer, {});
+  if (awaited == kPiece && answer.error.empty() && !answer.is_present) return send_piece(transfer);
+  if (awaited == kLoad) {
+    seeding_.erase(from);
+    transfer.link->is_seeded = true;
+  } else if (seeding_.contains(from)) {
+    msg::Load request;
+    request.name = new_ref(transfer.names.front());
+    transfer.awaited = kLoad;
+    return context_.out.send(from, std::move(request));
+  }
+  next_part(transfer);
+}
+
+void PartMirror::next_part(Transfer& transfer) {
+  transfer.names.pop_front();
+  transfer.is_older = true;
+  transfer.offset = 0;
+  transfer.names.empty() ? finish(transfer, {}) : send_piece(transfer);
+}
+
+void PartMirror::finish(Transfer& transfer, const std::string& error) {
+  const Peer peer = transfer.link->peer;
+  if (error_.empty()) error_ = error;
+  if (seeding_.erase(peer) > 0) context_.out.send(peer, msg::Seed());
+  transfers_.erase(peer);
+  if (transfers_.empty()) then_(error_);
+}
+
+}  // namespace shardstep
