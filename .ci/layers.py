@@ -21,7 +21,9 @@ STACKS = [
     f"{BASE} storage/checkpoint server/protocol server/monitoring storage/tool|deploy/cli",
 ]
 # With all that they include, these are run by tests/sim on one thread and without sockets.
-STATE_MACHINES = re.compile(r"server/(protocol|coordinator|store|shard|relay|replication|node)/|.*/net/client")
+STATE_MACHINES = re.compile(
+    r"server/(protocol|coordinator|store|shard|relay|replication|node)/|.*/net/client"
+)
 FORBIDDEN = re.compile(r"zmq.*|rocksdb/.*|boost/.*|thread|future|condition_variable|pthread\.h")
 
 
