@@ -23,19 +23,20 @@ from tests.bench import (
     links,
     loading,
     low_bits,
-    page,
     quality,
     remote,
+    replicas,
     report,
     server,
     sparse,
     speed,
 )
-from tests.bench.chart import chart
 from tests.bench.checkpoint_tool import checkpoint_tool
 from tests.bench.checkpoints import checkpoints
-from tests.bench.loss_plot import plot
 from tests.bench.race import CORES, TUNING
+from tests.bench.report import page
+from tests.bench.report.chart import chart
+from tests.bench.report.loss_plot import plot
 from tests.bench.turns import Plan
 from tests.processes import ROOT
 
@@ -81,6 +82,7 @@ BENCHMARKS = TAKING_TURNS | {
     "elastic-kills": kills.kills,
     "elastic-straggler": lambda plan: elastic.straggler(plan.rounds),
     "elastic-loading": lambda plan: loading.loading(plan.rounds),
+    "replicas": replicas.replicas,
 }
 
 

@@ -96,6 +96,7 @@ def take_turns(plan, contenders, steps, workers=(HERE,) * WORKERS):
                     (team.bytes_sent() - sent) / (steps + 1) / each.steps_in_a_call
                 )
                 result.peak = max(result.peak, team.memory() - empty)
+                result.server_peak = team.server_peak()
     report.table(
         ["", "Median ms a step", "Middle half", "MiB held"],
         [[label, *each.timing(), f"{each.peak / MIB:.0f}"] for label, each in standings.items()],
@@ -132,6 +133,7 @@ class _Team:
                 self._start_server(host, place, folder / f"{number}-{shard}", variables)
                 for shard, place in enumerate(contender.servers)
             )
+        self._servers = list(self._processes)
         places = [*workers, *[HERE] * contender.serving_ranks]
         variables |= {"MASTER_PORT": port, "WORLD_SIZE": len(places)}
         threads = contender.threads or max(1, CORES // len(workers))
@@ -175,6 +177,10 @@ class _Team:
         """Bytes that no file backs. A page that several processes map counts once in all."""
         text = "".join(Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in self._processes)
         return 1024 * sum(map(int, re.findall(r"^Pss_(?:Anon|Shmem): +(\d+)", text, re.MULTILINE)))
+
+    def server_peak(self):
+        """The sum of the servers' peak resident bytes."""
+        return sum(server.memory("VmHWM") for server in self._servers)
 
     def _tell(self, pipes, message):
         for pipe in pipes:

@@ -1,4 +1,4 @@
-"""Turns the records of report.py into the marked parts of docs/performance.md."""
+"""Turns the benchmarks' records into the marked parts of docs/performance.md."""
 
 import re
 

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.bench import page, report
+from tests.bench import report
+from tests.bench.report import page
 
 PAGE = """\
 Prose.
