@@ -14,7 +14,7 @@ endfunction()
 
 add_executable(unit-tests
   common/address_test.cc common/cgroup_test.cc common/channel_test.cc common/message_test.cc
-  common/placement_test.cc common/quantize_test.cc
+  common/copy_placement_test.cc common/placement_test.cc common/quantize_test.cc
   server/arithmetic_test.cc server/staging_test.cc server/slot_affinity_test.cc
   server/step_time_test.cc
   storage/files_test.cc

@@ -21,21 +21,23 @@ class Spreader {
     ++load_[server];
   }
 
-  /// Adds to a shard's `servers` until it has `count`, or no other `has_room` for it.
+  /// Adds to a shard's `servers` until it has `count`, or no other `has_room` for it. Those that
+  /// have `held` it come first.
   template <typename HasRoom>
-  void fill(uint32_t shard, std::vector<uint32_t>& servers, size_t count, HasRoom has_room) {
+  void fill(uint32_t shard, std::vector<uint32_t>& servers, size_t count,
+            const std::set<uint32_t>& held, HasRoom has_room) {
     while (servers.size() < count) {
-      std::optional<std::tuple<bool, uint64_t, uint32_t>> best;
+      std::optional<std::tuple<bool, bool, uint64_t, uint32_t>> best;
       for (uint32_t distance = 1; distance <= load_.size(); ++distance) {
         const auto server = static_cast<uint32_t>((shard + distance) % load_.size());
         if (std::ranges::count(servers, server) > 0 || !has_room(server, load_[server])) continue;
         const bool shares_host = std::ranges::any_of(
             servers, [&](uint32_t other) { return hosts_[other] == hosts_[server]; });
-        const std::tuple cost(shares_host, load_[server], distance);
+        const std::tuple cost(shares_host, !held.contains(server), load_[server], distance);
         best = std::min(best.value_or(cost), cost);
       }
       if (!best) return;
-      add(servers, static_cast<uint32_t>((shard + std::get<2>(*best)) % load_.size()));
+      add(servers, static_cast<uint32_t>((shard + std::get<3>(*best)) % load_.size()));
     }
   }
 
@@ -61,7 +63,7 @@ std::vector<std::vector<uint32_t>> home_servers(const std::vector<std::string>& 
   for (uint32_t shard = 0; shard < homes.size(); ++shard) spreader.add(homes[shard], shard);
   for (uint32_t count = 2; count <= replicas; ++count) {
     for (uint32_t shard = 0; shard < homes.size(); ++shard)
-      spreader.fill(shard, homes[shard], count, [](uint32_t, uint64_t) { return true; });
+      spreader.fill(shard, homes[shard], count, {}, [](uint32_t, uint64_t) { return true; });
   }
   return homes;
 }
@@ -84,7 +86,7 @@ CopyPlacement place_copies(const JobSpec& spec, const std::map<uint32_t, uint64_
   for (uint32_t shard = 0; shard < shards; ++shard) {
     std::vector<uint32_t>& servers = wanted[shard];
     const std::set<uint32_t>& held = holders[shard];
-    spreader.fill(shard, servers, spec.replicas, [&](uint32_t server, uint64_t load) {
+    spreader.fill(shard, servers, spec.replicas, held, [&](uint32_t server, uint64_t load) {
       return room.contains(server) && (load < room.at(server) || held.contains(server));
     });
     // Those that have it stand in, until as many of the others do.

@@ -163,6 +163,9 @@ CLI::App& add_move(CLI::App& jobs, MoveRequest& request) {
   move.add_option("--replicas", request.replicas,
                   "Copies of each shard from now on, for an idle job")
       ->check(CLI::Range(size_t{1}, limits::kServers));
+  move.add_option("--keep", request.keep,
+                  "Take only so many checkpoints along, for a shorter pause")
+      ->check(CLI::Range(size_t{1}, size_t{limits::kCheckpointsKept}));
   return move;
 }
 

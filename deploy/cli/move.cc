@@ -1,7 +1,7 @@
 #include "deploy/cli/move.h"
 
 #include <algorithm>
-#include <map>
+#include <set>
 #include <thread>
 
 #include <fmt/format.h>
@@ -175,12 +175,18 @@ class Move {
         record_ = *party.state.record;
     }
     const std::string old_list = fmt::to_string(fmt::join(texts_of(from_), ","));
-    if (from_ != to_ && record_.servers == texts_of(to_) && !record_.former.empty() &&
-        record_.former.back() == old_list) {
+    // The old server that committed it may be away, and the new ones may have run the job since.
+    const bool says_so = record_.servers == texts_of(to_) && !record_.former.empty() &&
+                         record_.former.back() == old_list;
+    const auto newer = std::ranges::find_if(parties_, [&](const Party& party) {
+      return party.generation() > record_.generation &&
+             party.state.record->servers == texts_of(to_);
+    });
+    if (from_ != to_ && (says_so || newer != parties_.end())) {
+      if (newer != parties_.end()) record_ = *newer->state.record;
+      if (record_.former.empty()) record_.former = {old_list};
+      check_destination();
       report_move(label_ + " has been moved before, and that is now finished.");
-      for (const Party& party : parties_) {
-        for (const auto& mark : party.state.folder->marks) step_ = std::max(step_, mark.step);
-      }
       return true;
     }
 
@@ -212,7 +218,38 @@ class Move {
       record_.cut_for = std::max(record_.cut_for, party.state.cut_for);
     }
     ++record_.generation;
+    ++record_.term;  // So that no election from before can claim a server.
     return false;
+  }
+
+  /// The newest serial that those parties have marked.
+  template <typename Pick>
+  uint64_t newest_on(Pick picks) const {
+    uint64_t newest = 0;
+    for (const Party& party : parties_) {
+      for (const auto& mark : party.state.folder->marks)
+        newest = std::max(newest, picks(party) ? mark.serial : 0);
+    }
+    return newest;
+  }
+
+  /// Before the old parts of an earlier command's move are removed.
+  void check_destination() {
+    const uint64_t newest = newest_on([](const Party&) { return true; });
+    std::set<uint32_t> shards;
+    for (const Party& party : parties_) {
+      for (const msg::StoredPart& part : party.state.folder->parts) {
+        const CheckpointName name = name_of(part.name);
+        if (!party.new_place || name.serial != newest || name.shards != to_.size()) continue;
+        shards.insert(part.shard);
+        step_ = name.step;
+      }
+    }
+    if (shards.size() == to_.size()) return;
+    throw DataError(fmt::format(
+        "{} was moved to --to, and those servers no longer have all of it. Nothing was removed. "
+        "`shardstep-ckpt reshard` can make a job of what the old servers' folders still have.",
+        label_));
   }
 
   // ---- Copying ----
@@ -223,7 +260,8 @@ class Move {
     std::vector<StoredCheckpoint> complete;
     for (const StoredCheckpoint& checkpoint : job.checkpoints) {
       if (checkpoint.marks > 0) newest = std::max(newest, checkpoint.name.serial);
-      if (checkpoint.complete() && checkpoint.name.shards == from_.size())
+      if (checkpoint.complete() && checkpoint.name.shards == from_.size() &&
+          complete.size() < request_.keep)
         complete.push_back(checkpoint);
     }
     if (complete.empty() || complete.front().name.serial < newest) {
@@ -240,6 +278,12 @@ class Move {
             "checkpoint. Let its workers run, and then move it.",
             label_));
       }
+    }
+    if (newest_on([](const Party& party) { return !party.old_place; }) > newest) {
+      throw DataError(fmt::format(
+          "{} stays where it is, since --to has a newer checkpoint of it: it has been run there. "
+          "Delete the copy that you do not want.",
+          label_));
     }
     record_.newest = newest;
     return complete;

@@ -14,6 +14,8 @@ struct MoveRequest {
   std::string to;
   /// Nothing keeps the job's own.
   std::optional<uint32_t> replicas;
+  /// How many of the newest checkpoints go along. The others are removed.
+  size_t keep = SIZE_MAX;
 };
 
 /// `shardstep jobs move`. Whenever it throws or is killed, the job is whole on one of the lists,

@@ -69,14 +69,22 @@ void MoveHolds::write(Peer from, const msg::WritePart& request, Bytes piece) {
 void MoveHolds::amend(Peer from, const msg::Amend& request) {
   renew(request.job, request.hold);
   expect(!request.record || request.record->job == request.job, "a record is of another job");
-  in_folder(from, request.job, [request](const JobFolder& folder) {
+  const auto is_stored = std::make_shared<bool>(false);
+  in_folder(from, request.job, [request, is_stored](const JobFolder& folder) {
     std::vector<CheckpointName> names;
     for (const auto& mark : request.marks) folder.mark(names.emplace_back(name_of(mark)));
     if (request.record) write_record(folder, *request.record);
+    *is_stored = request.record != nullptr;
     if (request.prunes) folder.prune(names, UINT64_MAX);
     return msg::Written();
   });
-  if (request.record) server_.records[request.job] = *request.record;
+  // The record counts from when the command is told so, and only if it is on disk.
+  IoTask& task = server_.effects.io_tasks.back();
+  task.then = [&records = server_.records, request, is_stored,
+               reply = std::move(task.then)](const IoTask::Outcome& failure) {
+    if (*is_stored) records[request.job] = *request.record;
+    reply(failure);
+  };
 }
 
 }  // namespace shardstep

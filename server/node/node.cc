@@ -221,6 +221,8 @@ void Node::on_stop(Peer from, const msg::StopJob& request) {
 }
 
 void Node::on_delete(Peer from, const std::string& name) {
+  if (holds_.is_held(name))
+    throw UnavailableError("job " + quote(name) + " is being moved. Wait until that is over.");
   if (running_jobs()[name].in_use) throw still_running(name);
   for (const auto& [epoch, coordinator] : coordinators_) {
     if (coordinator->spec().name != name) continue;
@@ -242,8 +244,9 @@ void Node::add_shard(Epoch epoch, const JobSpec& spec, const ShardMap& map, uint
   auto placement = std::make_shared<const Placement>(spec);
   const ShardBudget budget(spec, *placement, index, free_bytes(), options_.table_memory);
   const uint32_t place = server_of(map, index);
-  // One that is here already is not given up for want of memory.
-  if (const ShardCopy* copy = primary_of(map, index); copy == nullptr || !copy->is_parked)
+  // A job that is here already is not given up for want of memory. Its election has seen to the
+  // room.
+  if (!is_replicated(spec) || !parked_.all().contains(spec.name))
     check_memory(spec, place, budget.total);
   const Peer coordinator = place == map.coordinator
                                ? local_coordinator(index)

@@ -112,6 +112,8 @@ class Node {
   void send_with_folder(Peer to, Epoch epoch, const std::string& job, msg::Polled answer);
   void on_claim(Peer from, Epoch epoch, const msg::Claim& claim);
   void add_copies(Membership& membership);
+  /// Resigns, and tells elections `why` for so long.
+  void stand_aside(Membership& membership, const std::string& why, Duration duration);
   void on_hold(Peer from, const msg::Hold& request);
   /// Ends the parts of a run whose election, coordinator or membership has.
   void settle_replicas();
@@ -136,7 +138,7 @@ class Node {
   std::map<CopyKey, std::unique_ptr<Backup>> backups_;
   std::map<Epoch, std::unique_ptr<Election>> elections_;
   std::map<Epoch, std::unique_ptr<Membership>> memberships_;
-  /// By job: why its record could not be stored, and until when elections are told so.
+  /// By job: why it could not join a run, and until when elections are told so.
   std::map<std::string, std::pair<std::string, Time>> unfit_;
   /// Only for the peers of jobs.
   std::unordered_map<Peer, Time> last_heard_;

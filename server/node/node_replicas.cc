@@ -133,7 +133,7 @@ msg::Polled Node::standing_in(const std::string& job, const JobSpec* spec) const
 void Node::send_with_folder(Peer to, Epoch epoch, const std::string& job, msg::Polled answer) {
   if (answer.standing != wire::Standing::Free)
     return server_.effects.sends.push_back({to, Message(epoch, std::move(answer))});
-  answer_with(server_, to, checkpoint_lane(job),
+  answer_with(server_, to, epoch == Epoch::kNone ? checkpoint_lane(job) : election_lane(job),
               [epoch, folder = server_.folder_of(job), answer = std::move(answer)]() mutable {
                 try {
                   answer.folder = boxed(survey_of(folder));
@@ -160,20 +160,17 @@ void Node::on_claim(Peer from, Epoch epoch, const msg::Claim& claim) {
       *(memberships_[epoch] = std::make_unique<Membership>(server_, epoch, claim, from));
   const std::string server = "server " + printable(spec.addresses[membership.place()]);
   if (now.standing != wire::Standing::Free || holds_.is_held(spec.name) ||
-      (now.record ? now.record->term : 0) != claim.polled_term) {
+      (now.record ? now.record->term : 0) != claim.polled_term ||
+      (now.record && now.record->generation > claim.record->generation)) {
     return membership.resign(
         PeerLostError(fmt::format("{}: {} has been claimed by another.", job_label(spec), server)));
   }
   unfit_.erase(spec.name);
   server_.records[spec.name] = *claim.record;
-  membership.store(*claim.record, [this, &membership, server](const IoTask::Outcome& failure) {
+  membership.store(*claim.record, [this, &membership](const IoTask::Outcome& failure) {
     if (!failure) return add_copies(membership);
-    const JobSpec& job = membership.spec();
-    const std::string why = fmt::format("has trouble with its disk ({})", failure->what());
-    unfit_[job.name] = {why, server_.now + timeout_of(job) / 2};
-    const PeerLostError error(fmt::format("{}: {} {}.", job_label(job), server, why));
-    server_.effects.notes.push_back({true, error.what()});
-    membership.resign(error);
+    stand_aside(membership, fmt::format("has trouble with its disk ({})", failure->what()),
+                timeout_of(membership.spec()) / 2);
   });
 }
 
@@ -191,9 +188,7 @@ void Node::add_copies(Membership& membership) try {
       auto placement = std::make_shared<const Placement>(spec);
       const ShardBudget budget(spec, *placement, copy.shard, free_bytes(), options_.table_memory,
                                true);
-      // A run that goes on from memory is not given up. Its election has seen to the room.
-      if (!primary_of(membership.map(), copy.shard)->is_parked)
-        check_memory(spec, copy.server, budget.total);
+      if (!parked_.all().contains(spec.name)) check_memory(spec, copy.server, budget.total);
       backups_[{epoch, copy.shard}] =
           std::make_unique<Backup>(server_, epoch, spec, membership.map(), std::move(placement),
                                    copy.shard, membership.election(), budget, parked_);
@@ -202,9 +197,21 @@ void Node::add_copies(Membership& membership) try {
   ++runs_;
   membership.confirm();
 } catch (const Error& error) {
-  membership.resign(error);
+  // A job that has something to go on from may be able to without this server.
+  if (server_.records[membership.spec().name].newest == 0) return membership.resign(error);
+  stand_aside(membership, fmt::format("has no room for it ({})", error.what()),
+              2 * timeout_of(membership.spec()));
 } catch (const std::bad_alloc&) {
   membership.resign(UnavailableError("a server ran out of memory."));
+}
+
+void Node::stand_aside(Membership& membership, const std::string& why, Duration duration) {
+  const JobSpec& spec = membership.spec();
+  unfit_[spec.name] = {why, server_.now + duration};
+  const PeerLostError error(fmt::format("{}: server {} {}.", job_label(spec),
+                                        printable(spec.addresses[membership.place()]), why));
+  server_.effects.notes.push_back({true, error.what()});
+  membership.resign(error);
 }
 
 void Node::settle_replicas() {

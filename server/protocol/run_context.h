@@ -106,4 +106,8 @@ class RunContext {
 /// Every run of a job shares one lane, so a run finds what the one before it wrote.
 inline std::string checkpoint_lane(const std::string& job) { return "checkpoints " + job; }
 
+/// An election does not wait for the last run's checkpoint, which may take long and counts for
+/// nothing.
+inline std::string election_lane(const std::string& job) { return "elections " + job; }
+
 }  // namespace shardstep

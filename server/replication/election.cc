@@ -8,9 +8,10 @@ namespace shardstep {
 namespace {
 
 /// How long it waits for a server that has neither refused nor said that it is free: if the job is
-/// whole in the memory of the others, and if not.
+/// whole in the memory of the others, and if it is on their disks. Otherwise it waits for the
+/// timeout.
 constexpr std::chrono::milliseconds kShortPatience(300);
-constexpr std::chrono::seconds kLongPatience(5);
+constexpr std::chrono::milliseconds kLongPatience(5000);
 /// Waiting workers attach several times in this.
 constexpr std::chrono::seconds kLifeWithoutWorkers(2);
 
@@ -72,7 +73,8 @@ bool Election::expects_more() const {
 void Election::decide() {
   std::vector<Ballot> ballots;
   stall_.coordinator = -1;
-  stall_.is_stalled = true;
+  // A server may take a timeout to miss the coordinator of its last run.
+  stall_.is_stalled = !expects_more() || out().now() - began_ > timeout_of(spec());
   bool yields = false;
   for (const Server& server : servers_) {
     const std::optional<msg::Polled>& answer = server.answer;
@@ -98,11 +100,11 @@ void Election::decide() {
 
   Verdict verdict = plan_run(request_, ballots);
   auto* proposal = std::get_if<Proposal>(&verdict);
-  const Duration patience = proposal != nullptr && proposal->plan.position
-                                ? Duration(kShortPatience)
-                                : Duration(kLongPatience);
-  const bool waits =
-      expects_more() && out().now() - began_ < std::min(patience, timeout_of(spec()) / 2);
+  Duration patience = timeout_of(spec());
+  if (proposal != nullptr)
+    patience =
+        std::min<Duration>(patience / 2, proposal->plan.position ? kShortPatience : kLongPatience);
+  const bool waits = expects_more() && out().now() - began_ < patience;
   if (const auto* moved = std::get_if<msg::Moved>(&verdict)) {
     verdict_.emplace(Epoch::kNone, *moved);
   } else if (std::holds_alternative<msg::Closed>(verdict)) {
@@ -167,6 +169,7 @@ void Election::on_message(Peer from, Message& message) {
   if (auto* answer = message.as<msg::Polled>()) {
     server->is_asked = false;
     if (!is_outside) return;
+    check_answer(spec(), *answer);
     server->trouble.clear();
     server->answer = std::move(*answer);
     if (!plan_ && !verdict_) return decide();

@@ -23,7 +23,7 @@ class Membership final : public JobStateMachine {
   /// Stores `record`, and then calls `then` with any failure.
   void store(const JobRecord& record, std::function<void(const IoTask::Outcome&)> then) const {
     out().io_task(
-        checkpoint_lane(spec().name),
+        election_lane(spec().name),
         [folder = out().server().folder_of(spec().name), record] { write_record(folder, record); },
         std::move(then));
   }

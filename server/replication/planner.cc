@@ -20,9 +20,7 @@ class Planner {
   Planner(const msg::Attach& request, std::span<const Ballot> ballots)
       : request_(request), spec_(*request.spec), ballots_(ballots) {
     for (uint32_t place = 0; place < ballots.size(); ++place) {
-      if (ballots[place].answer == nullptr) continue;
-      expect(ballots[place].answer->folder != nullptr, "a server has not said what it has");
-      present_[place] = ballots[place].answer;
+      if (ballots[place].answer != nullptr) present_[place] = ballots[place].answer;
     }
   }
 
@@ -35,7 +33,7 @@ class Planner {
       if (const auto& own = request_.continuation; own && !own->is_saved)
         return cannot_continue(spec_, own->steps);
       holders = find_on_disk();
-      if (auto stall = lack_of_parts(holders)) return std::move(*stall);
+      if (auto verdict = lack_of_parts(holders)) return std::move(*verdict);
     }
     place(holders);
     return Proposal{std::move(plan_), std::move(record_)};
@@ -94,7 +92,9 @@ class Planner {
                       "again, and {}",
                       absences())};
     }
-    if (voters_ == 0) return Stall{"its first run needs all its servers, and " + absences()};
+    if (voters_ == 0)
+      return Stall{"it needs all its servers for its first run, and most of them after that, and " +
+                   absences()};
     if (2 * voters_ > ballots_.size()) return std::nullopt;
     return Stall{fmt::format("it needs {} of its {} servers with their data, and has {}: {}",
                              ballots_.size() / 2 + 1, ballots_.size(), voters_, absences())};
@@ -102,11 +102,9 @@ class Planner {
 
   void read_folders() {
     std::set<CheckpointName, std::greater<>> marks;
-    uint64_t newest_here = 0;
     for (const auto& [place, answer] : present_) {
       for (const auto& mark : answer->folder->marks) {
         marks.insert(name_of(mark));
-        newest_here = std::max(newest_here, mark.serial);
       }
       for (const msg::StoredPart& part : answer->folder->parts) {
         const CheckpointName name = name_of(part.name);
@@ -115,7 +113,8 @@ class Planner {
         parts_.try_emplace(name, ballots_.size()).first->second[part.shard].insert(place);
       }
     }
-    record_.newest = is_complete() ? newest_here : std::max(record_.newest, newest_here);
+    if (!marks.empty()) newest_mark_ = *marks.begin();
+    record_.newest = std::max(is_complete() ? 0 : record_.newest, newest_mark_.serial);
     // A server that is away may have begun one checkpoint more than any here knows of.
     record_.term = std::max(record_.term, record_.newest) + 2;
     for (const CheckpointName& name : marks) {
@@ -145,11 +144,9 @@ class Planner {
     std::map<uint64_t, decltype(order_of({}))> least_by_term;
     for (const auto& [place, answer] : present_) {
       for (const msg::ParkedShard& copy : answer->parked) {
-        expect(copy.shard < ballots_.size(), "a server has a shard that does not exist");
         // The second is from before a checkpoint that it had no part in.
         if ((lineage != 0 && copy.lineage != lineage) || copy.serial < record_.newest) continue;
         for (const msg::ParkedPosition& held : copy.positions) {
-          expect(held.position != nullptr, "a server has a shard at no position");
           const auto order = order_of(*held.position);
           if (&held == &copy.positions.back()) {
             auto& least = least_by_term.try_emplace(copy.term, order).first->second;
@@ -205,10 +202,24 @@ class Planner {
     return intact;
   }
 
-  // With every server here the run begins anyway, and its restore says what is wrong.
-  std::optional<Stall> lack_of_parts(const Holders& holders) const {
-    if (is_complete() || record_.newest == 0 || covers(holders)) return std::nullopt;
-    return Stall{"these servers lack a part of its newest checkpoint, and " + absences()};
+  // A claim would bind the job to this list, so one that cannot be right is refused before that.
+  std::optional<Verdict> lack_of_parts(const Holders& holders) const {
+    if (record_.newest == 0 || covers(holders)) return std::nullopt;
+    if (!is_complete())
+      return Stall{"these servers lack a part of its newest checkpoint, and " + absences()};
+    if (!has_newest_ && newest_mark_.shards != ballots_.size()) {
+      return MismatchError(fmt::format(
+          "{}: its checkpoint of step {} is in {} shards, and the server list has {}. List its own "
+          "servers, or take it to these with `shardstep jobs move`.",
+          job_label(spec_), newest_mark_.step, newest_mark_.shards, ballots_.size()));
+    }
+    const auto missing =
+        std::ranges::find_if(holders, [](const auto& places) { return places.empty(); });
+    return DataError(
+        fmt::format("{}: no server has shard {} of its checkpoint of step {}. Start the servers on "
+                    "the data folders "
+                    "that they had, or remove the job with `shardstep jobs delete --force`.",
+                    job_label(spec_), missing - holders.begin(), newest_mark_.step));
   }
 
   void place(const Holders& holders) {
@@ -243,12 +254,27 @@ class Planner {
   size_t voters_ = 0;
   bool is_leaving_ = false;
   std::map<CheckpointName, Holders> parts_;
+  CheckpointName newest_mark_;
   bool has_newest_ = false;
   JobRecord record_;
   Assignment plan_;
 };
 
 }  // namespace
+
+void check_answer(const JobSpec& spec, const msg::Polled& answer) {
+  const auto is_named = [](const msg::StoredPart& part) { return part.name != nullptr; };
+  const auto fits = [&](const msg::ParkedShard& copy) {
+    return copy.shard < spec.addresses.size() &&
+           std::ranges::all_of(copy.positions,
+                               [](const auto& held) { return held.position != nullptr; });
+  };
+  expect(answer.standing != wire::Standing::Free ||
+             (answer.folder && std::ranges::all_of(answer.folder->parts, is_named) &&
+              std::ranges::all_of(answer.damaged, is_named) &&
+              std::ranges::all_of(answer.parked, fits)),
+         "a server has not said what it has");
+}
 
 Verdict plan_run(const msg::Attach& request, std::span<const Ballot> ballots) {
   return Planner(request, ballots).decide();

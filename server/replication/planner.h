@@ -34,7 +34,10 @@ struct Proposal {
 /// With Closed, the worker's job has already ended as it asks.
 using Verdict = std::variant<Proposal, Stall, msg::Moved, msg::Closed, Error>;
 
-/// `request` is the Attach that the run is for, and `ballots` are by place. Throws ProtocolError.
+/// Throws ProtocolError unless plan_run() can read it.
+void check_answer(const JobSpec& spec, const msg::Polled& answer);
+
+/// `request` is the Attach that the run is for, and `ballots` are by place.
 Verdict plan_run(const msg::Attach& request, std::span<const Ballot> ballots);
 
 /// The answer to a worker that has the server at `place` of `spec`'s list, if `record` says that

@@ -68,21 +68,23 @@ int serve(const ServerFlags& flags) {
   check_exposure(address, access.token || access.key, flags.insecure);
   const auto for_http = http_options(flags, access);
   const DataDir data_dir(flags.data_dir);
-  EventLoop event_loop({.address = address,
-                        .access = access,
-                        .threads = flags.threads,
-                        .connection_limit = flags.max_connections,
-                        .shared_memory = flags.shared_memory.value_or(flags.memory),
-                        .time_to_save = std::chrono::duration_cast<Duration>(
-                            std::chrono::duration<double>(flags.shutdown_timeout)),
-                        .node = {.server_id = data_dir.server_id(),
-                                 .first_epoch = random_id(),
-                                 .memory_limit = flags.memory,
-                                 .table_memory = flags.table_memory,
-                                 .job_limit = flags.max_jobs}},
-                       {.data_dir = flags.data_dir,
-                        .wall_clock = wall_clock,
-                        .records = read_records(flags.data_dir)});
+  EventLoop event_loop(
+      {.address = address,
+       .access = access,
+       .threads = flags.threads,
+       .connection_limit = flags.max_connections,
+       .shared_memory = flags.shared_memory.value_or(flags.memory),
+       .time_to_save = std::chrono::duration_cast<Duration>(
+           std::chrono::duration<double>(flags.shutdown_timeout)),
+       .node = {.server_id = data_dir.server_id(),
+                .first_epoch = random_id(),
+                .memory_limit = flags.memory,
+                .table_memory = flags.table_memory,
+                .job_limit = flags.max_jobs}},
+      {.data_dir = flags.data_dir,
+       .wall_clock = wall_clock,
+       .records = read_records(flags.data_dir, nullptr,
+                               [](const std::string& text) { spdlog::warn("{}", text); })});
   // Launchers read these lines to learn the ports.
   OutputQueue& output = OutputQueue::of(STDOUT_FILENO);
   std::optional<HttpServer> http;

@@ -53,11 +53,18 @@ void Backup::on_message(Peer /*from*/, Message& message) {
 // ---- Rounds ----
 
 bool Backup::on_round_message(Message& message) {
-  incoming_bytes_ += message.payload().size();
+  constexpr uint64_t kBookkeeping = 256;
+  if (message.as<msg::Describe>() == nullptr)
+    incoming_bytes_ += message.payload().size() + kBookkeeping;
+  if (incoming_bytes_ > budget_.total &&
+      incoming_bytes_ - budget_.total > out().server().free_memory()) {
+    throw UnavailableError("a backup has no room for a round.");
+  }
   if (const auto* sum = message.as<msg::Summed>()) {
     const Chunk& chunk = checked_chunk(layout(), {.chunk = sum->chunk}, message.payload());
     expect(message.payload().size() == chunk.bytes, "a sum has the wrong size");
-    incoming_.sums[chunk.index_in_shard] = message.payload();
+    const Bytes withdrawn = std::exchange(incoming_.sums[chunk.index_in_shard], message.payload());
+    incoming_bytes_ -= withdrawn.size();
   } else if (const auto* rows = message.as<msg::PushRows>()) {
     incoming_.rows[rows->slot].push_back(
         RowBlock::parse(spec(), rows->tensor, index(), message.payload()));
@@ -104,7 +111,8 @@ void Backup::on_snapshot(msg::AdoptSnapshot adoption) {
 
 void Backup::enqueue(std::function<void()> take) {
   const uint64_t bytes = std::exchange(incoming_bytes_, 0);
-  ++unanswered_;
+  // A round, and a snapshot from each rank that takes one alone.
+  expect(unanswered_++ <= spec().world_size, "a primary goes on without its backup's answer");
   if (stage_ == Stage::kUnseeded) return answer(1);
   backlog_.push_back({bytes, std::move(take)});
   backlog_bytes_ += bytes;

@@ -39,7 +39,8 @@ const msg::Describe* Handover::description() const {
 }
 
 void Handover::on_mark(const msg::Mark& request) {
-  if (request.name) parked_.drop(context_.spec.name);
+  // Another copy on this server may have seen this run end already.
+  if (request.name) parked_.drop(context_.spec.name, context_.out.map().term);
 }
 
 void Handover::park(uint64_t reserved_bytes) {

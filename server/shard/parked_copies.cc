@@ -24,10 +24,11 @@ void ParkedCopies::release(ParkedCopy copy) {
   server_.effects.io_tasks.push_back({copy.rows.lane, [engine = std::move(copy.rows.engine)] {}});
 }
 
-void ParkedCopies::drop(const std::string& job) {
-  if (auto entry = jobs_.extract(job)) {
-    for (auto& [shard, copy] : entry.mapped()) release(std::move(copy));
-  }
+void ParkedCopies::drop(const std::string& job, uint64_t term) {
+  auto entry = jobs_.extract(job);
+  if (!entry) return;
+  for (auto& [shard, copy] : entry.mapped())
+    copy.term >= term ? put(shard, std::move(copy)) : release(std::move(copy));
 }
 
 void ParkedCopies::clear() {

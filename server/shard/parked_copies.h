@@ -33,7 +33,8 @@ class ParkedCopies {
 
   void put(uint32_t shard, ParkedCopy copy);
   std::optional<ParkedCopy> take(const std::string& job, uint32_t shard);
-  void drop(const std::string& job);
+  /// Those that runs below `term` have left.
+  void drop(const std::string& job, uint64_t term = UINT64_MAX);
   void clear();
   /// Drops those that no run has come for, and returns when the next is due.
   Time expire();

@@ -1,11 +1,22 @@
 #include "server/shard/part_mirror.h"
 
+#include <algorithm>
+
 #include <fmt/format.h>
 
 #include "server/protocol/checkpoint_ref.h"
 #include "storage/checkpoint/part_copy.h"
 
 namespace shardstep {
+
+// A piece holds up a round's sums by a small share of their own time, and takes a round trip.
+PartMirror::PartMirror(const ShardContext& context) : context_(context) {
+  constexpr size_t kLeast = size_t{1} << 20U;
+  size_t weights = 0;
+  for (size_t i = 0; i < context.layout.chunk_ids().size(); ++i)
+    weights += context.layout.chunk(i).bytes;
+  piece_bytes_ = std::clamp(weights / 4, kLeast, 8 * kLeast);
+}
 
 void PartMirror::seed(const Position& position) {
   msg::Seed news;
@@ -32,6 +43,22 @@ void PartMirror::copy(const msg::Save& request, std::string error, Then then) {
   }
 }
 
+void PartMirror::load(const CheckpointName& name, Then then) {
+  begin({}, std::move(then));
+  for (const BackupLinks::Link& link : context_.backups.links()) {
+    Transfer& transfer = transfers_.at(link.peer);
+    transfer.names = {name};
+    seeding_.contains(link.peer) ? send_load(transfer) : finish(transfer, {});
+  }
+}
+
+void PartMirror::send_load(Transfer& transfer) {
+  msg::Load request;
+  request.name = new_ref(transfer.names.front());
+  transfer.awaited = Transfer::Awaited::kLoad;
+  context_.out.send(transfer.link->peer, std::move(request));
+}
+
 void PartMirror::mark(const msg::Mark& request, std::string error, Then then) {
   begin(std::move(error), std::move(then));
   for (auto& [peer, transfer] : transfers_) transfer.awaited = Transfer::Awaited::kMark;
@@ -39,12 +66,11 @@ void PartMirror::mark(const msg::Mark& request, std::string error, Then then) {
 }
 
 void PartMirror::send_piece(Transfer& transfer) {
-  constexpr size_t kPieceBytes = size_t{1} << 20U;
   const auto piece = std::make_shared<Bytes>();
   auto read = [piece, folder = context_.out.server().folder_of(context_.spec.name),
                name = transfer.names.front(), shard = context_.layout.shard,
-               offset = transfer.offset] {
-    *piece = read_part_bytes(folder, name, shard, offset, kPieceBytes);
+               offset = transfer.offset, size = piece_bytes_] {
+    *piece = read_part_bytes(folder, name, shard, offset, size);
   };
   auto send = [this, piece, &transfer](const IoTask::Outcome& failure) {
     // A primary that was a backup until lately need not have the older ones.
@@ -53,7 +79,7 @@ void PartMirror::send_piece(Transfer& transfer) {
     request.name = new_ref(transfer.names.front());
     request.shard = context_.layout.shard;
     request.offset = std::exchange(transfer.offset, transfer.offset + piece->size());
-    request.is_last = piece->size() < kPieceBytes;
+    request.is_last = piece->size() < piece_bytes_;
     request.unless_present = transfer.is_older;
     transfer.awaited = request.is_last ? Transfer::Awaited::kLastPiece : Transfer::Awaited::kPiece;
     context_.out.send(transfer.link->peer, std::move(request), *piece);
@@ -79,10 +105,7 @@ void PartMirror::on_written(Peer from, const msg::Written& answer) {
     seeding_.erase(from);
     transfer.link->is_seeded = true;
   } else if (seeding_.contains(from)) {
-    msg::Load request;
-    request.name = new_ref(transfer.names.front());
-    transfer.awaited = kLoad;
-    return context_.out.send(from, std::move(request));
+    return send_load(transfer);
   }
   next_part(transfer);
 }

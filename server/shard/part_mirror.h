@@ -17,11 +17,13 @@ class PartMirror {
   using Then = std::function<void(const std::string&)>;
 
   /// `context` must outlive it.
-  explicit PartMirror(const ShardContext& context) : context_(context) {}
+  explicit PartMirror(const ShardContext& context);
 
   /// The part that is about to be written is of `position`. Backups that have no version to go on
   /// from are to load it.
   void seed(const Position& position);
+  /// After seed(): has those backups load their own copy of a checkpoint, where that will do.
+  void load(const CheckpointName& name, Then then);
   /// Follows the primary's own write, which has ended in `error`.
   void copy(const msg::Save& request, std::string error, Then then);
   /// The same for its own marks.
@@ -41,10 +43,12 @@ class PartMirror {
 
   void begin(std::string error, Then then);
   void send_piece(Transfer& transfer);
+  void send_load(Transfer& transfer);
   void next_part(Transfer& transfer);
   void finish(Transfer& transfer, const std::string& error);
 
   const ShardContext& context_;
+  size_t piece_bytes_;
   std::map<Peer, Transfer> transfers_;
   /// The backups that are to load the part.
   std::set<Peer> seeding_;

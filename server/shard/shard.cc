@@ -161,12 +161,23 @@ void Shard::begin(const msg::Begin& request) {
   expect(context_.backups.empty(), "a run has begun twice");
   started_ = true;
   handover_.begin(request);
-  context_.backups.connect(index(), request, [this] {
-    msg::Loaded answer;
+  const auto answer = [this](const std::string& /*why_unseeded*/) {
+    is_saving_ = false;
+    msg::Loaded loaded;
     if (const msg::Describe* description = handover_.description())
-      answer.description = boxed(*description);
-    tell_coordinator(std::move(answer));
-  });
+      loaded.description = boxed(*description);
+    tell_coordinator(std::move(loaded));
+  };
+  // A backup that lacks the part, or whose part is cut otherwise, waits for the next checkpoint.
+  const bool has_loaded =
+      request.source == wire::Source::Checkpoint && sync_.created() && replicates_rounds(spec());
+  expect(!std::exchange(is_saving_, true), "a run begins out of turn");
+  context_.backups.connect(index(), request,
+                           [this, answer, has_loaded, position = *request.position] {
+                             if (!has_loaded) return answer({});
+                             mirror_.seed(position);
+                             mirror_.load(checkpointer_.loaded(), answer);
+                           });
 }
 
 void Shard::adopt(msg::AdoptSnapshot adoption) {

@@ -99,7 +99,7 @@ class Shard final : public JobStateMachine {
   ShardCheckpointer checkpointer_;
   PartMirror mirror_{context_};
   Handover handover_;
-  /// From a Save or a Mark until its answer.
+  /// From a Begin, a Save or a Mark until its answer.
   bool is_saving_ = false;
   /// For the version that the present round is making.
   std::optional<msg::Save> pending_save_;

@@ -27,6 +27,8 @@ class ShardCheckpointer {
   void survey() const;
   /// `rows` is new, or null for a job without any.
   void load(const msg::Load& request, std::shared_ptr<RowEngine> rows);
+  /// Of the last load().
+  const CheckpointName& loaded() const { return loading_; }
   /// For a Load that `continues`.
   void load_more(const msg::Load& request);
   void add(const msg::Move& move, Bytes values);

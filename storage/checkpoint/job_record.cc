@@ -33,10 +33,9 @@ void record_fields(Record& record, Visit visit) {
 }
 
 DamageError bad_record(const std::filesystem::path& path, std::string_view why) {
-  return DamageError(
-      fmt::format("{} is damaged: {}. If the job has replicas, remove that file's folder, and the "
-                  "other servers will fill it again.",
-                  quote(path.string()), printable(why)));
+  return DamageError(fmt::format(
+      "{} is damaged: {}. Its server counts as new to that job, until a run takes it in.",
+      quote(path.string()), printable(why)));
 }
 
 std::string record_text(rocksdb::Env& env, const std::filesystem::path& path) {
@@ -70,13 +69,19 @@ JobRecord read_record(const JobFolder& folder) {
 
 }  // namespace
 
-JobRecords read_records(const std::filesystem::path& data_dir, rocksdb::Env* env) {
+JobRecords read_records(const std::filesystem::path& data_dir, rocksdb::Env* env,
+                        const std::function<void(const std::string&)>& warn) {
   JobRecords records;
   for (const JobFolder& folder : JobFolder::all_in(data_dir, env)) {
     const std::vector<std::string> files = names_in(folder.env(), folder.path());
     if (!std::binary_search(files.begin(), files.end(), kRecordFile)) continue;
-    const JobRecord record = read_record(folder);
-    records[record.job] = record;
+    try {
+      const JobRecord record = read_record(folder);
+      records[record.job] = record;
+    } catch (const DamageError& error) {
+      if (!warn) throw;
+      warn(error.what());
+    }
   }
   return records;
 }
@@ -104,6 +109,8 @@ void write_record(const JobFolder& folder, const JobRecord& record) {
 
   rocksdb::Env& env = folder.env();
   const std::filesystem::path path = folder.path() / kRecordFile;
+  if (text.size() > kMostRecordBytes)
+    throw DataError(fmt::format("cannot write {}: it would be too large.", quote(path.string())));
   const std::string partial = path.string() + ".new";
   make_durable_folder(env, folder.path());
   std::unique_ptr<rocksdb::WritableFile> file;

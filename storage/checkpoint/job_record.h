@@ -17,8 +17,10 @@ namespace shardstep {
 /// By job.
 using JobRecords = std::map<std::string, JobRecord>;
 
-/// Those of every job in a data folder. `env` is as for JobFolder.
-JobRecords read_records(const std::filesystem::path& data_dir, rocksdb::Env* env = nullptr);
+/// Those of every job in a data folder. `env` is as for JobFolder. If there is a `warn`, a damaged
+/// one is left out and told to that.
+JobRecords read_records(const std::filesystem::path& data_dir, rocksdb::Env* env = nullptr,
+                        const std::function<void(const std::string&)>& warn = nullptr);
 
 /// Enters `records` in a listing, to which a job that has moved away is added.
 void add_records(std::vector<msg::JobInfo>& jobs, const JobRecords& records);

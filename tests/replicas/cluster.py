@@ -21,8 +21,13 @@ class Cluster:
             for place, port in enumerate(ports)
         ]
         self._all_servers = list(self.servers)
+        host.callback(self.show_logs)  # pytest shows them if the test fails.
         self.workers = []
         """Those of the latest launch."""
+
+    def show_logs(self):
+        for server in self._all_servers:
+            print(f"---- {server.address}\n{server.output[-4000:]}")
 
     def addresses(self, places=None):
         places = range(len(self.servers)) if places is None else places

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import time
 
 import pytest
@@ -82,7 +83,8 @@ def test_an_idle_job_takes_its_checkpoints_along_and_leaves_its_address(cluster,
     for pair in ((1, 2), (2, 3), (1, 3)):
         folders = [cluster.servers[place].folder for place in pair]
         assert tool("verify", *folders).count("ok (3 shards") == 3
-    cluster.move([1, 2, 3], [3, 2, 1], "--replicas", 1)
+    cluster.move([1, 2, 3], [3, 2, 1], "--replicas", 1, "--keep", 1)
+    assert len({serial for serial, _, _ in cluster.parts(1)}) == 1
     workers = cluster.launch("tables", places=[0, 1], last=9, replicas=1)
     assert cluster.result() == undisturbed("tables", 9)
     assert f"has moved to {cluster.addresses([3, 2, 1])}" in workers[0].output
@@ -135,6 +137,31 @@ def test_a_command_that_is_killed_leaves_the_job_on_one_side(cluster, undisturbe
         here, there = there, here
     steps, outcome = cluster.finish()
     assert outcome == undisturbed("fixed", steps)
+
+
+def test_a_repeated_command_removes_nothing_that_is_the_only_or_the_newer_copy(cluster, tmp_path):
+    cluster.launch("fixed", places=[0], last=2, replicas=1)
+    cluster.result()
+    jobs = cluster.servers[0].folder / "jobs"
+    before = shutil.copytree(jobs, tmp_path / "before")
+    cluster.move([0], [1])
+    cluster.launch("fixed", places=[1], last=4, replicas=1)
+    cluster.result()
+    trained = cluster.parts(1)
+
+    # As if it had been killed before the old server heard of it.
+    cluster.destroy(0)
+    shutil.copytree(before, jobs)
+    cluster.revive(0)
+    assert "has been moved before" in cluster.move([0], [1])
+    assert (cluster.parts(0), cluster.parts(1)) == (set(), trained)
+
+    # As if it had been killed before it removed the old parts, and the new were then lost.
+    shutil.copytree(before, jobs, dirs_exist_ok=True)
+    cluster.destroy(1)
+    cluster.revive(1)
+    assert "Nothing was removed" in cluster.move([0], [1], code=65)
+    assert cluster.parts(0)
 
 
 def test_a_move_that_cannot_be_is_refused(cluster):

@@ -137,6 +137,39 @@ def test_a_job_of_format_1_gains_replicas(host, tmp_path, monkeypatch, job):
         assert f"at step {LAST_STEP}: ok" in tool("verify", server.folder, "--job", job)
 
 
+def test_a_wrong_list_does_not_bind_a_job_that_has_no_replicas_yet(cluster, undisturbed):
+    cluster.launch("fixed", last=2, places=[0, 1], replicas=1)
+    cluster.result()
+    for worker in cluster.launch("fixed", last=4):
+        worker.fails(78, "is in 2 shards, and the server list has 3")
+    cluster.launch("fixed", last=4, places=[0, 1], replicas=1)
+    assert cluster.result() == undisturbed("fixed", 4)
+
+
+def test_a_server_that_returns_without_room_does_not_end_the_job(cluster, undisturbed):
+    cluster.launch("fixed")
+    cluster.wait_until_whole()
+    cluster.destroy(2)
+    cluster.wait_until_whole(without=[2])
+    cluster.revive(2, "--memory", "4KiB")
+    cluster.wait_until(lambda: cluster.logged("has no room for it.*--memory"), "its refusal")
+    cluster.wait_until_whole(without=[2])
+    steps, outcome = cluster.finish()
+    assert outcome == undisturbed("fixed", steps)
+
+
+def test_a_damaged_record_costs_only_that_servers_vote(cluster, undisturbed):
+    cluster.launch("fixed", last=2)
+    cluster.result()
+    cluster.servers[0].kill()
+    (record,) = cluster.servers[0].folder.glob("jobs/*/servers.json")
+    record.write_text(record.read_text()[:40])
+    cluster.revive(0)
+    assert 'servers.json" is damaged' in cluster.servers[0].output
+    cluster.launch("fixed", last=4)
+    assert cluster.result() == undisturbed("fixed", 4)
+
+
 def test_mistakes_are_named(cluster):
     for worker in cluster.launch("fixed", last=2, replicas=4):
         worker.fails(64, "replicas is 4, and the server list has 3")
@@ -148,4 +181,4 @@ def test_mistakes_are_named(cluster):
         worker.fails(78, "List them all in that order")
     cluster.servers[2].kill()
     for worker in cluster.launch("fixed", last=2, job="new", timeout=2):
-        worker.fails(69, "its first run needs all its servers", cluster.servers[2].address)
+        worker.fails(69, "needs all its servers for its first run", cluster.servers[2].address)

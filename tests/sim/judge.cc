@@ -130,9 +130,14 @@ void Judge::on_server_message(const Message& message) {
   if (const auto* admitted = message.as<msg::Admitted>(); admitted != nullptr && admitted->map)
     terms_[epoch] = admitted->map->term;
   if (!terms_.contains(epoch)) return;
-  if (message.as<msg::Started>() != nullptr) term_ = std::max(term_, terms_[epoch]);
+  if (message.as<msg::Started>() != nullptr) {
+    require(started_.try_emplace(terms_[epoch], epoch).first->second == epoch,
+            "two runs of the job have one term");
+  }
   const auto* done = message.as<msg::Done>();
-  if (done == nullptr || terms_[epoch] == term_ || plan_.mode == Mode::Async) return;
+  if (done == nullptr || started_.empty() || terms_[epoch] >= started_.rbegin()->first ||
+      plan_.mode == Mode::Async)
+    return;
   // The round that all its copies had may still be told, and some shards may end the next.
   late_rounds_[epoch].insert(done->round);
   require(late_rounds_[epoch].size() <= 2, "two runs of the job go on at once");

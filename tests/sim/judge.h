@@ -90,9 +90,9 @@ class Judge {
   int64_t seen_step_ = 0;
   bool has_all_servers_ = false;
   bool is_whole_ = false;
-  /// Of each run, and the highest of those that have started.
   std::map<Epoch, uint64_t> terms_;
-  uint64_t term_ = 0;
+  /// By term.
+  std::map<uint64_t, Epoch> started_;
   /// The rounds that each run has ended after a later one started.
   std::map<Epoch, std::set<uint64_t>> late_rounds_;
   bool failed_first_save_ = false;

@@ -71,6 +71,8 @@ struct Plan {
   /// Only servers fail, one at a time and each once the job has recovered from the last. Then no
   /// script may fail, and no finished step may be lost.
   bool is_survivable = false;
+  /// Every server has every shard, and so could go on alone. The first fault is a long partition.
+  bool is_split = false;
   uint32_t faults = 0;
   /// How many times at most each server's disk fails some reads in a row.
   uint32_t read_faults = 0;

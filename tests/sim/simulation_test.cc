@@ -36,12 +36,24 @@ TEST(Simulation, AShardThatRegistersAgainBeforeItIsMissedBreaksNoProtocol) {
   }
 }
 
+TEST(Simulation, RareSeedsThatOnceFailedPass) {
+  for (const uint64_t seed : {14416, 15479, 17954, 19063})
+    EXPECT_EQ(simulate(plan_for(seed)).violation, "") << seed;
+}
+
 TEST(Simulation, CatchesEachPlantedBug) {
   for (const Bug bug : {Bug::kNoEpochCheck, Bug::kNoDuplicateCheck, Bug::kEarlyRetirement,
-                        Bug::kReplyBeforeSync, Bug::kReadErrorIsDamage, Bug::kLatePushIsFresh}) {
+                        Bug::kReplyBeforeSync, Bug::kReadErrorIsDamage, Bug::kLatePushIsFresh,
+                        Bug::kNoFencing, Bug::kNoMajority, Bug::kAnswerBeforeBackup}) {
     uint64_t seed = 0;
-    while (seed < 500 && simulate(plan_for(seed, bug)).violation.empty()) ++seed;
-    EXPECT_LT(seed, 500) << "bug " << static_cast<int>(bug);
+    const auto shows = [&] {
+      const Plan plan = plan_for(seed, bug);
+      // Old copies can only do harm where one server has them all.
+      return (bug != Bug::kNoFencing || plan.is_split) && !simulate(plan).violation.empty();
+    };
+    const uint64_t seeds = bug == Bug::kNoFencing ? 5000 : 500;
+    while (seed < seeds && !shows()) ++seed;
+    EXPECT_LT(seed, seeds) << "bug " << static_cast<int>(bug);
     EXPECT_EQ(simulate(plan_for(seed)).violation, "");
   }
 }

@@ -49,9 +49,11 @@ void Wires::send(Socket& from, const Message& message) {
   if (plan_.faults > 0 && may_repeat(message.type()) && timeline_.one_in(10)) queue(to, packet);
 }
 
-bool Wires::answer_for_backup(const Socket& to, const Message& message) {
+bool Wires::answer_for_backup(Socket& to, const Message& message) {
   const Body type = message.type();
-  if (type == Body::Follow || type == Body::Replicate)
+  to.is_backup = to.is_backup || type == Body::Follow;
+  if (to.is_backup &&
+      (type == Body::Follow || type == Body::Replicate || type == Body::AdoptSnapshot))
     queue(to.other.lock(), {Message(message.epoch(), msg::Replicated()).encode_header()});
   return type != Body::Replicated;
 }

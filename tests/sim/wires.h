@@ -41,6 +41,7 @@ struct Socket {
   std::deque<Packet> incoming;
   Time last_arrival;
   bool broken = false;
+  bool is_backup = false;
 };
 
 /// The network. Besides delaying and repeating messages, it makes every stale one do harm unless it
@@ -66,7 +67,7 @@ class Wires {
   void deliver(const std::shared_ptr<Socket>& to);
   void plant_bug(Message& message);
   /// For Bug::kAnswerBeforeBackup. Returns false if the message is to be lost.
-  bool answer_for_backup(const Socket& to, const Message& message);
+  bool answer_for_backup(Socket& to, const Message& message);
   void spoil_if_stale(Message& message);
   void send_ghost(const std::shared_ptr<Socket>& to, Message& live);
 

@@ -139,8 +139,10 @@ class World {
 
   void strike() {
     if (plan_.is_survivable) return strike_survivably();
+    const bool splits = plan_.is_split && outcome_.faults == 0;
     const Duration duration =
-        timeline_.up_to(timeline_.one_in(2) ? Duration(100ms) : Duration(kTimeout) * 2);
+        splits ? kTimeout + timeline_.up_to(kTimeout * 2)
+               : timeline_.up_to(timeline_.one_in(2) ? Duration(100ms) : Duration(kTimeout) * 2);
     const Time until = timeline_.now() + duration;
     const uint64_t server_index = timeline_.below(plan_.servers);
     const uint64_t rank = timeline_.below(plan_.workers);
@@ -168,7 +170,7 @@ class World {
                      {"the server is gone for good", [&] { lose_for_good(server); }},
                      {"the network is partitioned", [&] { partition(until); }}});
     }
-    const auto& [what, fault] = faults[timeline_.below(faults.size())];
+    const auto& [what, fault] = splits ? faults.back() : faults[timeline_.below(faults.size())];
     judge_.on_server_fault();
     around_.trace("fault", fmt::format("{} (server {}, worker {}, {:.3f} s)", what, server_index,
                                        rank, seconds(duration)));
@@ -238,6 +240,9 @@ Plan plan_for(uint64_t seed, Bug bug) {
     plan.is_survivable = plan.servers > 2 && from_1_to(2) == 1;
   }
   if (plan.is_survivable) plan.read_faults = 0;
+  plan.is_split = !plan.is_survivable && plan.servers <= 3 && from_1_to(3) == 1;
+  if (plan.is_split) plan.replicas = plan.servers;
+  if (plan.is_survivable && from_1_to(3) == 1) plan.checkpoint_every = 1;
   return plan;
 }
 

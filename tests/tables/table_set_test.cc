@@ -39,6 +39,26 @@ class Tables : public WithScratch {
   const TensorSpec plain = make_table(kDim, OptimizerKind::SGD);
 };
 
+TEST_F(Tables, RevertPutsBackTheKeptRowsInMemoryAndOnDisk) {
+  const TensorSpec table = make_table(kDim, OptimizerKind::Adagrad);
+  const std::vector<int64_t> ids = id_range(0, 3000);
+  for (const uint64_t memory : {kAmpleBytes, uint64_t{200} << 10U}) {
+    TableSet set({.tensors = {table}}, {memory, scratch});
+    const auto all_rows = [&] {
+      std::vector<float> rows(ids.size() * row_width(table));
+      set.read_rows(0, ids, rows.data());
+      return rows;
+    };
+    step(set, 0, id_range(0, 2000));
+    const std::vector<float> kept = all_rows();
+    set.keep_version();
+    step(set, 0, id_range(1000, 2000));
+    ASSERT_NE(all_rows(), kept);
+    set.revert();
+    EXPECT_EQ(all_rows(), kept);
+  }
+}
+
 TEST_F(Tables, NewRowsAreNormalNoise) {
   std::vector<float> values = fresh(plain, id_range(-4000, 8000));
   const auto count = static_cast<double>(values.size());

@@ -211,7 +211,10 @@ void LocalStepMode::join() {
 void LocalStepMode::close() {
   const int64_t reached = worker_.steps;
   const uint64_t rejoins = rejoins_;
-  const auto has_lost_steps = [&] { return rejoins_ != rejoins && worker_.steps < reached; };
+  const bool was_adrift = is_adrift_;  // It has rejoined in checkpoint(), and taken no step since.
+  const auto has_lost_steps = [&] {
+    return (was_adrift || rejoins_ != rejoins) && worker_.steps < reached;
+  };
   synchronized([&] {
     if (has_lost_steps()) return;
     if (merge_at_) finish_round();

@@ -22,7 +22,10 @@ ReconnectingSession::ReconnectingSession(Network& network, const Settings& setti
       confirmed_(has_checkpoint()) {}
 
 bool ReconnectingSession::has_checkpoint() const {
-  return session_->start().origin == Origin::Resumed || session_->start().progress->steps > 0;
+  // A replicated job may be resumed from memory before it has had one.
+  const msg::Started& start = session_->start();
+  return start.progress->steps > 0 ||
+         (start.origin == Origin::Resumed && !is_replicated(*request_.spec));
 }
 
 std::unique_ptr<Session> ReconnectingSession::connect() const {
