@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <set>
 
 #include <fmt/format.h>
@@ -71,6 +72,14 @@ std::vector<uint32_t> shards_held(const StoredJob& job, uint32_t shards) {
   return {held.begin(), held.end()};
 }
 
+/// Each server prunes by itself, and removes its mark before its parts. So pruning explains a
+/// missing part only if some server's mark is gone, and no mark is left without a part.
+bool may_be_pruned(const StoredCheckpoint& checkpoint) {
+  std::set<fs::path> holders;
+  for (const StoredCheckpoint::Part& part : checkpoint.parts) holders.insert(part.folder.path());
+  return checkpoint.marks < checkpoint.name.shards && checkpoint.marks <= holders.size();
+}
+
 }  // namespace
 
 std::vector<fs::path> find_data_dirs(std::span<const fs::path> paths, const Warn& warn) {
@@ -91,17 +100,23 @@ fs::path server_dir(const fs::path& parent, uint32_t shard) {
 }
 
 uint64_t StoredCheckpoint::bytes() const {
-  uint64_t total = 0;
-  for (const Part& part : parts) total += part.bytes;
-  return total;
+  // The largest, as another may have been cut short.
+  std::vector<uint64_t> largest(name.shards);
+  for (const Part& part : parts) largest[part.shard] = std::max(largest[part.shard], part.bytes);
+  return std::accumulate(largest.begin(), largest.end(), uint64_t{0});
+}
+
+std::vector<uint32_t> StoredCheckpoint::copies() const {
+  std::vector<uint32_t> counts(name.shards);
+  for (const Part& part : parts) ++counts[part.shard];
+  return counts;
 }
 
 std::vector<uint32_t> StoredCheckpoint::missing_shards() const {
-  std::vector<bool> present(name.shards);
-  for (const Part& part : parts) present[part.shard] = true;
+  const std::vector<uint32_t> counts = copies();
   std::vector<uint32_t> missing;
   for (uint32_t shard = 0; shard < name.shards; ++shard) {
-    if (!present[shard]) missing.push_back(shard);
+    if (counts[shard] == 0) missing.push_back(shard);
   }
   return missing;
 }
@@ -148,8 +163,7 @@ StoredJob::StoredJob(std::vector<JobFolder> job_folders) : folders(std::move(job
     } else if (checkpoint.missing_shards().empty()) {
       checkpoint.status = StoredCheckpoint::Status::kComplete;
     } else {
-      // Each shard prunes by itself, and removes its mark before its part.
-      const bool pruned = replaced && checkpoint.marks <= checkpoint.parts.size();
+      const bool pruned = replaced && may_be_pruned(checkpoint);
       checkpoint.status = pruned ? StoredCheckpoint::Status::kPartlyPruned
                                  : StoredCheckpoint::Status::kMissingShards;
     }
@@ -218,7 +232,7 @@ std::vector<msg::JobInfo> describe_jobs(const std::vector<std::filesystem::path>
     msg::JobInfo& info = list.emplace_back();
     info.name = job.shown_name();
     for (const StoredCheckpoint& checkpoint : job.checkpoints) {
-      info.bytes += checkpoint.bytes();
+      for (const StoredCheckpoint::Part& part : checkpoint.parts) info.bytes += part.bytes;
       if (checkpoint.retained()) ++info.checkpoints;
     }
     const StoredCheckpoint& newest =

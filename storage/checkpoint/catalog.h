@@ -55,13 +55,16 @@ struct StoredCheckpoint {
   CheckpointName name;
   Status status = Status::kUnfinished;
   size_t marks = 0;
-  /// By shard. Copies of one data folder give a shard more than one.
+  /// By shard. Replicas, and copies of a data folder, give a shard more than one.
   std::vector<Part> parts;
 
   bool complete() const { return status == Status::kComplete; }
   /// It was reported durable, and has not been pruned.
   bool retained() const { return complete() || status == Status::kMissingShards; }
+  /// Of one copy of each part.
   uint64_t bytes() const;
+  /// By shard: how many of the folders have its part.
+  std::vector<uint32_t> copies() const;
   std::vector<uint32_t> missing_shards() const;
   /// Opens every part. It does not throw.
   Headers read_headers() const;

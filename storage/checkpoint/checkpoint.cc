@@ -88,13 +88,13 @@ class RowMerger {
 
 }  // namespace
 
-CheckpointReader::CheckpointReader(const StoredCheckpoint& stored) {
+CheckpointReader::CheckpointReader(const StoredCheckpoint& stored,
+                                   const RedundantPart::Warn& warn) {
   require_all_shards(stored);
-  for (const StoredCheckpoint::Part& part : stored.parts) {
-    auto reader = std::make_unique<PartReader>(part.folder, stored.name, part.shard,
-                                               PartReader::States::kSkip);
-    const PartHeader& header = reader->header();
-    if (parts_.empty()) {
+  std::filesystem::path first;
+  const auto check = [&](const StoredCheckpoint::Part& part, const PartHeader& header) {
+    if (first.empty()) {
+      first = part.folder.part_path(stored.name, part.shard);
       header_ = header;
       header_.index.steps.resize(tensors().size());
       header_.index.arrays.resize(tensors().size());
@@ -104,12 +104,15 @@ CheckpointReader::CheckpointReader(const StoredCheckpoint& stored) {
       throw DataError(fmt::format(
           "{} is from {} than {}, though both are named {}. Use the data folders of one cluster.",
           quote(part.folder.part_path(stored.name, part.shard).string()),
-          header.job_id != header_.job_id ? "another job" : "another run",
-          quote(stored.parts.front().folder.part_path(stored.name, 0).string()), label()));
+          header.job_id != header_.job_id ? "another job" : "another run", quote(first.string()),
+          label()));
     }
     merge_into(header_.index, header.index);
-    if (part.shard == parts_.size()) parts_.push_back(std::move(reader));
-  }
+  };
+  std::vector<std::vector<StoredCheckpoint::Part>> by_shard(stored.name.shards);
+  for (const StoredCheckpoint::Part& part : stored.parts) by_shard[part.shard].push_back(part);
+  for (auto& copies : by_shard)
+    parts_.push_back(std::make_unique<RedundantPart>(stored.name, std::move(copies), check, warn));
 }
 
 std::string CheckpointReader::label() const {

@@ -7,6 +7,7 @@
 
 #include "storage/checkpoint/catalog.h"
 #include "storage/checkpoint/part.h"
+#include "storage/checkpoint/redundant_part.h"
 
 namespace shardstep {
 
@@ -15,7 +16,9 @@ namespace shardstep {
 class CheckpointReader {
  public:
   /// Refuses a missing shard, and parts that were not saved together. It does not look for a mark.
-  explicit CheckpointReader(const StoredCheckpoint& stored);
+  /// `warn` hears of each copy of a part that fails, if another can be read in its place.
+  explicit CheckpointReader(const StoredCheckpoint& stored,
+                            const RedundantPart::Warn& warn = nullptr);
 
   /// Shard 0's, with an `index` that covers all shards. The values of `progress.states` are empty.
   const PartHeader& header() const { return header_; }
@@ -41,7 +44,7 @@ class CheckpointReader {
   /// Stands in for elements from `first` up to at most `end` that no part holds.
   Run fill_gap(uint32_t tensor, int array, uint64_t first, uint64_t end) const;
 
-  std::vector<std::unique_ptr<PartReader>> parts_;
+  std::vector<std::unique_ptr<RedundantPart>> parts_;
   PartHeader header_;
 };
 

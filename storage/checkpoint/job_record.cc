@@ -69,15 +69,18 @@ JobRecord read_record(const JobFolder& folder) {
 
 }  // namespace
 
+std::optional<JobRecord> find_record(const JobFolder& folder) {
+  const std::vector<std::string> files = names_in(folder.env(), folder.path());
+  if (!std::binary_search(files.begin(), files.end(), kRecordFile)) return std::nullopt;
+  return read_record(folder);
+}
+
 JobRecords read_records(const std::filesystem::path& data_dir, rocksdb::Env* env,
                         const std::function<void(const std::string&)>& warn) {
   JobRecords records;
   for (const JobFolder& folder : JobFolder::all_in(data_dir, env)) {
-    const std::vector<std::string> files = names_in(folder.env(), folder.path());
-    if (!std::binary_search(files.begin(), files.end(), kRecordFile)) continue;
     try {
-      const JobRecord record = read_record(folder);
-      records[record.job] = record;
+      if (const auto record = find_record(folder)) records[record->job] = *record;
     } catch (const DamageError& error) {
       if (!warn) throw;
       warn(error.what());

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "common/job/shard_map.h"
@@ -16,6 +17,9 @@ namespace shardstep {
 
 /// By job.
 using JobRecords = std::map<std::string, JobRecord>;
+
+/// Nothing if the folder has none.
+std::optional<JobRecord> find_record(const JobFolder& folder);
 
 /// Those of every job in a data folder. `env` is as for JobFolder. If there is a `warn`, a damaged
 /// one is left out and told to that.

@@ -8,6 +8,7 @@
 
 #include "common/base/text.h"
 #include "storage/checkpoint/env_files.h"
+#include "storage/checkpoint/job_record.h"
 #include "storage/checkpoint/spread.h"
 #include "storage/checkpoint/verify.h"
 #include "storage/files/data_dir.h"
@@ -37,6 +38,7 @@ class Resharder {
       const bool left_over = newest && checkpoint.name.serial <= *newest;
       if (!fits(checkpoint) && (checkpoint.retained() || left_over)) return true;
     }
+    if (!misfit_records().empty()) return true;
     return newest && std::any_of(stored_.folders.begin(), stored_.folders.end(),
                                  [&](const JobFolder& folder) { return is_spare(folder); });
   }
@@ -53,11 +55,13 @@ class Resharder {
     stored_ = list();
 
     std::vector<std::string> faults;
-    for (const auto& [original, digest] : read_originals(faults)) rewrite(*original, digest, say);
+    for (const auto& [original, digest] : read_originals(faults, say))
+      rewrite(*original, digest, say);
     stored_ = list();
     const std::optional<uint64_t> newest = newest_fitting();
     if (!newest && !faults.empty()) throw DataError(faults.front());
     for (const std::string& fault : faults) say(fault + " That checkpoint is not resharded.");
+    remove_records();
     if (newest) remove_originals(*newest);
   }
 
@@ -86,13 +90,13 @@ class Resharder {
   /// The whole checkpoints that need a copy, each with its digest. Adds what is wrong with each
   /// damaged one to `faults`.
   std::vector<std::pair<const StoredCheckpoint*, uint64_t>> read_originals(
-      std::vector<std::string>& faults) const {
+      std::vector<std::string>& faults, const Say& say) const {
     std::vector<std::pair<const StoredCheckpoint*, uint64_t>> whole;
     const StoredCheckpoint* newest = stored_.newest();
     for (const StoredCheckpoint& stored : stored_.checkpoints) {
       if (fits(stored) || !stored.retained()) continue;
       try {
-        whole.emplace_back(&stored, digest_of(CheckpointReader(stored)));
+        whole.emplace_back(&stored, digest_of(CheckpointReader(stored, say)));
       } catch (const DamageError& error) {
         // A folder that is not mounted is no reason to go back to an older step.
         if (!stored.complete() && &stored == newest) throw;
@@ -107,7 +111,8 @@ class Resharder {
     if (const auto made = copies_.find(name); made != copies_.end()) return made->second;
     const StoredCheckpoint* earlier = stored_.find(name);
     if (earlier == nullptr || !earlier->complete()) return std::nullopt;
-    const std::vector<Fault> faults = find_faults(*earlier);
+    std::vector<Fault> faults = find_faults(*earlier);
+    std::erase_if(faults, [](const Fault& fault) { return fault.is_covered; });
     for (const Fault& fault : faults) {
       if (fault.unreadable) throw DataError(fault.text);
     }
@@ -125,6 +130,7 @@ class Resharder {
                       stored.name.shards, shards_, format_bytes(stored.bytes())));
       // The parts of a marked checkpoint are never written to.
       for (const JobFolder& folder : stored_.folders) folder.unmark(name);
+      remove_parts(name);
       copy_checkpoint(original, digest, targets_);
     } else if (*earlier != digest) {
       throw DataError(fmt::format(
@@ -133,6 +139,38 @@ class Resharder {
     }
     for (const JobFolder& folder : targets_) folder.mark(name);
     copies_[name] = digest;
+  }
+
+  /// A replica's copy that an interrupted run has left would not match the parts written now.
+  void remove_parts(const CheckpointName& name) const {
+    const StoredCheckpoint* earlier = stored_.find(name);
+    if (earlier == nullptr) return;
+    for (const StoredCheckpoint::Part& part : earlier->parts) {
+      remove_file(part.folder.env(), part.folder.part_path(name, part.shard));
+      sync_folder(part.folder.env(), part.folder.path());
+    }
+  }
+
+  /// The folders whose record has the job on another number of servers, their own among them.
+  std::set<fs::path> misfit_records() const {
+    std::set<fs::path> misfits;
+    for (const JobFolder& folder : stored_.folders) {
+      const std::optional<JobRecord> record = find_record(folder);
+      if (record && record->place >= 0 && record->servers.size() != shards_)
+        misfits.insert(folder.path());
+    }
+    return misfits;
+  }
+
+  /// The misfits go last, as they tell the next attempt that there is work left.
+  void remove_records() const {
+    const std::set<fs::path> misfits = misfit_records();
+    if (misfits.empty()) return;
+    for (const bool is_misfit : {false, true}) {
+      for (const JobFolder& folder : stored_.folders) {
+        if (misfits.contains(folder.path()) == is_misfit) remove_record(folder);
+      }
+    }
   }
 
   /// Parts with a serial above `newest` stay, as nothing has replaced them.

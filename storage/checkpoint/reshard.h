@@ -26,6 +26,9 @@ std::vector<std::filesystem::path> server_dirs_in(const std::filesystem::path& p
 /// server-0 to server-(shards - 1) of `parent`. Originals go only once all copies are verified and
 /// marked. It may be killed at any moment, and run again with any number of shards.
 ///
+/// The copies have one part for each shard, and the records of the old servers go. So a job with
+/// replicas regains them at its next run.
+///
 /// A damaged checkpoint is reported through `say` and loses its mark, as long as another is whole.
 /// One that cannot be read for any other reason stops it before it changes a file.
 /// Returns false, and takes no lock, if there is nothing to do.

@@ -85,6 +85,7 @@ std::vector<Fault> find_faults(const StoredCheckpoint& stored) {
   // Part by part finds every fault, also in the second copy of a shard.
   std::vector<Fault> found;
   for (const StoredCheckpoint::Part& part : stored.parts) scan_part(stored.name, part, found);
+  for (Fault& fault : found) fault.is_covered = !first;
   if (!first) return found;
   const auto is_first = [&text = first->text](const Fault& fault) { return fault.text == text; };
   if (const std::vector<uint32_t> missing = stored.missing_shards(); missing.size() == 1) {

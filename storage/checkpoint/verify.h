@@ -19,6 +19,8 @@ struct Fault {
   std::string text;
   /// It could not be read, for an I/O error or a newer format, and may well be whole.
   bool unreadable = false;
+  /// The checkpoint can be read all the same, from other copies.
+  bool is_covered = false;
 };
 
 /// Checks every checksum, and that the parts add up to the whole. Goes on past a fault.

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 
 #include <fmt/format.h>
@@ -17,6 +18,7 @@ Json describe_files(const StoredCheckpoint& checkpoint, const StoredCheckpoint::
   return {{"step", checkpoint.name.step},
           {"serial", checkpoint.name.serial},
           {"shards", checkpoint.name.shards},
+          {"copies", std::ranges::min(checkpoint.copies())},
           {"time", headers.time_ms ? Json(format_time(*headers.time_ms)) : Json()},
           {"bytes", checkpoint.bytes()},
           {"complete", checkpoint.complete()},
@@ -37,7 +39,7 @@ void print_list(const Json& jobs) {
     }
   }
   if (rows.empty()) return fmt::print("no jobs\n");
-  print_table(rows, {"job", "step", "time", "size", "shards", "status"});
+  print_table(rows, {"job", "step", "time", "size", "shards", "copies", "status"});
 }
 
 }  // namespace

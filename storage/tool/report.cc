@@ -22,6 +22,8 @@ size_t characters_in(std::string_view text) {
 
 void say(const std::string& text) { fmt::print(stderr, "shardstep-ckpt: {}\n", text); }
 
+void warn(const std::string& text) { say("warning: " + text); }
+
 void print_json(const Json& report) {
   fmt::print("{}\n", report.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace));
 }

@@ -15,6 +15,7 @@ using Json = nlohmann::ordered_json;
 
 /// A line on standard error.
 void say(const std::string& text);
+void warn(const std::string& text);
 
 /// In ASCII, so that no name can reach a terminal as a control code.
 void print_json(const Json& report);

@@ -27,7 +27,7 @@ Originals open_originals(const Selection& selection) {
     const StoredCheckpoint* current = &select_checkpoint(job, selection.step);
     try {
       Originals originals{job.stored};
-      originals.opened.emplace_back(*current);
+      originals.opened.emplace_back(*current, warn);
       size_t files = current->name.shards;
       for (const StoredCheckpoint& stored : job.stored.checkpoints) {
         if (selection.step || !stored.complete() || stored.name.serial >= current->name.serial)
@@ -35,7 +35,7 @@ Originals open_originals(const Selection& selection) {
         current = &stored;
         files += stored.name.shards;
         if (files <= kOpenFiles) {
-          originals.opened.emplace_back(stored);
+          originals.opened.emplace_back(stored, warn);
         } else {
           originals.unopened.push_back(stored);
         }
@@ -50,7 +50,7 @@ Originals open_originals(const Selection& selection) {
 /// Nothing if it has been pruned since `job` was listed.
 std::optional<CheckpointReader> open_if_kept(const StoredJob& job, const StoredCheckpoint& stored) {
   try {
-    return CheckpointReader(stored);
+    return CheckpointReader(stored, warn);
   } catch (const DataError&) {
     if (!has_changed(stored, StoredJob(job.folders))) throw;
     return std::nullopt;

@@ -101,7 +101,7 @@ std::shared_ptr<const CheckpointReader> open_checkpoint(
     const NamedJob job = select_job(selection);
     const StoredCheckpoint& stored = select_checkpoint(job, selection.step);
     try {
-      auto checkpoint = std::make_shared<const CheckpointReader>(stored);
+      auto checkpoint = std::make_shared<const CheckpointReader>(stored, warn);
       if (read) read(checkpoint);
       return checkpoint;
     } catch (const DataError&) {

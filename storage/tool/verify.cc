@@ -17,7 +17,8 @@ Json verdict(const std::string& job, const StoredCheckpoint& checkpoint,
   for (const Fault& fault : found) {
     faults.push_back({{"shard", or_null(fault.shard)},
                       {"tensor", or_null(fault.tensor)},
-                      {"message", fault.text}});
+                      {"message", fault.text},
+                      {"covered", fault.is_covered}});
   }
   const bool failed =
       std::any_of(found.begin(), found.end(), [](const Fault& fault) { return !fault.unreadable; });
@@ -59,8 +60,9 @@ void print_verify(const Json& verdicts) {
                counted(each["shards"], "shard"), format_bytes(each["bytes"]));
     for (const Json& fault : each["faults"]) {
       const Json& shard = fault["shard"];
-      fmt::print("  {}{}\n", shard.is_null() ? "" : fmt::format("shard {}: ", cell(shard)),
-                 cell(fault["message"]));
+      fmt::print("  {}{}{}\n", shard.is_null() ? "" : fmt::format("shard {}: ", cell(shard)),
+                 cell(fault["message"]),
+                 fault["covered"] == true ? " Another copy makes up for it." : "");
     }
   }
 }

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "storage/checkpoint/job_record.h"
 #include "storage/checkpoint/reshard.h"
 #include "tests/storage/forgetful_disk.h"
 #include "tests/storage/sample.h"
@@ -49,6 +50,21 @@ class PowerCut : public InScratchFolder {
         folder.mark(sample.name(3));
         folder.prune(std::vector{sample.name(3), Sample::make(serial - 1).name(3)}, serial);
       }
+    }
+  }
+
+  /// Gives each server the shard of the one before it too, and the record of a job with replicas.
+  void replicate(uint64_t checkpoints) {
+    const std::vector<JobFolder> folders = folders_in(run_dir(), 3, disk_.env());
+    JobRecord record;
+    record.job = "job";
+    record.replicas = 2;
+    record.servers = {"a:1", "b:1", "c:1"};
+    for (uint32_t place = 0; place < 3; ++place) {
+      for (uint64_t serial = 1; serial <= checkpoints; ++serial)
+        Sample::make(serial).write_part(folders[place], (place + 2) % 3, 3);
+      record.place = static_cast<int32_t>(place);
+      write_record(folders[place], record);
     }
   }
 
@@ -175,6 +191,28 @@ TEST_P(PowerCutWhileResharding, LosesNothingAndTheNextRunTidiesUp) {
   ASSERT_TRUE(reshard_in_place(run_dir(), "job", GetParam(), quietly, disk().env()));
   EXPECT_THAT(faults(), IsEmpty());
   EXPECT_GT(turn, 50);
+}
+
+TEST_P(PowerCutWhileResharding, LeavesAJobWithReplicasNoRecordOfItsOldServers) {
+  train(2);
+  replicate(2);
+  size_t turn = 0;
+  cut_after_each_operation([&](const fs::path& run) {
+    const uint32_t shards = std::array{GetParam(), 3U, 1U}[turn++ % 3];
+    const ForgetfulDisk unsynced(run);
+    reshard_in_place(run, "job", shards, quietly, unsynced.env());
+    check(run);
+    const StoredJob job = job_in(run);
+    for (const StoredCheckpoint& checkpoint : job.checkpoints) {
+      EXPECT_EQ(checkpoint.name.shards, shards);
+      EXPECT_NO_THROW(CheckpointReader{checkpoint});
+    }
+    for (const JobFolder& folder : job.folders) EXPECT_TRUE(shards == 3 || !find_record(folder));
+  });
+  ASSERT_TRUE(reshard_in_place(run_dir(), "job", GetParam(), quietly, disk().env()));
+  EXPECT_THAT(faults(), IsEmpty());
+  EXPECT_GT(turn, 50);
+  for (const JobFolder& folder : folders_in(run_dir(), 4)) EXPECT_FALSE(find_record(folder));
 }
 
 INSTANTIATE_TEST_SUITE_P(FromThreeShards, PowerCutWhileResharding, ::testing::Values(2, 4));

@@ -118,8 +118,9 @@ TEST_F(Damaged, VerifyingNamesEachShardAndTensor) {
   flip_bit_in(part(2), sample.arrays.at({0, 1}).substr(2 * 4096 * sizeof(float), 16));
   EXPECT_THAT(
       find_faults(stored()),
-      ElementsAre(FieldsAre(0, "count", HasSubstr("in tensor \"count\": a checksum"), false),
-                  FieldsAre(2, "weight", HasSubstr("in exp_avg_sq of tensor \"weight\""), false)));
+      ElementsAre(
+          FieldsAre(0, "count", HasSubstr("in tensor \"count\": a checksum"), false, false),
+          FieldsAre(2, "weight", HasSubstr("in exp_avg_sq of tensor \"weight\""), false, false)));
 }
 
 TEST_F(Damaged, PartsThatDoNotAddUpAreReported) {
