@@ -1,5 +1,7 @@
 // shardstep: the command that people type.
 
+#include <charconv>
+
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
 
@@ -101,7 +103,24 @@ std::optional<double> shutdown_timeout_from_environment() {
   return std::nullopt;
 }
 
+/// A variable that is no number is left for the workers to refuse.
+unsigned replicas_of(const RunPlan& plan) {
+  constexpr const char* kVariable = "SHARDSTEP_REPLICAS";
+  const auto flag = plan.settings.find(kVariable);
+  const bool has_flag = flag != plan.settings.end();
+  const std::string text(trim(has_flag ? flag->second : environment(kVariable).value_or("")));
+  unsigned replicas = 1;
+  std::from_chars(text.data(), text.data() + text.size(), replicas);
+  if (replicas > plan.servers) {
+    throw UsageError(
+        fmt::format("{} is {}, and --servers is {}. Each copy needs a server of its own.",
+                    has_flag ? "--replicas" : kVariable, replicas, plan.servers));
+  }
+  return std::max(replicas, 1U);
+}
+
 int run_launcher(const CLI::App& command, RunPlan plan) {
+  plan.replicas = replicas_of(plan);
   if (command.count("--shutdown-timeout") == 0)
     plan.shutdown_timeout = shutdown_timeout_from_environment().value_or(plan.shutdown_timeout);
   return run_locally(std::move(plan));
@@ -224,7 +243,8 @@ int main(int argc, char** argv) {
   shardstep::MoveRequest move_request;
   CLI::App& move = shardstep::add_move(jobs, move_request);
   bool force = false;
-  erase.add_flag("--force", force, "Delete a job even if some of its shards are not found");
+  erase.add_flag("--force", force,
+                 "Delete a job even if some of its shards or servers are not found");
 
   shardstep::KeyRequest key_request;
   const CLI::App& keygen = shardstep::add_keygen(app, key_request);

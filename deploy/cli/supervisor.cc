@@ -151,13 +151,16 @@ void Supervisor::start_server(Post& post) {
       "--threads=" + cores_for_each(plan_.servers)};
   if (plan_.table_memory) command.push_back("--table-memory=" + *plan_.table_memory);
   if (plan_.http && post.number == 0) command.push_back("--http=" + *plan_.http);
-  post.child = std::make_unique<ChildProcess>(label, command, without_keys(),
-                                              [label, &address](int, std::string_view line) {
-                                                constexpr std::string_view kReady = "listening on ";
-                                                if (line.starts_with(kReady))
-                                                  address = line.substr(kReady.size());
-                                                write_line(STDERR_FILENO, label, line);
-                                              });
+  post.is_listening = false;
+  const auto on_line = [label, &address, &post](int, std::string_view line) {
+    constexpr std::string_view kReady = "listening on ";
+    if (line.starts_with(kReady)) {
+      address = line.substr(kReady.size());
+      post.is_listening = true;
+    }
+    write_line(STDERR_FILENO, label, line);
+  };
+  post.child = std::make_unique<ChildProcess>(label, command, without_keys(), on_line);
 }
 
 void Supervisor::start_worker(Post& post) {
@@ -197,9 +200,14 @@ void Supervisor::wait_for_activity(int lifeline) {
 
 void Supervisor::on_signal(int signal) {
   if (signal == SIGCHLD) return reap();
-  if (!asks_for_checkpoint(signal)) return on_stop_signal(signal);
-  // Every job has a shard on the first server.
-  if (master_port_ != 0) posts_.front().child->signal(signal);
+  asks_for_checkpoint(signal) ? request_checkpoint(signal) : on_stop_signal(signal);
+}
+
+void Supervisor::request_checkpoint(int signal) const {
+  // A job without replicas has a shard on the first server. One with them may have none there.
+  for (unsigned i = 0; i < (plan_.replicas > 1 ? plan_.servers : 1); ++i) {
+    if (posts_[i].is_listening) posts_[i].child->signal(signal);
+  }
   for (const ChildProcess* worker : running(false)) worker->signal_if_handled(signal);
 }
 
@@ -266,10 +274,25 @@ void Supervisor::on_exit(Post& post, int status) {
       return;
     }
   }
+  if (post.is_server && !failure_ && !stopping_servers_ && goes_on_without(child)) return;
   // Those who lose a peer exit with "run me again", and may do so before that peer has exited.
   constexpr int kRunAgain = static_cast<int>(ExitCode::kRunAgain);
   if (failure_ == kRunAgain && code != 0 && next_signal_ == SIGTERM) failure_ = code;
   fail(code == 0 ? kRunAgain : code);
+}
+
+bool Supervisor::goes_on_without(const ChildProcess& server) const {
+  // The workers are started only once every server has an address.
+  if (plan_.replicas == 1 || master_port_ == 0) return false;
+  const size_t left = running(true).size();
+  const size_t majority = plan_.servers / 2 + 1;
+  announce(left >= majority
+               ? fmt::format("warning: the run goes on without {}. It has {} of its {} servers, "
+                             "and needs {}",
+                             server.label(), left, plan_.servers, majority)
+               : fmt::format("the run cannot go on without {}: it needs {} of its {} servers",
+                             server.label(), majority, plan_.servers));
+  return left >= majority;
 }
 
 void Supervisor::fail(int code) {

@@ -15,6 +15,8 @@ namespace shardstep {
 struct RunPlan {
   unsigned servers = 1;
   unsigned workers = 1;
+  /// As the workers will find it in their environment.
+  unsigned replicas = 1;
   std::filesystem::path data_dir;
   std::string job;
   /// The settings that workers get, by the names of their variables.
@@ -53,6 +55,8 @@ class Supervisor {
     unsigned number = 0;
     unsigned restarts = 0;
     std::unique_ptr<ChildProcess> child;
+    /// For a server. Until then a request for a checkpoint could kill it.
+    bool is_listening = false;
 
     bool running() const { return child && child->running(); }
     bool is_active() const { return running() || (child && child->is_stopping()); }
@@ -72,6 +76,10 @@ class Supervisor {
   void stop_workers(int signal);
   void reap();
   void on_exit(Post& post, int status);
+  /// Whether the job can go on with the servers that are running. Says so either way, if the job
+  /// has replicas.
+  bool goes_on_without(const ChildProcess& server) const;
+  void request_checkpoint(int signal) const;
   void fail(int code);
   void advance();
   /// Of the servers, or of the workers. It includes those that are still stopping.
