@@ -9,6 +9,7 @@
 
 #include <fmt/chrono.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "common/base/text.h"
@@ -74,19 +75,42 @@ int first_failure(const std::vector<ServerAnswer>& answers) {
 bool is_same_job(const Report& a, const Report& b) {
   const Report& seen = a.at("shards_seen");
   const Report& more = b.at("shards_seen");
-  return a.at("name") == b.at("name") &&
+  return a.at("name") == b.at("name") && a.at("replicas") == b.at("replicas") &&
          !(a.at("coordinator_seen") == true && b.at("coordinator_seen") == true) &&
          std::find_first_of(seen.begin(), seen.end(), more.begin(), more.end()) == seen.end();
 }
 
+/// One server's view of a job, with what it does for that job under its address.
+Report located(Report view, const std::string& address) {
+  // A server of an earlier release has none of these.
+  view.emplace("replicas", 1);
+  view.emplace("backups", Report::array());
+  view.emplace("parked", Report::array());
+  view.emplace("election", nullptr);
+  const Report role = {{"address", address},
+                       {"coordinator", view.at("coordinator_seen")},
+                       {"serves", view.at("shards_seen")},
+                       {"backups", view.at("backups")},
+                       {"parked", view.at("parked")}};
+  view["roles"] = Report::array({role});
+  return view;
+}
+
 void add_view(Report& job, Report view) {
+  Report roles = job.at("roles");
+  roles.push_back(view.at("roles").front());
   if (view.at("coordinator_seen") == true) std::swap(job, view);
+  job["roles"] = std::move(roles);
+  // Of two elections, that of the earlier server goes ahead.
+  if (job.at("election").is_null()) job["election"] = view.at("election");
   for (const char* field : {"received_bytes", "sent_bytes", "reserved_bytes"}) {
     job[field] = job.at(field).get<uint64_t>() + view.at(field).get<uint64_t>();
   }
-  Report& seen = job.at("shards_seen");
-  seen.insert(seen.end(), view.at("shards_seen").begin(), view.at("shards_seen").end());
-  std::sort(seen.begin(), seen.end());
+  for (const char* field : {"shards_seen", "backups", "parked"}) {
+    Report& shards = job.at(field);
+    shards.insert(shards.end(), view.at(field).begin(), view.at(field).end());
+    std::sort(shards.begin(), shards.end());
+  }
   if (const Report& more = view.at("waiting_for"); !more.is_null()) {
     Report& reason = job.at("waiting_for");
     reason = (reason.is_null() ? "" : reason.get<std::string>() + "; ") + more.get<std::string>();
@@ -100,7 +124,8 @@ Report merge_answers(const std::vector<ServerAnswer>& answers) {
     Report server = answer.report;
     server["address"] = answer.address;
     server["error"] = answer.code == 0 ? Report() : Report(answer.error);
-    for (const Report& view : server["jobs"]) {
+    for (const Report& entry : server["jobs"]) {
+      const Report view = located(entry, answer.address);
       const auto job = std::find_if(jobs.begin(), jobs.end(),
                                     [&](const Report& known) { return is_same_job(known, view); });
       job == jobs.end() ? jobs.push_back(view) : add_view(*job, view);
@@ -208,14 +233,52 @@ std::string traffic_words(const Report& job, const Report* before, double elapse
   return fmt::format("{}, on {} of {} shards", words, seen, text_at(job, "shards"));
 }
 
+bool is_parked(const Report& job) {
+  return job.at("coordinator_seen") == false && job.at("election").is_null() &&
+         !job.at("parked").empty() && job.at("shards_seen").empty() && job.at("backups").empty();
+}
+
+std::string state_words(const Report& job) {
+  if (job.at("coordinator_seen") == true) return text_at(job, "state");
+  if (job.at("replicas") == 1) return "only its first server knows its steps and workers";
+  if (!job.at("election").is_null()) return "electing a coordinator";
+  if (is_parked(job)) return "parked until its next run";
+  return "only its coordinator knows its steps and workers";
+}
+
+std::string copies_words(const Report& job) {
+  const Report& copies = job.at("copies");
+  std::string words = fmt::format("{} of each shard", text_at(job, "replicas"));
+  if (copies.at("missing") == 0) return words;
+  words = fmt::format("{} MISSING for {}, {} being rebuilt", text_at(copies, "missing"), words,
+                      text_at(copies, "rebuilding"));
+  return copies.at("shortfall").is_null() ? words : words + ": " + text_at(copies, "shortfall");
+}
+
+std::string role_words(const Report& role) {
+  std::vector<std::string> duties;
+  if (role.at("coordinator") == true) duties.emplace_back("coordinates");
+  for (const auto& [field, verb] : {std::pair("serves", "serves"), std::pair("backups", "backs up"),
+                                    std::pair("parked", "has parked")}) {
+    const auto shards = role.at(field).get<std::vector<uint32_t>>();
+    if (!shards.empty()) duties.push_back(fmt::format("{} {}", verb, fmt::join(shards, ", ")));
+  }
+  if (duties.empty()) duties.emplace_back("has no shard");
+  return fmt::format("{} {}", text_at(role, "address"), fmt::join(duties, "; "));
+}
+
 std::string job_lines(const Report& job, const Report* before, double elapsed) {
   const bool whole = job.at("coordinator_seen");
-  std::string lines = fmt::format(
-      "job \"{}\": {}, {}\n", text_at(job, "name"), text_at(job, "mode"),
-      whole ? text_at(job, "state") : "only its first server knows its steps and workers");
+  std::string lines = fmt::format("job \"{}\": {}, {}\n", text_at(job, "name"),
+                                  text_at(job, "mode"), state_words(job));
   const auto add = [&](std::string_view label, const std::string& words) {
     lines += fmt::format("  {:12}{}\n", label, words);
   };
+  if (!whole && !job.at("election").is_null()) add("election:", text_at(job, "election"));
+  if (is_parked(job)) {
+    add("waiting:", fmt::format("for a worker that can reach {} of its {} servers",
+                                job.at("shards").get<size_t>() / 2 + 1, text_at(job, "shards")));
+  }
   if (!job.at("waiting_for").is_null()) add("waiting:", text_at(job, "waiting_for"));
   if (whole) {
     add("step:",
@@ -227,7 +290,17 @@ std::string job_lines(const Report& job, const Report* before, double elapsed) {
     add("time:", step_time_words(time));
     if (!time.at("advice").is_null()) add("advice:", text_at(time, "advice"));
   }
-  add("bytes:", traffic_words(job, before, elapsed));
+  if (job.at("replicas") == 1 || !job.at("shards_seen").empty())
+    add("bytes:", traffic_words(job, before, elapsed));
+  if (const Report copies = job.value("copies", Report()); !copies.is_null()) {
+    add("copies:", copies_words(job));
+    const auto absent = copies.at("absent_servers").get<std::vector<std::string>>();
+    if (!absent.empty()) add("without:", printable(fmt::to_string(fmt::join(absent, ", "))));
+  }
+  if (job.at("replicas") != 1) {
+    std::string_view label = "shards:";
+    for (const Report& role : job.at("roles")) add(std::exchange(label, ""), role_words(role));
+  }
   if (!whole) return lines;
   if (job.at("mode") == "async") {
     Staleness counts;
@@ -250,11 +323,12 @@ std::string report_lines(const Report& report, const Report& earlier_jobs, doubl
     answers += server.at("error").is_null() ? 1 : 0;
   }
   if (answers > 0 && report.at("jobs").empty()) {
-    lines += answers == report.at("servers").size()
-                 ? "\nno job is running\n"
-                 : "\njobs cannot be seen until every server answers. A job that has lost a server "
-                   "makes no steps, and\nits workers wait for that server if it is elastic or "
-                   "asynchronous.\n";
+    lines +=
+        answers == report.at("servers").size()
+            ? "\nno job is running\n"
+            : "\njobs cannot be seen until every server answers. A job without replicas that has "
+              "lost a server makes\nno steps, and its workers wait for that server if it is "
+              "elastic or asynchronous.\n";
   }
   for (const Report& job : report.at("jobs")) {
     const auto before = std::find_if(earlier_jobs.begin(), earlier_jobs.end(), [&](const auto& j) {

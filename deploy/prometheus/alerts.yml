@@ -7,7 +7,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot be scraped. If it is down, no job can step."
+          summary: "{{ $labels.instance }} cannot be scraped. If it is down, jobs without replicas cannot step."
 
       - alert: ShardstepServerRestarting
         expr: resets(shardstep_uptime_seconds[30m]) >= 3
@@ -58,6 +58,34 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job_name }} has made no step for 10 minutes. `shardstep status` says what it waits for."
+
+      # ShardstepJobStalled cannot tell, since only a coordinator reports steps. Workers that
+      # reach too few servers begin no election, so then the shards are only parked.
+      - alert: ShardstepNoCoordinator
+        expr: |
+          max by (cluster, job_name) (shardstep_job_electing + shardstep_job_parked_shards) > 0
+          unless
+          max by (cluster, job_name) (shardstep_job_step)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job_name }} has no coordinator, and makes no steps. `shardstep status` says why."
+
+      # `for` gives a lost server's copies the time to be rebuilt.
+      - alert: ShardstepCopiesMissing
+        expr: max by (cluster, job_name) (shardstep_job_missing_copies) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_name }} is short of copies of its shards, so it may not survive the loss of a server."
+
+      # Also a server that Prometheus can reach and the others cannot.
+      - alert: ShardstepJobWithoutServer
+        expr: max by (cluster, job_name) (shardstep_job_absent_servers) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_name }} runs without {{ $value }} of its servers. `shardstep status` says which."
 
       - alert: ShardstepCheckpointFailing
         expr: max by (cluster, job_name) (shardstep_job_checkpoint_failing) == 1

@@ -16,7 +16,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: shardstep, instance: a}
             exp_annotations:
-              summary: "a cannot be scraped. If it is down, no job can step."
+              summary: "a cannot be scraped. If it is down, jobs without replicas cannot step."
 
   - name: three restarts are reported, and one is not
     interval: 1m
@@ -145,6 +145,87 @@ tests:
           - exp_labels: {severity: warning, job_name: a}
             exp_annotations:
               summary: "a has made no step for 10 minutes. `shardstep status` says what it waits for."
+
+  - name: a job that stays in an election or parked is reported, unless another server coordinates
+    interval: 1m
+    input_series:
+      - series: 'shardstep_job_electing{job_name="a", instance="x"}'
+        values: 0 1x5
+      - series: 'shardstep_job_electing{job_name="b", instance="x"}'
+        values: 0 1x5
+      - series: 'shardstep_job_electing{job_name="c", instance="x"}'
+        values: 0x6
+      - series: 'shardstep_job_parked_shards{job_name="a", instance="x"}'
+        values: 0x6
+      - series: 'shardstep_job_parked_shards{job_name="b", instance="x"}'
+        values: 0 2x5
+      - series: 'shardstep_job_parked_shards{job_name="c", instance="x"}'
+        values: 0 2x5
+      - series: 'shardstep_job_step{job_name="b", instance="y"}'
+        values: 0+100x6
+    alert_rule_test:
+      - {alertname: ShardstepNoCoordinator, eval_time: 1m, exp_alerts: []}
+      - alertname: ShardstepNoCoordinator
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, job_name: a}
+            exp_annotations:
+              summary: "a has no coordinator, and makes no steps. `shardstep status` says why."
+          - exp_labels: {severity: critical, job_name: c}
+            exp_annotations:
+              summary: "c has no coordinator, and makes no steps. `shardstep status` says why."
+
+  - name: copies that stay missing are reported, and those that are rebuilt are not
+    interval: 1m
+    input_series:
+      - series: 'shardstep_job_missing_copies{job_name="a"}'
+        values: 2x20
+      - series: 'shardstep_job_missing_copies{job_name="b"}'
+        values: 2x3 0x16
+    alert_rule_test:
+      - {alertname: ShardstepCopiesMissing, eval_time: 3m, exp_alerts: []}
+      - alertname: ShardstepCopiesMissing
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_name: a}
+            exp_annotations:
+              summary: "a is short of copies of its shards, so it may not survive the loss of a server."
+
+  - name: a run that stays without a server is reported, and one that gets it back is not
+    interval: 1m
+    input_series:
+      - series: 'shardstep_job_absent_servers{job_name="a"}'
+        values: 1x20
+      - series: 'shardstep_job_absent_servers{job_name="b"}'
+        values: 1x3 0x16
+    alert_rule_test:
+      - {alertname: ShardstepJobWithoutServer, eval_time: 3m, exp_alerts: []}
+      - alertname: ShardstepJobWithoutServer
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_name: a}
+            exp_annotations:
+              summary: "a runs without 1 of its servers. `shardstep status` says which."
+
+  - name: a change of coordinator raises nothing
+    interval: 1m
+    input_series:
+      - series: 'shardstep_job_step{job_name="a", instance="x"}'
+        values: 1000+100x5 stale
+      - series: 'shardstep_job_step{job_name="a", instance="y"}'
+        values: _x7 1600+100x20
+      - series: 'shardstep_job_skipped_steps_total{job_name="a", instance="x"}'
+        values: 10+1x5 stale
+      - series: 'shardstep_job_skipped_steps_total{job_name="a", instance="y"}'
+        values: _x7 0+1x20
+      - series: 'shardstep_job_electing{job_name="a", instance="y"}'
+        values: 0x5 1 0x20
+      - series: 'shardstep_job_parked_shards{job_name="a", instance="y"}'
+        values: 0x5 2 0x20
+    alert_rule_test:
+      - {alertname: ShardstepNoCoordinator, eval_time: 6m, exp_alerts: []}
+      - {alertname: ShardstepNoCoordinator, eval_time: 7m, exp_alerts: []}
+      - {alertname: ShardstepSkippingSteps, eval_time: 17m, exp_alerts: []}
 
   - name: checkpoints that keep failing are reported, and one that recovers is not
     interval: 1m

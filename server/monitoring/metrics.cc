@@ -111,6 +111,27 @@ void add_shard_metrics(Exposition& out, const std::string& label, const ShardSta
           "Memory that the job has reserved on this server.");
 }
 
+void add_role_metrics(Exposition& out, const std::string& label, const JobStatus& job) {
+  out.add("shardstep_job_replicas", label, job.replicas, "Copies that each shard should have.");
+  out.add("shardstep_job_served_shards", label, job.primaries.size(),
+          "Shards that this server serves to workers.");
+  out.add("shardstep_job_backup_shards", label, job.backups.size(),
+          "Shards of which this server keeps a backup.");
+  out.add("shardstep_job_parked_shards", label, job.parked.size(),
+          "Shards that this server keeps in memory between two runs.");
+  out.add("shardstep_job_electing", label, job.election.empty() ? 0 : 1,
+          "1 if this server is trying to become the job's coordinator.");
+}
+
+void add_copy_metrics(Exposition& out, const std::string& label, const ReplicaStatus& copies) {
+  out.add("shardstep_job_missing_copies", label, copies.missing,
+          "Copies of shards that the job is short of.");
+  out.add("shardstep_job_rebuilding_copies", label, copies.rebuilding,
+          "Missing copies that are being rebuilt.");
+  out.add("shardstep_job_absent_servers", label, copies.absent.size(),
+          "Servers of the job that its run is without.");
+}
+
 void add_coordinator_metrics(Exposition& out, const std::string& label, Mode mode,
                              const CoordinatorStatus& job) {
   out.add("shardstep_job_step", label, job.step, "Steps that the job has taken.");
@@ -126,6 +147,7 @@ void add_coordinator_metrics(Exposition& out, const std::string& label, Mode mod
           "1 if the last attempt at a checkpoint failed.");
   out.add("shardstep_job_checkpoint_failures_total", label, job.checkpoint_failures,
           "Attempts at a checkpoint that failed.");
+  add_copy_metrics(out, label, job.replicas.value_or(ReplicaStatus{}));
   if (job.checkpoint) {
     out.add("shardstep_job_checkpoint_step", label, job.checkpoint->step,
             "The step of the last checkpoint.");
@@ -183,6 +205,7 @@ std::string metrics_text(const ServerStatus& status) {
   add_process_metrics(out);
   for (const JobStatus& job : status.jobs) {
     const std::string label = job_label(job.name);
+    add_role_metrics(out, label, job);
     if (job.shard) add_shard_metrics(out, label, *job.shard);
     if (job.coordinator) add_coordinator_metrics(out, label, job.mode, *job.coordinator);
   }

@@ -1,6 +1,7 @@
 #include <array>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "server/monitoring/reports.h"
@@ -32,6 +33,14 @@ StatusJson step_time_entry(const StepTime& time) {
           {"advice", text_or_null(time.advice)}};
 }
 
+StatusJson copies_entry(const ReplicaStatus& copies) {
+  return {{"term", copies.term},
+          {"missing", copies.missing},
+          {"rebuilding", copies.rebuilding},
+          {"shortfall", text_or_null(copies.shortfall)},
+          {"absent_servers", copies.absent}};
+}
+
 StatusJson coordinator_fields(const CoordinatorStatus& job) {
   auto staleness = StatusJson::array();
   for (const auto& [versions, pushes] : job.staleness) {
@@ -57,6 +66,7 @@ StatusJson coordinator_fields(const CoordinatorStatus& job) {
           {"checkpoint", job.checkpoint ? checkpoint_entry(*job.checkpoint) : StatusJson()},
           {"checkpoint_error", text_or_null(job.checkpoint_error)},
           {"checkpoint_failures", job.checkpoint_failures},
+          {"copies", job.replicas ? copies_entry(*job.replicas) : StatusJson()},
           {"staleness", std::move(staleness)},
           {"workers_lost", job.workers_lost},
           {"workers", std::move(workers)}};
@@ -67,20 +77,23 @@ StatusJson job_entry(const JobStatus& job) {
   const ShardStatus shard = job.shard.value_or(ShardStatus{});
   std::string waiting_for = job.coordinator ? job.coordinator->waiting_for : "";
   if (!shard.waiting_for.empty()) {
-    waiting_for += fmt::format("{}on shard {}, {}", waiting_for.empty() ? "" : "; ", shard.index,
-                               shard.waiting_for);
+    waiting_for += fmt::format("{}on shard {}, {}", waiting_for.empty() ? "" : "; ",
+                               fmt::join(job.primaries, " or "), shard.waiting_for);
   }
   StatusJson entry = {{"name", job.name},
                       {"mode", kModes.at(static_cast<size_t>(job.mode))},
                       {"slots", job.slots},
                       {"shards", job.shards},
-                      {"shards_seen", StatusJson::array()},
+                      {"shards_seen", job.primaries},
+                      {"replicas", job.replicas},
+                      {"backups", job.backups},
+                      {"parked", job.parked},
+                      {"election", text_or_null(job.election)},
                       {"coordinator_seen", job.coordinator.has_value()},
                       {"waiting_for", text_or_null(waiting_for)},
                       {"received_bytes", shard.received_bytes},
                       {"sent_bytes", shard.sent_bytes},
                       {"reserved_bytes", shard.reserved_bytes}};
-  if (job.shard) entry["shards_seen"].push_back(shard.index);
   if (job.coordinator) entry.update(coordinator_fields(*job.coordinator));
   return entry;
 }

@@ -7,6 +7,7 @@ import pytest
 
 from tests.processes import wait_until
 from tests.watch.browser import Browser
+from tests.watch.replicated import Replicated
 from tests.watch.watched import HOSTILE_NAME, TOKEN, is_timed, job_when, start_server, start_worker
 
 pytestmark = pytest.mark.slow
@@ -71,3 +72,23 @@ def test_the_page_follows_a_server_from_login_to_its_end(host, images, tmp_path)
     host.server("--http", server.http, "--http-token-file", token)
     browser.expect("No job is running")
     assert "unreachable" not in browser.evaluate("document.body.innerText")
+
+
+def test_the_page_follows_a_job_with_replicas_as_it_loses_servers(host, images, tmp_path):
+    cluster = Replicated(host, images)
+    browser = Browser(host, tmp_path)
+    browser.open(f"http://{cluster.servers[2].http}/")
+    for text in ("2 replicas", "its coordinator shows its steps", "Shards served here"):
+        browser.expect(text)
+
+    cluster.servers[0].kill()
+    coordinator, _ = cluster.settle()
+    browser.open(f"http://{coordinator.http}/")
+    browser.expect(f"The run is without {cluster.servers[0].address}.")
+    browser.expect("6 of 6")
+
+    next(server for server in cluster.servers[1:] if server is not coordinator).kill()
+    for text in ("parked until its next run", "can reach 2 of its 3 servers", "parked: "):
+        browser.expect(text)
+    assert "The run is without" not in browser.evaluate("document.body.innerText")
+    assert browser.errors() == []
