@@ -62,6 +62,9 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['batch.kubernetes.io/job-name']
+            # Each shard is on two servers, so the job goes on when one is lost.
+            - name: SHARDSTEP_REPLICAS
+              value: "2"
             - name: SHARDSTEP_TOKEN_FILE
               value: /run/secrets/shardstep/token
             # Long enough for a server's pod and volume to move to another node.

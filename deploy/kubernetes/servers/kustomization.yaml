@@ -5,6 +5,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
+  - disruption-budget.yaml
   - service.yaml
   - statefulset.yaml
 secretGenerator:
@@ -13,10 +14,10 @@ secretGenerator:
 configMapGenerator:
   - name: shardstep-server
     files: [server.toml]
-  # For workers. It must list each replica of the StatefulSet, in order.
+  # For workers. It must list each pod of the StatefulSet, in order.
   - name: shardstep-cluster
     literals:
-      - SHARDSTEP_SERVERS=shardstep-server-0.shardstep-server:7100,shardstep-server-1.shardstep-server:7100
+      - SHARDSTEP_SERVERS=shardstep-server-0.shardstep-server:7100,shardstep-server-1.shardstep-server:7100,shardstep-server-2.shardstep-server:7100
 # Jobs are applied apart from this, and find these by name.
 generatorOptions:
   disableNameSuffixHash: true

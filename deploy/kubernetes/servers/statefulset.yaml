@@ -3,11 +3,13 @@ kind: StatefulSet
 metadata:
   name: shardstep-server
 spec:
-  # Do not scale this under stored jobs: their checkpoints have to be resharded.
-  replicas: 2
+  # Three is the fewest of which a job with replicas can lose one. A stored job keeps its number of
+  # servers until `shardstep jobs move` gives it another.
+  replicas: 3
   serviceName: shardstep-server
   podManagementPolicy: Parallel
-  # Each restart interrupts every job, so a change waits until you delete the pods.
+  # A rolling update would not wait for copies to be rebuilt, and interrupts jobs without replicas.
+  # So a change waits until you delete the pods.
   updateStrategy:
     type: OnDelete
   selector:
@@ -31,15 +33,15 @@ spec:
         fsGroup: 10001
         seccompProfile:
           type: RuntimeDefault
-      # Servers that share a node share its bandwidth.
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              app.kubernetes.io/name: shardstep
-              app.kubernetes.io/component: server
+      # A node for each server, so that the loss of a node takes only one copy of a shard.
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/name: shardstep
+                  app.kubernetes.io/component: server
       containers:
         - name: server
           image: shardstep-server:0.1.0
@@ -59,7 +61,7 @@ spec:
               path: /readyz
               port: http
             periodSeconds: 5
-          # Patient, since a kill costs every job the steps since its checkpoint.
+          # Patient, since a kill costs a job without replicas the steps since its checkpoint.
           livenessProbe:
             httpGet:
               path: /livez

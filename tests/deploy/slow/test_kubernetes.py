@@ -57,7 +57,7 @@ class Cluster:
         self.machine.start(
             "kube-controller-manager",
             f"--kubeconfig={self._config}",
-            "--controllers=job,serviceaccount,statefulset",
+            "--controllers=disruption,job,serviceaccount,statefulset",
             "--leader-elect=false",
             "--secure-port=0",
             **self._variables,
@@ -155,6 +155,30 @@ def test_the_server_list_names_each_pod_and_each_has_a_volume(namespace):
     assert len(namespace.get("persistentvolumeclaims")["items"]) == replicas
 
 
+def test_servers_keep_to_their_own_nodes_and_only_one_may_be_evicted(namespace):
+    namespace.apply_servers()
+    pods = namespace.pods(3, "server")
+    for pod in pods:
+        apart = pod["spec"]["affinity"]["podAntiAffinity"]
+        (rule,) = apart["requiredDuringSchedulingIgnoredDuringExecution"]
+        assert rule["topologyKey"] == "kubernetes.io/hostname"
+        assert rule["labelSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+
+    def allowed_once_ready(count):
+        status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+        flags = ("--subresource=status", "--patch", json.dumps({"status": status}))
+        for pod in pods[:count]:
+            namespace.kubectl("patch", "pod", pod["metadata"]["name"], *flags)
+
+        def budget():
+            status = namespace.get("poddisruptionbudget", "shardstep-server")["status"]
+            return status["currentHealthy"] == count and status
+
+        return wait_until(budget, f"{count} healthy servers")["disruptionsAllowed"]
+
+    assert [allowed_once_ready(count) for count in (2, 3)] == [0, 1]
+
+
 def mount(namespace, pod, root):
     """Writes the pod's volumes under `root`, and returns what moves a path there."""
     volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
@@ -174,7 +198,7 @@ def mount(namespace, pod, root):
 
 def test_the_servers_command_passes_its_probes_and_admits_the_workers(namespace, site, tmp_path):
     namespace.apply_servers()
-    pod = namespace.pods(2, "server")[0]
+    pod = namespace.pods(3, "server")[0]
     container, machine = pod["spec"]["containers"][0], site.machine()
     moved = mount(namespace, pod, tmp_path / "server")
     machine.start(*map(moved, container["command"])).expect("listening on")
@@ -191,6 +215,7 @@ def test_the_servers_command_passes_its_probes_and_admits_the_workers(namespace,
         variables = {
             entry["name"]: entry.get("value") for entry in pod["spec"]["containers"][0]["env"]
         }
+        assert variables["SHARDSTEP_REPLICAS"] == "2"
         machine.run(*listing, moved(f"--token-file={variables['SHARDSTEP_TOKEN_FILE']}"))
 
 
