@@ -39,7 +39,9 @@ def test_the_page_follows_a_server_from_login_to_its_end(host, images, tmp_path)
     for name in ("fixed", HOSTILE_NAME):
         job_when(server, name, lambda job: is_timed(job) and len(job["workers"]) == 2, TOKEN)
     server.signal(signal.SIGUSR1)
-    saved = job_when(server, "fixed", lambda job: job["checkpoint"], TOKEN)["checkpoint"]
+    # Not the checkpoint of step 0, which the page may never get to show.
+    job = job_when(server, "fixed", lambda job: (job["checkpoint"] or {}).get("step"), TOKEN)
+    saved = job["checkpoint"]
     browser.expect(f"step {saved['step']:,}")
     browser.expect("Pushes by staleness")
     for charts in (".pace path", ".traffic path", ".history path"):
