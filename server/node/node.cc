@@ -207,6 +207,9 @@ std::map<std::string, msg::JobInfo> Node::running_jobs() const {
   }
   for (const auto& [key, shard] : shards_) add(*shard, shard->index(), shard->in_use());
   for (const auto& [key, backup] : backups_) add(*backup, backup->index(), false);
+  for (const auto& [epoch, election] : elections_) {
+    if (!coordinators_.contains(epoch)) add(*election, std::nullopt, true);
+  }
   return jobs;
 }
 

@@ -6,6 +6,7 @@
 
 #include "common/base/text.h"
 #include "shardstep/error.h"
+#include "storage/checkpoint/job_record.h"
 #include "storage/checkpoint/reshard.h"
 #include "storage/tool/report.h"
 
@@ -59,6 +60,8 @@ DestinationFolders::DestinationFolders(const Paths& paths, std::optional<uint32_
     folders_.emplace_back(data_dir, job);
   }
   refuse_existing(data_dirs_, job);
+  // That of a job which has moved away would send this one's workers after it.
+  for (const JobFolder& folder : folders_) remove_record(folder);
 }
 
 void DestinationFolders::mark(const CheckpointName& name) const {

@@ -61,9 +61,10 @@ def chaos(host, images, tmp_path, *flags):
 
 
 def test_the_chaos_demonstration_ends_with_equal_digests(host, images, tmp_path):
-    output = chaos(host, images, tmp_path, "--steps", 120).succeeds()
-    calm, stormy = re.findall(r"^(?:undisturbed|with faults): +(\w{16})$", output, re.MULTILINE)
-    assert calm == stormy
+    output = chaos(host, images, tmp_path, "--steps", 120, "--losses", 3).succeeds()
+    assert output.count("after 3 lost servers. No worker was restarted.") == 2
+    digests = re.findall(r"^(?:undisturbed|with faults): +(\w{16})$", output, re.MULTILINE)
+    assert (len(digests), digests[::2]) == (6, digests[1::2])
     assert "will be repeated" in output
     assert "resumed at step" in output
 
