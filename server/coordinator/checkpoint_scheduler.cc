@@ -46,7 +46,8 @@ CheckpointScheduler::CheckpointScheduler(CoordinatorContext& context, const Rest
   }
   // Any run but a job's first may have backups that lack its version, or its older checkpoints.
   is_seeding_ = is_replicated(context.spec) && restored.origin != Origin::New;
-  due_ = is_seeding_ && created_;
+  // After a loss the workers come first, and the checkpoint follows their first round.
+  due_ = is_seeding_ && created_ && !(restored.description && saved_);
   share();
 }
 
@@ -122,6 +123,7 @@ bool CheckpointScheduler::advance(const msg::Decision& decision, Progress progre
   current_ = {current_.number + 1, std::move(progress), whole, described};
   const uint64_t every = context_.spec.checkpoint_every;
   if (is_step && every != 0 && after / every > before / every) due_ = true;
+  if (is_seeding_ && created_ && !saver_.busy() && failures_ == 0) due_ = true;
   share();
   return keep;
 }

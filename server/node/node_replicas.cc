@@ -85,6 +85,7 @@ void Node::elect(Peer from, const msg::Attach& request) {
   // Every server has the job as the election described it.
   msg::Attach first = request;
   *first.spec = election->spec();
+  first.spec->resume = spec.resume;
   auto& coordinator = coordinators_[election->epoch()] =
       std::make_unique<Coordinator>(server_, election->epoch(), first, std::move(*plan));
   election->lead(*coordinator);

@@ -32,7 +32,7 @@ Election::Election(ServerContext& server, Epoch epoch, const msg::Attach& first)
 std::optional<Assignment> Election::attach(Peer worker, const msg::Attach& request) {
   const bool is_alike = !first_difference(spec(), "", *request.spec, "") &&
                         lineage_of(request) == lineage_of(request_) &&
-                        request.spec->resume == spec().resume;
+                        (request.spec->resume == Resume::Never) == (spec().resume == Resume::Never);
   if (is_alike) last_attach_ = out().now();
   if (is_alike && has_won()) return plan_;
   if (is_alike && verdict_) {
@@ -41,6 +41,10 @@ std::optional<Assignment> Election::attach(Peer worker, const msg::Attach& reque
     return std::nullopt;
   }
   out().send(worker, stall_);
+  if (out().now() - last_attach_ > kShortPatience) {
+    abandon(PeerLostError(out().labelled("other workers have come in place of the first.")));
+    return std::nullopt;
+  }
   if (plan_ || verdict_) return std::nullopt;
   request_.generation = std::max(request_.generation, request.generation);
   decide();

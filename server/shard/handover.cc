@@ -53,6 +53,7 @@ void Handover::park(uint64_t reserved_bytes) {
                .serial = serial_,
                .savepoints = store_.savepoints(),
                .rows = rows_.park(),
+               .pool = context_.layout.pool,
                .descriptions = std::move(descriptions_),
                .reserved_bytes = reserved_bytes,
                .expires = context_.out.now() +

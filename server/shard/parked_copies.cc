@@ -18,6 +18,12 @@ std::optional<ParkedCopy> ParkedCopies::take(const std::string& job, uint32_t sh
   return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
 }
 
+BytePool ParkedCopies::pool_for(const std::string& job, uint32_t shard) const {
+  const auto copies = jobs_.find(job);
+  return copies != jobs_.end() && copies->second.contains(shard) ? copies->second.at(shard).pool
+                                                                 : BytePool();
+}
+
 // Freeing rows may wait for the disk.
 void ParkedCopies::release(ParkedCopy copy) {
   if (!copy.rows.engine) return;

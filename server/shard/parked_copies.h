@@ -19,6 +19,8 @@ struct ParkedCopy {
   uint64_t serial = 0;
   std::vector<Savepoint> savepoints;
   RowStore::Parked rows;
+  /// Its free blocks spare the next run their page faults.
+  BytePool pool;
   /// By version. Only shard 0 has any.
   std::map<uint64_t, msg::Describe> descriptions;
   uint64_t reserved_bytes = 0;
@@ -33,6 +35,8 @@ class ParkedCopies {
 
   void put(uint32_t shard, ParkedCopy copy);
   std::optional<ParkedCopy> take(const std::string& job, uint32_t shard);
+  /// That of the parked copy, or else a new one.
+  BytePool pool_for(const std::string& job, uint32_t shard) const;
   /// Those that runs below `term` have left.
   void drop(const std::string& job, uint64_t term = UINT64_MAX);
   void clear();

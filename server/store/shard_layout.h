@@ -15,7 +15,7 @@ struct ShardLayout {
   uint32_t shard = 0;
   BytePool pool;
   /// For weights and averages, which go to workers.
-  BytePool outbound;
+  BytePool outbound = pool;
 
   const std::vector<uint32_t>& chunk_ids() const { return placement->of_shard(shard); }
   /// By Chunk::index_in_shard.

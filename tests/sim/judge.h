@@ -72,7 +72,9 @@ class Judge {
   /// The servers will not train over parts that were never marked, and ask an operator to decide.
   /// That is right only if no checkpoint has ever been durable.
   void on_unmarked_parts() {
-    require(failed_first_save_ && durable_step_ < 0, "a durable checkpoint has lost its marks");
+    // With replicas a job also gets past a first checkpoint that a lost server has cut short.
+    require((failed_first_save_ || plan_.replicas > 1) && durable_step_ < 0,
+            "a durable checkpoint has lost its marks");
     needs_operator_ = true;
   }
   bool needs_operator() const { return needs_operator_; }
