@@ -10,15 +10,17 @@ ROOT = Path(__file__).resolve().parent.parent
 BASE = "common/base common/os common/memory common/job common/wire common/net storage/files"
 # In each stack a folder may include itself and those before it. Those joined by | are side by side.
 STACKS = [
-    f"{BASE} storage/checkpoint server/optim server/protocol server/embedding|server/monitoring"
+    f"{BASE} storage/checkpoint storage/transfer server/optim server/protocol"
+    " server/embedding|server/monitoring"
     " server/coordinator/leases|server/coordinator/stats|server/store"
     " server/coordinator|server/shard|server/relay server/replication server/node server/runtime",
     f"{BASE} worker/core/tensor|worker/core/settings|worker/core/device|worker/core/host"
-    " worker/core/model|worker/core/net worker/core/packing"
+    " worker/core/model|worker/core/net worker/core/session worker/core/packing"
     " worker/core/collective|worker/core/embedding worker/core/remote worker/core/job"
     " worker/core/replica worker/core/modes worker/core"
     " worker/cuda|worker/python/bindings|worker/torch worker/torch/trainer",
-    f"{BASE} storage/checkpoint server/protocol server/monitoring storage/tool|deploy/cli",
+    f"{BASE} storage/checkpoint storage/transfer server/protocol server/monitoring"
+    " storage/tool|deploy/cli",
 ]
 # With all that they include, these are run by tests/sim on one thread and without sockets.
 STATE_MACHINES = re.compile(

@@ -2,7 +2,7 @@ add_subdirectory(embedding)
 add_subdirectory(monitoring)
 
 add_library(shardstep_server STATIC
-  coordinator/arrivals.cc coordinator/async_rounds.cc coordinator/checkpoint_scheduler.cc
+  coordinator/async_rounds.cc coordinator/checkpoint_scheduler.cc
   coordinator/collective_monitor.cc coordinator/coordinator.cc coordinator/coordinator_succession.cc
   coordinator/decision_broadcaster.cc coordinator/elastic_rounds.cc coordinator/fixed_rounds.cc
   coordinator/host_survey.cc coordinator/local_rounds.cc coordinator/open_job_rounds.cc
@@ -13,7 +13,7 @@ add_library(shardstep_server STATIC
   coordinator/stats/run_stats.cc coordinator/stats/step_time_meter.cc
   node/job_admin.cc node/move_holds.cc node/node.cc node/node_replicas.cc node/node_status.cc
   optim/chunk_task.cc optim/exact_sum.cc optim/kernels.cc optim/update_rule.cc
-  protocol/decision.cc protocol/message_checks.cc
+  protocol/arrivals.cc protocol/decision.cc protocol/message_checks.cc
   relay/module_relay.cc
   replication/election.cc replication/planner.cc
   shard/backup.cc shard/checkpoint_loader.cc shard/handover.cc shard/parked_copies.cc

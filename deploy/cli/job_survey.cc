@@ -8,7 +8,7 @@
 #include "common/net/server_connection.h"
 #include "storage/checkpoint/catalog.h"
 #include "storage/checkpoint/job_record.h"
-#include "storage/checkpoint/remote_folders.h"
+#include "storage/transfer/remote_folders.h"
 
 namespace shardstep {
 namespace {

@@ -11,8 +11,8 @@
 #include "common/os/posix.h"
 #include "deploy/cli/move_holder.h"
 #include "server/protocol/checkpoint_ref.h"
-#include "storage/checkpoint/part_upload.h"
-#include "storage/checkpoint/remote_folders.h"
+#include "storage/transfer/part_upload.h"
+#include "storage/transfer/remote_folders.h"
 
 namespace shardstep {
 namespace {

@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "server/coordinator/arrivals.h"
 #include "server/coordinator/fixed_rounds.h"
 #include "server/coordinator/host_survey.h"
 #include "server/coordinator/open_job_rounds.h"
 #include "server/coordinator/restore_coordinator.h"
+#include "server/protocol/arrivals.h"
 #include "server/protocol/job_state_machine.h"
 
 namespace shardstep {

@@ -2,7 +2,7 @@
 
 #include "storage/checkpoint/catalog.h"
 #include "storage/checkpoint/job_folder.h"
-#include "storage/checkpoint/shared_files.h"
+#include "storage/transfer/shared_files.h"
 
 namespace shardstep {
 void answer_with(ServerContext& server, Peer from, std::string lane,

@@ -8,7 +8,7 @@
 
 #include "common/base/text.h"
 #include "common/job/copy_placement.h"
-#include "server/coordinator/arrivals.h"
+#include "server/protocol/arrivals.h"
 #include "server/protocol/checkpoint_ref.h"
 #include "server/shard/shard_budget.h"
 

@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 
 #include "server/protocol/checkpoint_ref.h"
-#include "storage/checkpoint/part_copy.h"
+#include "storage/transfer/part_copy.h"
 
 namespace shardstep {
 

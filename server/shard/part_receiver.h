@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "server/protocol/run_context.h"
-#include "storage/checkpoint/part_copy.h"
+#include "storage/transfer/part_copy.h"
 
 namespace shardstep {
 

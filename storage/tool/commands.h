@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 #include <vector>
-#include "storage/checkpoint/remote_folders.h"
+#include "storage/transfer/remote_folders.h"
 
 // The commands of shardstep-ckpt. Each prints its report and returns the exit code.
 

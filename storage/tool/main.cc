@@ -10,8 +10,8 @@
 #include "common/net/server_connection.h"
 #include "common/os/program.h"
 #include "shardstep/error.h"
-#include "storage/checkpoint/remote_folders.h"
 #include "storage/tool/commands.h"
+#include "storage/transfer/remote_folders.h"
 
 namespace shardstep::ckpt {
 namespace {

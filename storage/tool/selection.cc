@@ -6,8 +6,8 @@
 #include <fmt/ranges.h>
 
 #include "common/base/text.h"
-#include "storage/checkpoint/remote_folders.h"
 #include "storage/tool/report.h"
+#include "storage/transfer/remote_folders.h"
 
 namespace shardstep::ckpt {
 namespace {

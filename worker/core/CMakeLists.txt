@@ -18,14 +18,14 @@ add_library(shardstep_core STATIC
   modes/local_step_mode.cc modes/pending_step.cc modes/post_step_edit_detector.cc modes/replicated_step_mode.cc
   modes/sigterm_deferral.cc
   net/client.cc net/client_calls.cc net/client_host.cc net/client_joining.cc
-  net/gradient_encoder.cc net/handshake.cc net/link_window.cc
-  net/lookups.cc net/network.cc net/round_journal.cc
-  net/push_queue.cc net/reconnecting_session.cc net/reduce_queue.cc net/server_link.cc
-  net/session.cc net/weight_decoder.cc
+  net/gradient_encoder.cc net/handshake.cc net/link_window.cc net/lookups.cc net/network.cc
+  net/push_queue.cc net/reduce_queue.cc net/round_journal.cc net/server_link.cc
+  net/weight_decoder.cc
   packing/chunk_packer.cc packing/device_packer.cc
   remote/call_message.cc remote/relay_client.cc remote/remote_module_client.cc
   remote/remote_module_weight_sync.cc remote/remote_modules.cc remote/serve.cc
   replica/gradient_averager.cc replica/job_collectives.cc replica/snapshotter.cc
+  session/reconnecting_session.cc session/session.cc
   settings/settings.cc
   tensor/bulk_copy.cc tensor/tensor_view.cc
   ${generated}/call_messages_generated.h)

@@ -5,7 +5,7 @@
 
 #include "worker/core/embedding/fetched_rows.h"
 #include "worker/core/embedding/row_packing.h"
-#include "worker/core/net/reconnecting_session.h"
+#include "worker/core/session/reconnecting_session.h"
 
 namespace shardstep {
 

@@ -6,8 +6,8 @@
 
 #include "worker/core/job/open_worker_registration.h"
 #include "worker/core/model/model_adapter.h"
-#include "worker/core/net/session.h"
 #include "worker/core/packing/tensor_fingerprint.h"
+#include "worker/core/session/session.h"
 
 namespace shardstep {
 

@@ -12,8 +12,8 @@
 #include "worker/core/job/metric_recorder.h"
 #include "worker/core/job/script_state.h"
 #include "worker/core/job/weight_guard.h"
-#include "worker/core/net/reconnecting_session.h"
 #include "worker/core/remote/remote_modules.h"
+#include "worker/core/session/reconnecting_session.h"
 
 namespace shardstep {
 

@@ -1,4 +1,4 @@
-#include "worker/core/net/session.h"
+#include "worker/core/session/session.h"
 
 #include <fmt/format.h>
 

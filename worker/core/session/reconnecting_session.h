@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "worker/core/net/session.h"
+#include "worker/core/session/session.h"
 
 namespace shardstep {
 

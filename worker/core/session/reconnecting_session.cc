@@ -1,4 +1,4 @@
-#include "worker/core/net/reconnecting_session.h"
+#include "worker/core/session/reconnecting_session.h"
 
 #include <fmt/format.h>
 

@@ -1,4 +1,4 @@
-#include "server/coordinator/arrivals.h"
+#include "server/protocol/arrivals.h"
 
 #include <algorithm>
 #include <set>
@@ -6,7 +6,6 @@
 #include <fmt/format.h>
 
 #include "common/wire/reduce.h"
-#include "server/coordinator/restore_coordinator.h"
 
 namespace shardstep {
 

@@ -1,4 +1,4 @@
-#include "storage/checkpoint/shared_files.h"
+#include "storage/transfer/shared_files.h"
 
 #include <memory>
 

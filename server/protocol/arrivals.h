@@ -5,11 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "common/wire/message.h"
+#include "server/protocol/restored_job.h"
 
 namespace shardstep {
-
-struct RestoredJob;
 
 /// Who has come to a fixed job's run, and whether they continue the run before it.
 class Arrivals {

@@ -1,11 +1,11 @@
-#include "storage/checkpoint/part_upload.h"
+#include "storage/transfer/part_upload.h"
 
 #include <algorithm>
 #include <map>
 
 #include "storage/checkpoint/env_files.h"
-#include "storage/checkpoint/part_copy.h"
 #include "storage/checkpoint/reshard.h"
+#include "storage/transfer/part_copy.h"
 
 namespace shardstep {
 namespace {

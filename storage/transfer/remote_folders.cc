@@ -1,4 +1,4 @@
-#include "storage/checkpoint/remote_folders.h"
+#include "storage/transfer/remote_folders.h"
 
 #include <algorithm>
 #include <map>

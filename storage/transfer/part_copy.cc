@@ -1,4 +1,4 @@
-#include "storage/checkpoint/part_copy.h"
+#include "storage/transfer/part_copy.h"
 
 #include <algorithm>
 
