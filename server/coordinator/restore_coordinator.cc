@@ -112,13 +112,10 @@ void RestoreCoordinator::take_up(const msg::Describe* description) {
 }
 
 std::optional<std::string> RestoreCoordinator::objection_to_starting() const {
+  if (is_replicated(context_.spec)) return std::nullopt;  // The election has looked.
   for (const auto& [shard, survey] : surveys_) {
     for (const msg::StoredPart& part : survey.parts) {
-      if (part.name->step == 0) continue;
-      return fmt::format(
-          "{} has a part of step {}, and no checkpoint is marked as complete. If the folders were "
-          "copied, copy their empty .done files too. To start again, delete the job.",
-          context_.server(shard), part.name->step);
+      if (part.name->step != 0) return unmarked_part(context_.server(shard), part.name->step);
     }
   }
   return std::nullopt;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "common/wire/message.h"
 #include "storage/checkpoint/job_folder.h"
@@ -25,6 +26,13 @@ inline wire::CheckpointRefT ref_of(const CheckpointName& name) {
 
 inline std::unique_ptr<wire::CheckpointRefT> new_ref(const CheckpointName& name) {
   return std::make_unique<wire::CheckpointRefT>(ref_of(name));
+}
+
+/// Why a job without a checkpoint does not start anew.
+inline std::string unmarked_part(const std::string& server, uint64_t step) {
+  return server + " has a part of step " + std::to_string(step) +
+         ", and no checkpoint is marked as complete. If the folders were copied, copy their empty "
+         ".done files too. To start again, delete the job.";
 }
 
 }  // namespace shardstep

@@ -33,6 +33,7 @@ class Planner {
       if (const auto& own = request_.continuation; own && !own->is_saved)
         return cannot_continue(spec_, own->steps);
       holders = find_on_disk();
+      if (auto error = lack_of_marks()) return std::move(*error);
       if (auto verdict = lack_of_parts(holders)) return std::move(*verdict);
     }
     place(holders);
@@ -200,6 +201,23 @@ class Planner {
       if (intact[shard].empty()) intact[shard] = all[shard];
     }
     return intact;
+  }
+
+  // A job may begin again if its first checkpoint was cut short. That one is of a later step than
+  // 0 if a run went on from memory, but no part of it is further than one serial from its term.
+  std::optional<Error> lack_of_marks() const {
+    if (record_.newest != 0) return std::nullopt;
+    for (const auto& [place, answer] : present_) {
+      const JobRecord* record = answer->record.get();
+      const uint64_t last_of_first =
+          record != nullptr && record->newest == 0 ? record->term + 1 : 0;
+      for (const msg::StoredPart& part : answer->folder->parts) {
+        if (part.name->step == 0 || part.name->serial <= last_of_first) continue;
+        const std::string server = "server " + printable(spec_.addresses[place]);
+        return DataError(job_label(spec_) + ": " + unmarked_part(server, part.name->step));
+      }
+    }
+    return std::nullopt;
   }
 
   // A claim would bind the job to this list, so one that cannot be right is refused before that.

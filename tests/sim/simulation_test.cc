@@ -37,7 +37,7 @@ TEST(Simulation, AShardThatRegistersAgainBeforeItIsMissedBreaksNoProtocol) {
 }
 
 TEST(Simulation, RareSeedsThatOnceFailedPass) {
-  for (const uint64_t seed : {6395, 14416, 15479, 17954, 19063})
+  for (const uint64_t seed : {6395, 9033, 14416, 15479, 17954, 19063, 36498})
     EXPECT_EQ(simulate(plan_for(seed)).violation, "") << seed;
 }
 
