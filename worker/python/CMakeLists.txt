@@ -1,4 +1,11 @@
-nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
+# One wheel serves every Python from 3.10 on. It keeps to the stable ABI, and leaves the part of
+# nanobind that cannot to the package nanobind-backend. Other builds link that part in.
+if(SKBUILD)
+  set(nanobind_mode BACKEND_MODULE nanobind_backend)
+else()
+  set(nanobind_mode NB_STATIC)
+endif()
+nanobind_add_module(_core ${nanobind_mode} NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/communicator.cc bindings/module.cc bindings/python_model.cc bindings/remote.cc)
 target_link_libraries(_core PRIVATE shardstep_core)
 target_compile_definitions(_core PRIVATE SHARDSTEP_VERSION="${PROJECT_VERSION}")
