@@ -230,7 +230,7 @@ std::string LocalRounds::waiting_for() const {
   if (const auto worker = find(State::kCommitted))
     return fmt::format("the push of {} is still on its way", name(*worker));
   if (lacks_launched_workers())
-    return fmt::format("only {} of the {} workers that were launched have joined",
+    return fmt::format("only {} of the {} workers that were launched have arrived",
                        participants_.size(), launched_);
   if (const auto worker = find(State::kWorking); worker && opened_at_)
     return fmt::format("{} is alive and has not reached step {} yet", name(*worker), due_at_);

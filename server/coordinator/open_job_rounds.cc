@@ -28,7 +28,7 @@ void OpenJobRounds::admit(Peer peer, const msg::Attach& request) {
   context_.workers.seat(seat, peer);
   members_[seat] = {request.identity, worker_label(request.rank, request.name)};
   context_.stats.on_worker(seat, request, context_.out.now());
-  context_.out.note(fmt::format("at step {}, {} joined", scheduler_.steps(), name(seat)));
+  context_.out.note(fmt::format("at step {}, {} arrived", scheduler_.steps(), name(seat)));
 
   msg::Started started;
   started.origin = origin_;

@@ -149,5 +149,5 @@ def learn(run):
             workers[rank].kill()
             workers[rank] = start(rank)
         output, *_ = [each.succeeds(PATIENCE) for each in workers]
-    assert "joins the job again" not in output and "too late" not in output, output
+    assert "reconnects to the job" not in output and "too late" not in output, output
     return json.loads(output.rpartition("curve")[2])

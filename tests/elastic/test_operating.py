@@ -139,7 +139,7 @@ def test_an_evaluator_loads_the_weights_without_joining(cluster, tmp_path):
 def test_workers_that_were_started_by_hand_have_names(cluster, tmp_path):
     first = hold(cluster, tmp_path)
     second = cluster.start(script.train, STEPS, worker_name="spot-7")
-    second.expect('worker "spot-7" joins the running job')
+    second.expect('worker "spot-7" enters the running job')
     assert re.search(rf'worker "\S+:{first.pid}" is alive', waiting_status(cluster))
     names = [each["name"] for each in command(cluster, "status", "--json")["jobs"][0]["workers"]]
     assert names[0].endswith(f":{first.pid}") and names[1] == "spot-7"

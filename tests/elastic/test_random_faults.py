@@ -84,7 +84,7 @@ class Storm:
 
     def _pause_server(self, shard):
         def rejoins():
-            return sum(worker.output.count("joins the job again") for worker in self.workers)
+            return sum(worker.output.count("reconnects to the job") for worker in self.workers)
 
         return self._rolls_back(lambda: self._pause(self._cluster.servers[shard], rejoins))
 

@@ -114,7 +114,7 @@ def test_a_server_may_come_back_at_another_address_under_its_name(
     worker = train("moved", 10**9)
     wait_until(lambda: last_step() > 12, "some steps")
     servers[mover].kill()
-    worker.expect("joins the job again")
+    worker.expect("reconnects to the job")
     goal = last_step() + 10
     with hosts.open("r+") as file:  # In place, since a mount holds the file and not its name.
         file.write(f"127.0.0.2 {NAME}\n")

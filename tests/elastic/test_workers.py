@@ -48,7 +48,7 @@ def test_with_no_worker_left_the_job_saves_and_waits(cluster, alone):
     coordinator.expect("checkpoint of step 3 is durable")
     heir = cluster.start(script.train, STEPS)
     assert result(heir) == alone(STEPS)
-    assert "joins the running job at step 3" in heir.output
+    assert "enters the running job at step 3" in heir.output
     assert begun(heir)[0] == PLACE
 
 

@@ -89,10 +89,10 @@ def test_the_trainer_finishes_although_a_worker_is_killed(host, images, settings
     victim.expect(r"step +5\b")
     victim.signal(signal.SIGSTOP)
     survivor = host.start(*command, *flags, **job)
-    survivor.expect("joins the running job at step")
+    survivor.expect("enters the running job at step")
     victim.kill()
     output = survivor.succeeds()
-    joined_at = int(re.search(r"joins the running job at step (\d+)", output)[1])
+    joined_at = int(re.search(r"enters the running job at step (\d+)", output)[1])
     pushes = int(re.search(r"staleness: mean .* over (\d+) pushes", output)[1])
     assert 5 <= joined_at < 600
     assert 599 <= joined_at + pushes <= 600  # The victim's last step may have been on its way.

@@ -25,7 +25,7 @@ def until_it_waits_for(server, words):
 def test_a_first_round_waits_for_the_workers_that_were_launched(host, server):
     first = Walker(host, server.address, 0, 1, world_size=2)
     finish = first.begin(first.walk, 4)
-    until_it_waits_for(server, "only 1 of the 2 workers that were launched have joined")
+    until_it_waits_for(server, "only 1 of the 2 workers that were launched have arrived")
     second = Walker(host, server.address, 1, 3)
     second.walk(4)
     finish()

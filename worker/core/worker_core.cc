@@ -75,7 +75,7 @@ void WorkerCore::take_up(const msg::Started& started) {
   worker_.steps = static_cast<int64_t>(started.progress->steps);
   if (step() > 0 || !started.joined) {
     say(fmt::format("{}: {} {} step {}.", job_label(worker_.spec), worker_.settings.label(),
-                    started.joined ? "joins the running job at" : "resumes from the checkpoint of",
+                    started.joined ? "enters the running job at" : "resumes from the checkpoint of",
                     step()));
   }
   if (resumed_ && !shares_buffers_ && rank() == 0) {

@@ -277,7 +277,7 @@ void Client::note_interruption(const Error& why) {
   if (is_joined()) {
     start_deadline_ = now_ + timeout_of(spec_);
     interrupted_at_ = joining_since_ = now_;
-    effects_.notes.push_back(fmt::format("{} Now {} joins the job again.", why.what(),
+    effects_.notes.push_back(fmt::format("{} Now {} reconnects to the job.", why.what(),
                                          worker_label(request_.rank, request_.name)));
   }
   interruption_ = why;

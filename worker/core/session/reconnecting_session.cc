@@ -42,7 +42,7 @@ std::unique_ptr<Session> ReconnectingSession::connect() const {
 }
 
 void ReconnectingSession::reconnect(const PeerLostError& cause, Resume resume) {
-  say(fmt::format("{} Now {} joins the job again.", cause.what(), settings_.label()));
+  say(fmt::format("{} Now {} reconnects to the job.", cause.what(), settings_.label()));
   request_.spec->resume = resume;
   if (const auto& moved = session_->start().moved) follow_move(*moved, *request_.spec, request_);
   try {
