@@ -20,7 +20,7 @@ STACKS = [
     " worker/core/replica worker/core/modes worker/core"
     " worker/cuda|worker/python/bindings|worker/torch worker/torch/trainer",
     f"{BASE} storage/checkpoint storage/transfer server/protocol server/monitoring"
-    " storage/tool|deploy/cli",
+    " storage/tool|deploy/cli deploy/cli/doctor",
 ]
 # With all that they include, these are run by tests/sim on one thread and without sockets.
 STATE_MACHINES = re.compile(

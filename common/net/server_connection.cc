@@ -10,23 +10,22 @@ namespace shardstep {
 ServerConnection::ServerConnection(const Address& server, const Access& access)
     : name_(printable(server.str())), link_(context_, server, access) {
   link_.send(Message({}, msg::Hello{}));
-  const Message greeting = await_answer(false);
-  if (const auto* welcome = greeting.as<msg::Welcome>()) {
-    revision_ = welcome->revision;
-    server_id_ = welcome->server_id;
-  }
+  const Message greeting = receive();
+  if (const auto* welcome = greeting.as<msg::Welcome>()) welcome_ = *welcome;
 }
 
 void ServerConnection::require_revision(uint32_t revision, std::string_view feature) const {
-  if (revision_ < revision) throw server_too_old(feature);
+  if (welcome_.revision < revision) throw server_too_old(feature);
 }
 
+void ServerConnection::send(const Message& request) { shardstep::send(link_.socket(), request); }
+
 Message ServerConnection::ask(const Message& request) {
-  send(link_.socket(), request);
+  send(request);
   return await_answer(true);
 }
 
-Message ServerConnection::await_answer(bool is_welcomed) {
+Message ServerConnection::await_answer(bool needs_disk) {
   constexpr std::chrono::seconds kPatience(10);
   const auto absent = [&](std::string_view what) {
     return UnavailableError(fmt::format("no server at {}, which {}.", name_, what));
@@ -36,7 +35,7 @@ Message ServerConnection::await_answer(bool is_welcomed) {
     std::vector<zmq::pollitem_t> items;
     link_.add_poll_items(items);
     poll(items, deadline);
-    if (auto frames = receive(link_.socket(), false)) {
+    if (auto frames = shardstep::receive(link_.socket(), false)) {
       Message reply = std::move(*frames).decode();
       if (const auto* failure = reply.as<msg::Failure>())
         throw_typed(error_from_peer(failure->code, failure->text));
@@ -54,7 +53,7 @@ Message ServerConnection::await_answer(bool is_welcomed) {
     }
     if (Clock::now() < deadline) continue;
     if (link_.endpoint().host.empty()) throw absent(kLookupIsPending);
-    if (!is_welcomed) throw absent("does not answer as a Shardstep server");
+    if (!needs_disk) throw absent("does not answer as a Shardstep server");
     fmt::print(stderr, "shardstep: waiting for the disk of server {}\n", name_);
     deadline += kPatience;
   }

@@ -9,7 +9,7 @@
 
 namespace shardstep {
 
-/// A command's connection to one server, for one request at a time. Every call throws the server's
+/// A command's connection to one server. Every call throws the server's
 /// refusal, or UnavailableError if there is no server there.
 class ServerConnection {
  public:
@@ -18,7 +18,11 @@ class ServerConnection {
   /// Throws UsageError, naming `feature`, if the server's kWireRevision is lower.
   void require_revision(uint32_t revision, std::string_view feature) const;
 
-  uint64_t server_id() const { return server_id_; }
+  uint64_t server_id() const { return welcome_.server_id; }
+  uint32_t revision() const { return welcome_.revision; }
+  const std::string& shm_listener() const { return welcome_.shm_listener; }
+
+  /// Waits for as long as the server's disk takes.
   Message ask(const Message& request);
   /// The same, for an answer of a known type.
   template <typename Answer, typename Request>
@@ -29,14 +33,17 @@ class ServerConnection {
     return std::move(*answer);
   }
 
+  // For several requests at once, of a kind that needs no disk. receive() gives up after 10 s.
+  void send(const Message& request);
+  Message receive() { return await_answer(false); }
+
  private:
-  Message await_answer(bool is_welcomed);
+  Message await_answer(bool needs_disk);
 
   std::string name_;
   zmq::context_t context_;
   ReconnectingSocket link_;
-  uint32_t revision_ = 0;
-  uint64_t server_id_ = 0;
+  msg::Welcome welcome_;
 };
 
 /// The servers of a command's --servers, or if that is empty of SHARDSTEP_SERVERS. Throws

@@ -9,6 +9,7 @@
 #include "common/job/manifest.h"
 #include "common/net/server_connection.h"
 #include "common/os/program.h"
+#include "deploy/cli/doctor/doctor.h"
 #include "deploy/cli/jobs.h"
 #include "deploy/cli/keygen.h"
 #include "deploy/cli/move.h"
@@ -154,10 +155,7 @@ CLI::App& add_status(CLI::App& app, StatusRequest& request) {
   status.add_option("--servers", request.servers, "host:port,host:port [SHARDSTEP_SERVERS]");
   status.add_flag("--json", request.json, "Print JSON");
   auto* watch = status.add_flag("--watch", request.watch, "Show it again and again");
-  status
-      .add_option("--interval", request.interval, "Seconds between those")
-
-      ->capture_default_str();
+  status.add_option("--interval", request.interval, "Seconds between those")->capture_default_str();
   status
       .add_option("--timeline", request.timeline, "Write the last steps to this file, for Perfetto")
       ->excludes(watch);
@@ -186,6 +184,18 @@ CLI::App& add_move(CLI::App& jobs, MoveRequest& request) {
                   "Take only so many checkpoints along, for a shorter pause")
       ->check(CLI::Range(size_t{1}, size_t{limits::kCheckpointsKept}));
   return move;
+}
+
+CLI::App& add_doctor(CLI::App& app, DoctorRequest& request) {
+  CLI::App& doctor = *app.add_subcommand("doctor", "Check this host and a cluster before a job");
+  doctor.add_option("--servers", request.servers, "host:port,host:port [SHARDSTEP_SERVERS]");
+  auto* python = doctor.add_option("--python", request.python, "The workers' interpreter")
+                     ->capture_default_str();
+  doctor.add_flag("--no-python", request.skips_python, "For a host that runs only servers")
+      ->excludes(python);
+  doctor.add_flag("--no-rate", request.skips_rate, "Do not load the links to measure their rate");
+  doctor.add_flag("--json", request.json, "Print JSON");
+  return doctor;
 }
 
 struct KeyRequest {
@@ -248,8 +258,11 @@ int main(int argc, char** argv) {
 
   shardstep::KeyRequest key_request;
   const CLI::App& keygen = shardstep::add_keygen(app, key_request);
+  shardstep::DoctorRequest doctor_request;
+  CLI::App& doctor = shardstep::add_doctor(app, doctor_request);
   shardstep::SecretFiles secrets;
-  for (CLI::App* command : {&status, &list, &stop, &move, &erase}) secrets.add_to(*command);
+  for (CLI::App* command : {&status, &list, &stop, &move, &erase, &doctor})
+    secrets.add_to(*command);
 
   return shardstep::run_program(app, argc, argv, [&] {
     if (run.parsed()) return shardstep::run_launcher(run, plan);
@@ -257,6 +270,7 @@ int main(int argc, char** argv) {
     if (source.data_dirs.empty())
       source.access = shardstep::Access::find(secrets.token, secrets.key);
     if (status.parsed()) return shardstep::run_status(status_request, source.access);
+    if (doctor.parsed()) return shardstep::run_doctor(doctor_request, source.access);
     if (list.parsed()) list_jobs(source, as_json);
     if (stop.parsed()) stop_jobs(source, names);
     if (move.parsed()) move_job(move_request, source.access);

@@ -56,10 +56,11 @@ void Node::dispatch(Peer from, Message& message) try {
     return;
   }
   if (message.as<msg::Hello>() != nullptr) {
-    server_.effects.sends.push_back(
-        {from, Message({}, msg::Welcome{.server_id = options_.server_id,
-                                        .shm_listener = options_.shm_listener,
-                                        .revision = kWireRevision})});
+    msg::Welcome welcome = {.server_id = options_.server_id,
+                            .shm_listener = options_.shm_listener,
+                            .revision = kWireRevision};
+    // Any payload goes back, so that a peer can measure its link.
+    server_.effects.sends.push_back({from, Message({}, std::move(welcome), message.payload())});
     return;
   }
   if (const auto* attach = message.as<msg::Attach>()) return on_attach(from, *attach);

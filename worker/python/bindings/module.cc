@@ -9,6 +9,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "worker/core/device/device.h"
 #include "worker/core/worker_core.h"
 #include "worker/python/bindings/communicator.h"
 #include "worker/python/bindings/python_model.h"
@@ -311,6 +312,7 @@ void define(nb::module_& module) {
       .def("close", forward(&WorkerCore::close))
       .def("drop", forward(&WorkerCore::drop))
       .def("abandon", forward(&WorkerCore::abandon));
+  module.def("why_no_cuda", &why_no_cuda);
   define_communicator(module);
   define_remote(module);
 }
