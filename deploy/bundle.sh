@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the offline bundle for GPU nodes. docs/gpu.md says what is in it. Run `make bundle`, which
+# Builds the offline bundle for GPU nodes. docs/reference/gpu.md says what is in it. Run `make bundle`, which
 # first builds what this script packs.
 #
 #     deploy/bundle.sh [--python VERSION|PROGRAM] [--out FILE]
@@ -51,7 +51,7 @@ cp -rL "$package" "$root/python/"
 
 cp build/bin/{shardstep,shardstep-server,shardstep-ckpt,device-tests,bench-copy} "$root/bin/"
 cp deploy/bundle/{gpu-check,build-worker} "$root/"
-cp docs/gpu.md "$root/README.md"
+cp docs/reference/gpu.md "$root/README.md"
 cp --parents tests/{fork_server,processes,ranks}.py tests/{backend,bench,gpu,parity}/*.py examples/*.py "$root/"
 find "$root" \( -name __pycache__ -o -name 'test_*.py' \) -prune -exec rm -r {} +
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds a wheel that brings its shared libraries with it. docs/install.md says what is in it. It
+# Builds a wheel that brings its shared libraries with it. docs/reference/install.md says what is in it. It
 # needs the system's packages from deploy/setup.sh, and neither torch nor .venv.
 #
 #     deploy/wheel.sh [--python PROGRAM] [--out FOLDER]

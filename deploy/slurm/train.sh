@@ -4,7 +4,7 @@
 #     sbatch --job-name=NAME --nodes=2 --ntasks-per-node=8 --time=4:00:00 train.sh PROGRAM [ARGUMENT...]
 #
 # Two minutes before the time limit the job is saved and requeued, and its next run resumes. It is
-# also requeued if it loses a process. docs/deployment.md lists the variables that this reads.
+# also requeued if it loses a process. docs/reference/deployment.md lists the variables that this reads.
 #
 # Slurm runs a copy of this file, so it cannot source another.
 #

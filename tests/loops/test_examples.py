@@ -100,7 +100,7 @@ def test_the_cpp_example_is_the_same_elastic_and_fixed(host):
 
 
 def test_the_manuals_elastic_loop_is_four_lines_from_ddps_and_runs(servers, monkeypatch):
-    page = (ROOT / "docs" / "elastic.md").read_text()
+    page = (ROOT / "docs" / "reference" / "elastic.md").read_text()
     ddp, elastic = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]
     edits = difflib.SequenceMatcher(None, ddp.splitlines(), elastic.splitlines()).get_opcodes()
     assert sum(max(b - a, d - c) for tag, a, b, c, d in edits if tag != "equal") <= 4

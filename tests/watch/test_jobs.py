@@ -126,7 +126,7 @@ def test_metrics_agree_with_the_status(cluster):
 
 
 def test_the_manual_has_every_metric_and_field(cluster):
-    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "monitoring.md").read_text()
     text = fetch(cluster.first, "/metrics").text + fetch(cluster.second, "/metrics").text
     names = set(re.findall(r"# TYPE (?:shardstep_)?(\w+)", text))
     for server in (cluster.first, cluster.second):

@@ -41,7 +41,7 @@ def test_each_server_is_shown_with_its_shards(cluster):
         assert gauges(server, "replicas", "served_shards", "backup_shards") == [2, 1, 1]
 
     names = set(job) | set(job["copies"]) | set(job["roles"][0])
-    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "monitoring.md").read_text()
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 

@@ -1,4 +1,4 @@
-"""The puzzles of docs/faq.md."""
+"""The puzzles of docs/reference/troubleshooting.md."""
 
 import contextlib
 import sys

@@ -128,7 +128,7 @@ class Embedding(Table):
     """As ``torch.nn.Embedding``, with its rows on the servers and any int64 for an id.
 
     It trains with the DistributedOptimizer whose model it is part of. A row is stored once it has
-    had a gradient. The arguments are in docs/embeddings.md.
+    had a gradient. The arguments are in docs/reference/embeddings.md.
     """
 
     def forward(self, ids: Tensor) -> Tensor:
