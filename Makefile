@@ -23,7 +23,7 @@ define compile
 	@$(BUILD)
 endef
 
-.PHONY: build demo chaos test test-deploy fuzz wheel bench gpu-check bundle lint format clean \
+.PHONY: build demo chaos test test-deploy fuzz wheel bench gpu-check bundle docs lint format clean \
   build-tests build-without-torch
 .NOTPARALLEL:
 
@@ -72,6 +72,10 @@ gpu-check: build-tests
 
 bundle: build-tests
 	deploy/bundle.sh --python "$(BUNDLE_PYTHON)"
+
+docs:
+	@deploy/setup.sh docs
+	.venv/bin/mkdocs build --strict --site-dir build/site
 
 lint: build-tests
 	@deploy/setup.sh lint

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian or Ubuntu, and does nothing the second time.
 #
-#     deploy/setup.sh system|build|demo|test|lint|cuda|wheel|fuzz
+#     deploy/setup.sh system|build|demo|test|lint|docs|cuda|wheel|fuzz
 #
 # System packages come from apt, through sudo unless run as root. Python packages go into .venv.
 # PYTHON names the interpreter to base that on; if it already imports torch, that torch is used.
 # `system` installs only the system packages of a build.
+# `docs` installs only what builds the documentation: no compiler and no torch.
 # `cuda` adds a CUDA compiler to .venv if PATH has none that works. The other purposes do without.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -30,18 +31,23 @@ case $purpose in
       requirements+=(deploy/requirements-cuda.txt)
     fi
     ;;
+  docs)
+    packages=(python3-venv)
+    requirements=(deploy/requirements-docs.txt)
+    ;;
   demo) packages+=(dataset-fashion-mnist) ;;
   test | lint)
     packages+=(dataset-fashion-mnist git iproute2 libgmock-dev libgtest-dev patchelf)
     requirements+=(deploy/requirements-test.txt)
     if [[ $purpose == lint ]]; then
       packages+=(clang-format shellcheck)
+      requirements+=(deploy/requirements-docs.txt)
       # Ubuntu 24.04 has only older and slower versions.
       if grep -qsx ID=debian /etc/os-release; then packages+=(clang-tidy-22); else packages+=(clang-tidy); fi
     fi
     ;;
   *)
-    echo "usage: $0 system|build|demo|test|lint|cuda|wheel|fuzz" >&2
+    echo "usage: $0 system|build|demo|test|lint|docs|cuda|wheel|fuzz" >&2
     exit 64
     ;;
 esac
@@ -70,9 +76,9 @@ torch_folder() {
   "$1" -c 'import importlib.util as u, os; print(os.path.dirname(os.path.dirname(u.find_spec("torch").origin)))' 2>/dev/null
 }
 
-install_python_packages() {
-  if [[ ! -x .venv/bin/pip ]]; then "$python" -m venv .venv; fi
-  local site own torch file stamp
+# Makes torch, and the package that the build makes, importable in .venv.
+install_torch() {
+  local site own
   site=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
   echo "$PWD/build/python" >"$site/shardstep-build.pth"
 
@@ -86,13 +92,21 @@ install_python_packages() {
     fi
     touch .venv/has-torch
   fi
-  # Or the newest torchvision, which timm needs, would bring another torch.
-  torch=$(.venv/bin/python -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))')
+}
+
+install_python_packages() {
+  if [[ ! -x .venv/bin/pip ]]; then "$python" -m venv .venv; fi
+  local torch="" file stamp
+  if [[ $purpose != docs ]]; then
+    install_torch
+    # Or the newest torchvision, which timm needs, would bring another torch.
+    torch=$(.venv/bin/python -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))')
+  fi
   for file in "${requirements[@]}"; do
     stamp=.venv/installed-${file##*/}
     if cmp -s "$file" "$stamp"; then continue; fi
     echo "setup: installing $file into .venv"
-    .venv/bin/pip install -q -r "$file" "$torch"
+    .venv/bin/pip install -q -r "$file" ${torch:+"$torch"}
     cp "$file" "$stamp"
   done
 }
