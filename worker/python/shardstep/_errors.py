@@ -14,6 +14,7 @@ class Error(Exception):
     """
 
     exit_code = 70
+    """Each subclass has a code of its own: see [Errors and exit codes](errors.md)."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
@@ -28,13 +29,13 @@ class UsageError(Error):
 
 
 class DataError(Error):
-    """A file or a value is damaged, or is not what it should be."""
+    """A file or a value is missing, damaged or does not fit, or a checkpoint cannot be written."""
 
     exit_code = 65
 
 
 class UnavailableError(Error):
-    """Something that the job needs is not there: a server, a rank, memory."""
+    """A server, a rank, a port or memory is not there, or a server is at one of its limits."""
 
     exit_code = 69
 
@@ -46,7 +47,7 @@ class PeerLostError(Error):
 
 
 class ProtocolError(Error):
-    """A peer sent something that the protocol does not allow."""
+    """A peer sent something that the protocol does not allow, or is of another release."""
 
     exit_code = 76
 
@@ -58,7 +59,10 @@ class AccessError(Error):
 
 
 class MismatchError(Error):
-    """Workers disagree: on the model, the cluster, a hyperparameter or the next call."""
+    """Workers disagree, or the run does not fit the job's checkpoint.
+
+    They may disagree on the model, the servers, a hyperparameter or the next call.
+    """
 
     exit_code = 78
 

@@ -20,13 +20,17 @@ def _distributed(optimizer: optim.Optimizer) -> DistributedOptimizer:
 
 
 class GradScaler(torch.amp.GradScaler):
-    """``torch.amp.GradScaler`` for a DistributedOptimizer.
+    """``torch.amp.GradScaler`` for a ``DistributedOptimizer``, with the same arguments.
 
-    An overflow on any rank skips the step and lowers the scale on all of them, as under DDP.
+    An overflow on any rank skips the step and lowers the scale on all of them, as under DDP. In an
+    elastic job, also give it to ``job.loader()`` or ``job.slots()`` as ``scaler=``.
     """
 
     def unscale_(self, optimizer: optim.Optimizer) -> None:
-        """If the servers step, ``.grad`` changes only after ``average_gradients()``."""
+        """Has the next step divide the gradients by the scale.
+
+        If the servers step, ``.grad`` itself changes only after ``average_gradients()``.
+        """
         if not self.is_enabled():
             return
         record = self._per_optimizer_states[id(optimizer)]
@@ -42,6 +46,7 @@ class GradScaler(torch.amp.GradScaler):
         record["stage"] = OptState.UNSCALED
 
     def step(self, optimizer: optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Steps ``optimizer``, unless a gradient of any rank overflowed. It takes no closure."""
         if not self.is_enabled():
             return optimizer.step(*args, **kwargs)
         if args or "closure" in kwargs:

@@ -22,17 +22,23 @@ from ._registered_state import RegisteredStates, Stateful
 
 
 def rank() -> int:
-    """This worker's rank: from RANK, else from Slurm's or Kubernetes' variables, else 0."""
+    """Returns this worker's rank. It works before any optimizer exists.
+
+    The rank comes from RANK, SLURM_PROCID or JOB_COMPLETION_INDEX, and is 0 if none is set.
+    """
     return _core.rank()
 
 
 def world_size() -> int:
-    """The number of workers: from WORLD_SIZE, else from Slurm's variables, else 1."""
+    """Returns the number of workers. It works before any optimizer exists.
+
+    The number comes from WORLD_SIZE, SLURM_STEP_NUM_TASKS or SLURM_NTASKS, and is 1 if none is set.
+    """
     return _core.world_size()
 
 
 class Job:
-    """One worker's view of the job that it trains in. It is ``DistributedOptimizer.job``."""
+    """One worker's view of the job that it trains in. Get it as ``optimizer.job``."""
 
     def __init__(
         self,
@@ -52,14 +58,17 @@ class Job:
 
     @property
     def name(self) -> str:
+        """The job's name. It is "JOB/NAME" if the optimizer was given a ``name``."""
         return self._worker_core.name
 
     @property
     def rank(self) -> int:
+        """This worker's rank, from 0."""
         return self._worker_core.rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks. It does not follow workers that come and go."""
         return self._worker_core.world_size
 
     @property
@@ -93,25 +102,37 @@ class Job:
         return self._worker_core.grad_norm
 
     def digest(self) -> str:
-        """A hash of this worker's parameters and buffers, to compare across workers."""
+        """Returns a hash of this worker's parameters and buffers, to compare across workers.
+
+        Tables and remote modules are not in it.
+        """
         return self._worker_core.digest()
 
     def join(self) -> None:
-        """Says that this worker is out of data.
+        """Says that this worker is out of data, and waits until every worker has said so.
 
-        It adds nothing to the others' steps, which still divide by the world size, and returns
-        with the latest weights once every worker has joined.
+        Meanwhile it adds nothing to the others' steps, which still divide by the world size. It
+        returns with the latest weights in the model.
         """
         self._worker_core.join()
 
     def push_weights(self) -> None:
-        """Makes rank 0's parameters and buffers everybody's. Every rank calls it, between steps."""
+        """Gives rank 0's parameters and buffers to the servers and to every other rank.
+
+        Every rank calls it, between steps, after the script has loaded or edited the weights.
+
+        Raises:
+            UsageError: The job is elastic, asynchronous or local.
+        """
         self._worker_core.push_weights()
 
     def checkpoint(self) -> None:
-        """Returns once this step is durable on every server, or raises DataError.
+        """Takes a checkpoint, and returns once this step is durable on every server.
 
         One rank alone may call it. With registered state it then waits for the others' next call.
+
+        Raises:
+            DataError: A server cannot write the checkpoint.
         """
         if self._state is not None and self._state.is_edited():
             warnings.warn(UNSENT_EDIT, stacklevel=2)
@@ -119,11 +140,16 @@ class Job:
         self._worker_core.checkpoint()
 
     def register_state(self, name: str, obj: Stateful) -> None:
-        """Keeps this rank's ``obj.state_dict()`` in each checkpoint, and restores it now.
+        """Keeps this rank's ``obj.state_dict()`` in each checkpoint.
 
-        The state that goes with a step is that at the next ``step()``, ``checkpoint()`` or
-        ``close()``. It must be plain data: numbers, text, containers and tensors. Of a data
-        loader, such as a ``StatefulDataLoader``, it is that at the end of the step.
+        If the job has resumed, this call also loads the saved state into ``obj``. A checkpoint of a
+        step has the state as it was at the next ``step()``, ``checkpoint()`` or ``close()``. For a
+        data loader, such as a ``StatefulDataLoader``, it has the state at the end of the step.
+
+        Args:
+            name: The state's name in checkpoints, unique in the job.
+            obj: Has ``state_dict()`` and ``load_state_dict()``, as a scheduler does. The state must
+                be plain data: numbers, text, containers and tensors.
         """
         if isinstance(getattr(obj, "job", None), Job) or any(obj is o for o in self._optimizers):
             raise UsageError(f'"{name}" is an optimizer, whose state is in checkpoints already.')
@@ -131,24 +157,35 @@ class Job:
 
     @property
     def staleness(self) -> dict[int, int]:
-        """In an asynchronous job: how many of this worker's pushes have had each staleness."""
+        """In an asynchronous job: how many of this worker's updates have had each staleness.
+
+        An update's staleness is the number of others that came after its read of the weights.
+        """
         return self._worker_core.staleness()
 
     @property
     def slot_count(self) -> int:
-        """The gradients in a step."""
+        """The number of gradients in a step: ``slots``, or in a fixed job the world size."""
         return self._worker_core.slot_count
 
     def slot_seed(self, step: int, slot: int) -> int:
-        """What ``slots()`` seeds the random generators with before that slot."""
+        """Returns what the loops seed the random generators with before that slot of that step."""
         return self._worker_core.slot_seed(step, slot)
 
     def mean(self, value: SupportsFloat, weight: SupportsFloat = 1, name: str = "") -> Mean:
         """Enters ``value`` in a weighted mean over all slots or ranks of this step.
 
-        Call it before ``step()``, which carries it. In a validation the mean is over all batches.
-        Values of one name go into one mean. One value for each batch may go without a name, and is
-        then the "loss".
+        Call it before ``step()``, which carries the value at no further round trip. One rank alone
+        may call it. In a validation the mean is over all batches.
+
+        Args:
+            value: A number, or a tensor with one element.
+            weight: How much the value counts, such as the size of the batch.
+            name: Values of one name go into one mean. One value for each batch may go without a
+                name, and is then the "loss".
+
+        Returns:
+            A [`Mean`][], which in a fixed job has its value once ``step()`` has returned.
         """
         numbers = [each.detach() if isinstance(each, Tensor) else each for each in (value, weight)]
         self._worker_core.add_to_mean(float(numbers[0]), float(numbers[1]), name)
@@ -156,22 +193,25 @@ class Job:
 
     @property
     def means(self) -> dict[str, float]:
-        """Those of the last step that is done. In an elastic job, read them in ``after_step``."""
+        """The results of ``mean()`` for the last finished step, by name.
+
+        In an elastic job, read them in the loop's ``after_step`` hook.
+        """
         return self._worker_core.means()
 
     @property
     def validation(self) -> dict[str, float]:
-        """The means of that step's validation. Empty if it had none."""
+        """The means of the last finished step's validation, by name. Empty if it had none."""
         return self._worker_core.validation()
 
     @property
     def epoch(self) -> int:
-        """The passes of ``loader()`` over its data that are done."""
+        """The number of passes that ``loader()`` has finished over its data."""
         return self._worker_core.epoch()
 
     @property
     def epoch_ended(self) -> bool:
-        """Whether the last step that is done was the last of an epoch."""
+        """Whether the last finished step was the last of an epoch."""
         return self._worker_core.epoch_ended()
 
     def slots(
@@ -184,23 +224,30 @@ class Job:
         after_step: Callable[[int], object] | None = None,
         validation: Validation | None = None,
     ) -> Iterator[tuple[int, int]]:
-        """The (step, slot) pairs that this worker computes, until the job has done its steps.
+        """Yields the (step, slot) pairs that this worker computes, until the job's last step.
 
-        The body of the loop calls ``step()`` once. Before it, the weights, buffers, registered
-        state and random generators are put as that slot needs them. After the loop the model has
-        the final weights, and they are checkpointed. In an elastic job, a change that the body
-        makes after ``step()`` would be undone, and raises UsageError. In a fixed job a rank's slot
-        is its rank.
+        A slot is one of the gradients that make a step. This loop is for elastic and fixed jobs; in
+        a fixed job a rank's slot is its rank.
+
+        The body of the loop calls ``step()`` once. Before the body, the weights, buffers,
+        registered state and random generators are set as that slot needs them. After the loop the
+        model has the final weights, and they are checkpointed.
 
         Args:
-            total_steps: Of the job, restored ones included.
-            scheduler: A learning-rate scheduler, which this steps once for each step.
-            scaler: The ``shardstep.GradScaler`` that the loop uses.
-            each_step: Gets the step, with that step's weights in the model, on the worker that
-                takes slot 0 and before that slot. It runs again if the slot is repeated.
-            after_step: The same after every step and its validation, the last included. It gets
-                the number of steps done, and is the place to log ``means`` and ``validation``.
-            validation: Work that the workers share between two steps.
+            total_steps: The step at which the loop ends. Restored steps count.
+            scheduler: A learning-rate scheduler other than ``ReduceLROnPlateau``. The loop steps it
+                once for each step, and keeps it in checkpoints.
+            scaler: The ``shardstep.GradScaler`` that the body uses. It is kept in checkpoints.
+            each_step: Is called with the step's number before every step, with that step's weights
+                in the model, on the worker that takes slot 0. It runs again if that slot is
+                repeated.
+            after_step: Is called with the number of steps done, on one worker, after every step and
+                its validation, the last included. Log ``means`` and ``validation`` here.
+            validation: A [`Validation`][], which the workers share between two steps.
+
+        Raises:
+            UsageError: In an elastic job, the body changed a hyperparameter, a buffer or registered
+                state after ``step()``. The next slot would undo that change.
         """
         plan = _core.LoopPlan()
         plan.length = int(total_steps)
@@ -225,19 +272,32 @@ class Job:
         after_step: Callable[[int], object] | None = None,
         validation: Validation | None = None,
     ) -> Iterator[Any]:
-        """``slots()`` over a data set, giving each slot's batch. A resumed job keeps its place.
+        """Yields the batches that this worker trains on. A resumed job keeps its place in the data.
+
+        It is [`slots`][] over a data set, with one batch for each slot, and the same rules hold.
 
         Args:
-            dataset: Each epoch of a map-style one leaves out the examples that would not fill a
-                last step. A stream, such as an ``IterableDataset``, is read whole and in order by
-                every worker, and its last batches are of another size so that nothing is left out.
-            batch_size: Of one slot.
-            steps, epochs: Where the loop ends, counted from the start of the job. Give one of them.
-                Running it again with the same number, as a loop over epochs does, takes that many
-                more.
-            shuffle: Whether each epoch of a map-style data set has a new order. Default: True.
-            collate_fn, num_workers, prefetch_factor, pin_memory: As for a ``DataLoader``. What the
-                data set and ``collate_fn`` draw from the random generators does not depend on them.
+            dataset: A map-style data set or a stream. Each epoch of a map-style one leaves out the
+                examples that would not fill a last step. A stream, such as an ``IterableDataset``,
+                is read whole and in order by every worker, and its last batches are of another size
+                so that nothing is left out.
+            batch_size: The examples in one slot. A step has ``slot_count`` times as many.
+            steps: The step at which the loop ends, counted from the start of the job. Running the
+                loader again with the same number, as a loop over epochs does, takes that many more.
+            epochs: Ends the loop after this many epochs, counted as ``steps`` is. Give exactly one
+                of the two.
+            shuffle: Whether each epoch of a map-style data set has a new order. Default: True. A
+                stream must shuffle itself.
+            collate_fn: Makes a batch from a list of examples, as for a ``DataLoader``.
+            num_workers: The processes that load ahead. What the data set and ``collate_fn`` draw
+                from the random generators does not depend on how batches are loaded.
+            prefetch_factor: How many batches each of those processes loads ahead. Default: 2.
+            pin_memory: Whether batches are put in pinned memory, as for a ``DataLoader``.
+            scheduler: As for ``slots()``.
+            scaler: As for ``slots()``.
+            each_step: As for ``slots()``.
+            after_step: As for ``slots()``.
+            validation: As for ``slots()``.
         """
         length = steps if epochs is None else epochs
         if length is None or (steps is not None and epochs is not None):

@@ -51,82 +51,82 @@ def _add_param_group(
 class DistributedOptimizer(optim.Optimizer):
     """Trains a model with the other workers of a job, with the results that DDP would give.
 
-    The model is not wrapped. The constructor returns once every rank has arrived, with rank 0's
-    weights and buffers in force, or a checkpoint's. Every rank makes the same calls in the same
-    order, except where one says otherwise.
+    It is a real ``torch.optim.Optimizer``, and the model is not wrapped. In a fixed job the
+    constructor returns once every rank has arrived, with rank 0's weights and buffers in the model,
+    or a checkpoint's. Every rank then makes the same calls in the same order, except where a method
+    says otherwise. A ``with`` block calls ``close()``, unless an exception ends it.
+
+    Most arguments that are left as None are read from the environment, such as ``slots`` from
+    SHARDSTEP_SLOTS. [Settings](settings.md) has each one's variable, default and range.
 
     Args:
-        model: Holds every parameter that ``optimizer`` has or will have.
-        optimizer: Any ``torch.optim.Optimizer``, or a list of them that step together. The two
-            share their ``param_groups``, so a scheduler may be built on either. It may be left out
-            for a model that has only tables and remote modules.
-        step_on: With "servers" they run the optimizer and hold its state, starting from rank 0's.
-            They have ``SGD``, ``Adam``, ``AdamW``, ``Adagrad``, ``RMSprop`` and ``SparseAdam``.
-            With "workers" every rank runs it, and ``.grad`` is the average when ``backward()``
-            returns. Default: SHARDSTEP_STEP_ON, or "servers" if they have that optimizer.
+        model: The module that holds every parameter that ``optimizer`` has or will have.
+        optimizer: Any ``torch.optim.Optimizer``, or a list of them that step together. Its
+            ``param_groups`` are shared with this wrapper, so a scheduler may be built on either.
+            Leave it out if the model has only tables and remote modules.
+        step_on: Where the optimizer runs. With "servers", the servers hold its state, starting from
+            rank 0's. That is the default for ``SGD``, ``Adam``, ``AdamW``, ``Adagrad``, ``RMSprop``
+            and ``SparseAdam``; the servers run no other class, and no subclass. With "workers",
+            every rank runs the wrapped optimizer and keeps its state, the same calls work, and
+            ``.grad`` is the average when ``backward()`` returns.
         name: Tells apart two optimizers of one script. Each is a job of its own, "JOB/NAME".
         servers: "host:port,host:port" or a list, in the same order on every worker.
-            Default: SHARDSTEP_SERVERS.
-        job: Workers that give the same name train together. Default: SHARDSTEP_JOB, or "default".
-        rank: Default: ``shardstep.rank()``.
-        world_size: Default: ``shardstep.world_size()``.
+        job: The job's name. Workers that give the same name train together, and a later run with
+            that name resumes.
+        rank: This worker's rank. Default: ``shardstep.rank()``.
+        world_size: The number of workers. Default: ``shardstep.world_size()``.
         timeout: Seconds to wait for the job to start, and for a silent peer. Waiting for a peer
-            that is alive has no limit. Default: SHARDSTEP_TIMEOUT, or 60.
-        chunk_bytes: The most bytes in one message. Results do not depend on it.
-            Default: SHARDSTEP_CHUNK_BYTES, or 1 MiB on loopback and 64 to 256 KiB beyond.
+            that is alive has no limit.
+        chunk_bytes: The most bytes of tensors in one message.
         broadcast_buffers: Whether every worker gets rank 0's buffers, at the start and each step.
         local_frozen: Keeps the parameters that are frozen now off the servers. Workers then only
             compare hashes of them, and they can never be trained.
         resume: If the servers have a checkpoint of the job, "allow" resumes from it and says so,
             and "never" refuses to. "must" refuses to start without one.
-            Default: SHARDSTEP_RESUME, or "allow" but for a second model of this process.
         checkpoint_every: Steps between checkpoints; 0 is never.
-            Default: SHARDSTEP_CHECKPOINT_EVERY, or 0.
         checkpoint_seconds: The most seconds between checkpoints; 0 is no limit.
-            Default: SHARDSTEP_CHECKPOINT_SECONDS, or 600.
-        checkpoint_keep: How many stay on disk. Default: SHARDSTEP_CHECKPOINT_KEEP, or 3.
+        checkpoint_keep: How many of the newest checkpoints stay on disk.
         mode: "sync"; "async" for Hogwild, where no worker waits for another; or "local" for slow
             links, where each takes many steps by itself. Only "sync" gives DDP's results.
-            Default: SHARDSTEP_MODE, or "sync".
-        local_steps: For "local": the steps between two synchronisations of a weight.
-            Default: SHARDSTEP_LOCAL_STEPS, or 100.
-        outer_lr, outer_momentum: Of the servers' SGD, with Nesterov momentum, over the workers'
-            mean change. Default: SHARDSTEP_OUTER_LR, or 0.7; SHARDSTEP_OUTER_MOMENTUM, or 0.5.
-        fragments: The parts of the model that are synchronised in turn.
-            Default: SHARDSTEP_FRAGMENTS, or 4.
-        delay: The steps for which a worker trains on while a fragment is away. The answer is then
-            merged half and half with its weights, which with 0 it replaces.
-            Default: SHARDSTEP_DELAY, or 0.
-        replicas: On how many servers each shard and each checkpoint is kept. With 2, and three
-            servers or more, the job outlives any one of them. Default: SHARDSTEP_REPLICAS, or 1.
-        island: For "local": a process group whose ranks train as one under DDP, and are one worker
-            of the job. Default: that of ``model``, if it is a ``DistributedDataParallel``.
         max_staleness: For "async": the most updates that may come between a worker's read of the
-            weights and its own update. Default: SHARDSTEP_MAX_STALENESS, or no limit.
+            weights and its own update.
         scale_by_staleness: For "async": divides each update's rate by one more than its staleness.
-        slots: Makes the job elastic: a step is this many gradients, whichever workers compute
-            them. See ``Job.slots()``. For "local" it is the most workers at once, 16 unless given.
-            Default: SHARDSTEP_SLOTS.
-        seed: What ``Job.slots()`` and ``Job.loader()`` seed the generators and the order from.
-        ema_decay: Has the servers keep a moving average of the model: see ``ema_state_dict()``.
-            Default: SHARDSTEP_EMA_DECAY, or none.
+        slots: Makes the job elastic: a step is this many gradients, whichever workers compute them.
+            See [`Job.loader`][]. For "local" it is the most workers at once.
+        seed: Seeds the random generators and the order of the data in ``job.loader()`` and
+            ``job.slots()``.
+        ema_decay: Has the servers keep a moving average of the model: see [`ema_state_dict`][].
         worker_name: What logs, errors and the status call this worker of an elastic, asynchronous
-            or local job. Default: SHARDSTEP_WORKER_NAME, or its host and process id.
+            or local job.
         grace: Seconds for which an elastic worker's loop puts off a SIGTERM, to deliver its slot
             first. A script's own handler is left alone. For "local", seconds for which a round
-            waits for a slow worker. Default: SHARDSTEP_GRACE, or 20.
-        token_file: Holds the cluster's token. Default: SHARDSTEP_TOKEN or SHARDSTEP_TOKEN_FILE.
-        key_file: Holds a client's key. Default: SHARDSTEP_KEY or SHARDSTEP_KEY_FILE.
-        shared_memory: The most bytes of gradients in memory shared with servers of this host; 0
-            is TCP only. Default: SHARDSTEP_SHARED_MEMORY, or half the host's memory.
-        connections: TCP connections to each server. Default: SHARDSTEP_CONNECTIONS, or 1.
-        wire: "fp32", or "bf16" to halve the traffic and round what travels; also
-            "bf16-gradients" and "bf16-weights". "int8" quarters it, and for "local" "int4" leaves
-            an eighth. Default: SHARDSTEP_WIRE, or "fp32".
+            waits for a slow worker.
+        token_file: A file with the cluster's token.
+        key_file: A file with a client's key.
+        shared_memory: The most bytes of gradients to put in memory that is shared with servers on
+            this host; 0 is TCP only.
+        connections: The number of TCP connections to each server.
+        wire: The format in which tensors travel: "fp32", or one that rounds them to save traffic:
+            "bf16", "bf16-gradients", "bf16-weights", "int8", or for "local" also "int4".
         host_sums: Whether the workers of a host sum their gradients before they send them: "on",
-            "off", or "auto" for new jobs on several hosts. Default: SHARDSTEP_HOST_SUMS, or "auto".
-        overlap: ``step()`` returns before the new weights are in, and the first use of each
-            parameter waits for it. Results do not change. For fixed jobs and eager models.
+            "off", or "auto", which is on for a new fixed job on several hosts.
+        overlap: Has ``step()`` return before the new weights are in. The first use of each
+            parameter waits for it, so results do not change. For fixed jobs and eager models.
+        local_steps: For "local": the steps between two synchronisations of a weight.
+        outer_lr: For "local": the rate of the servers' SGD over the workers' mean change.
+        outer_momentum: For "local": the Nesterov momentum of the servers' SGD.
+        fragments: For "local": the number of parts of the model that are synchronised in turn.
+        delay: For "local": the steps for which a worker trains on while a fragment is away. The
+            answer is then merged half and half with the worker's weights; with 0 it replaces them.
+        replicas: On how many servers each shard and each checkpoint is kept. With 2, and three
+            servers or more, the job outlives any one server.
+        island: For "local": a process group whose ranks train as one under DDP, and are one worker
+            of the job. Default: the group of ``model``, if that is a ``DistributedDataParallel``.
+
+    Raises:
+        UsageError: A setting is wrong, or does not go with the others or with the model.
+        UnavailableError: A server or a rank has not arrived within ``timeout``.
+        MismatchError: The ranks disagree, or the model does not fit the job's checkpoint.
     """
 
     # Makes a stock GradScaler call step() even after an overflow, so that the job hears of it.
@@ -213,7 +213,7 @@ class DistributedOptimizer(optim.Optimizer):
             self._worker_core = _core.WorkerCore(options, kind, adapter)
         self._state = None if on_workers else StateBridge(optimizer, adapter, self._worker_core)
         self.job = Job(self._worker_core, members_of(optimizer), self._state, adapter)
-        """This worker's view of the job."""
+        """This worker's [`Job`][]: its step, loops, metrics and checkpoints."""
         adapter.hook(self._worker_core)
         for each in members_of(optimizer):
             add = functools.partial(_add_param_group, each, adapter, self._worker_core)
@@ -236,6 +236,7 @@ class DistributedOptimizer(optim.Optimizer):
     # A property, because load_state_dict() rebinds the wrapped optimizer's list.
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The wrapped optimizer's parameter groups. It is the same list, and not a copy."""
         groups: list[dict[str, Any]] = self._stock.param_groups
         return groups
 
@@ -245,9 +246,11 @@ class DistributedOptimizer(optim.Optimizer):
 
     @property
     def state(self) -> Any:
-        """If the servers have it, it is fetched when it is first read in a step.
+        """The optimizer's state by parameter, as in ``torch.optim``.
 
-        The next step sends them any edit. Either way, every rank must make the same edits.
+        If the servers step, the first read in each step downloads it and the next step uploads any
+        edit. Every rank must make the same edits. In an elastic or asynchronous job an edit raises
+        ``UsageError``.
         """
         return self._stock.state
 
@@ -258,9 +261,15 @@ class DistributedOptimizer(optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, *, samples: int | None = None) -> Any:
         """Steps with the gradients averaged over all ranks, and installs the new weights.
 
-        If the servers step, each ``.grad`` stays this rank's own. With ``samples=n`` the loss is a
-        sum over n items, and the step divides by the total over all ranks. Returns what
-        ``closure`` returns.
+        If the servers step, each ``.grad`` stays this rank's own.
+
+        Args:
+            closure: Computes the loss and runs backward, as in ``torch.optim``.
+            samples: For a loss that is a sum over items: how many this rank has summed. The step
+                then divides by the total over all ranks, and not by the number of ranks.
+
+        Returns:
+            What ``closure`` returns, or None.
         """
         require_adapter(self)
         samples = None if samples is None else int(samples)
@@ -316,12 +325,16 @@ class DistributedOptimizer(optim.Optimizer):
             ) from None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Resets the gradients as in ``torch.optim``, and those of tables and remote modules."""
         self._worker_core.forget_gradients(set_to_none)
         self._stock.zero_grad(set_to_none)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Inside it backward sends nothing. That saves traffic, and changes no result."""
+        """A context in which backward sends nothing, for accumulating gradients.
+
+        It saves traffic, and changes no result.
+        """
         was_holding = self._worker_core.hold_gradients(True)
         try:
             yield
@@ -329,24 +342,47 @@ class DistributedOptimizer(optim.Optimizer):
             self._worker_core.hold_gradients(was_holding)
 
     def clip_grad_norm_(self, max_norm: float) -> None:
-        """Makes the next step clip the averaged gradient. Its norm is then ``job.grad_norm``."""
+        """Makes the next step clip the averaged gradient to a 2-norm of ``max_norm``.
+
+        Call it after the last backward. It returns nothing: after the step, [`Job.grad_norm`][] has
+        the norm.
+        """
         self._worker_core.clip(float(max_norm))
 
     def average_gradients(self, *, samples: int | None = None) -> None:
         """Writes the averaged gradients into ``.grad``, as DDP's backward does.
 
-        The next step applies them as the script then leaves them, so any tool for gradients works,
-        for one more round trip. ``samples`` is as for ``step()``; give it to one of the two.
+        The next step applies them as the script then leaves them, so any tool for gradients works.
+        It costs one more round trip.
+
+        Args:
+            samples: As for ``step()``. Give it to one of the two calls.
+
+        Raises:
+            UsageError: The job is elastic or asynchronous, or the model has sparse embeddings,
+                tables or remote modules.
         """
         with self._blaming_ddp():
             self._worker_core.average_gradients(None if samples is None else int(samples))
 
     def fetch_rows(self, ids: Mapping[Any, Tensor]) -> None:
-        """Brings these ids' rows of these tables in one round trip, for use until the next step."""
+        """Fetches rows of several tables in one round trip, for use until the next step.
+
+        One rank alone may call it.
+
+        Args:
+            ids: Maps each ``shardstep.Embedding`` or ``EmbeddingBag`` to the ids to fetch.
+        """
         self._worker_core.fetch_rows(self._numbered(ids), False)
 
     def prefetch_rows(self, ids: Mapping[Any, Tensor]) -> None:
-        """Has the next step bring these rows, as it leaves them. Give it the next batch's ids."""
+        """Has the next step bring back these rows, as it leaves them, at no further round trip.
+
+        One rank alone may call it. It does nothing in an elastic job, or under ``max_staleness``.
+
+        Args:
+            ids: Maps each ``shardstep.Embedding`` or ``EmbeddingBag`` to the next batch's ids.
+        """
         self._worker_core.fetch_rows(self._numbered(ids), True)
 
     def _numbered(self, ids: Mapping[Any, Tensor]) -> dict[int, Tensor]:
@@ -356,22 +392,32 @@ class DistributedOptimizer(optim.Optimizer):
         return {table._binding.index: table._on_host(ids[table]) for table in ids}
 
     def state_dict(self) -> StateDict:
-        """In the wrapped optimizer's format. One rank alone may call it."""
+        """Returns the optimizer's state, in the wrapped optimizer's format.
+
+        One rank alone may call it. If the servers step, it downloads their state, so call it before
+        ``close()``.
+        """
         self._refuse_after_close()
         state: StateDict = self._stock.state_dict()
         return state
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Every rank calls it. If the servers step, rank 0's state becomes theirs."""
+        """Loads a state in the wrapped optimizer's format.
+
+        Every rank calls it. If the servers step, rank 0's state becomes theirs.
+
+        Raises:
+            UsageError: The job is elastic or asynchronous. Load the state before wrapping.
+        """
         self._refuse_after_close()
         self._stock.load_state_dict(state_dict)
 
     def ema_state_dict(self) -> dict[str, Tensor]:
-        """The model's ``state_dict()`` with the moving average that ``ema_decay`` asks for.
+        """Returns the model's ``state_dict()`` with the moving average for its values.
 
-        After every step, each parameter and float32 buffer of it has become
-        ``ema_decay * average + (1 - ema_decay) * value``. One rank alone may call it. The batches
-        of one validation get the same tensors, which are fetched once.
+        It needs ``ema_decay``. After every step, the average of each parameter and float32 buffer
+        becomes ``ema_decay * average + (1 - ema_decay) * value``. One rank alone may call it. The
+        batches of one validation get the same tensors, which are fetched once.
         """
         core, entries = self._worker_core, self._adapter.entries
         if core.is_in_hook and self._ema_in_hook and self._ema_in_hook[0] == core.weights_serial():
@@ -392,9 +438,11 @@ class DistributedOptimizer(optim.Optimizer):
             raise UsageError("the optimizer's state ended with its job. Use it before close().")
 
     def close(self) -> None:
-        """Returns once the final weights are saved and in the model.
+        """Leaves the job, and returns once the final weights are checkpointed and in the model.
 
-        In a fixed job it joins, and in a local one it waits until every worker has called it.
+        In a fixed job it does what [`Job.join`][] does first, and so waits for every rank. In a
+        local job it waits until every worker has called it. In an elastic or asynchronous job it
+        waits for no other worker.
         """
         if self._leave.alive:
             if self._state is not None and self._state.is_edited():

@@ -59,7 +59,7 @@ class _Call:
 
 
 class RemoteFuture:
-    """The result of ``RemoteModule.forward_async()``."""
+    """A call that is under way, which ``RemoteModule.forward_async()`` returns."""
 
     def __init__(self, call: _Call, token: Tensor | None, device: torch.device | None) -> None:
         self._call = call
@@ -78,7 +78,12 @@ class RemoteFuture:
 
     @_disable_dynamo
     def wait(self) -> Any:
-        """Returns what the module returned, or raises a ``shardstep.Error``."""
+        """Waits for the answer, and returns what the module returned.
+
+        Raises:
+            RemoteError: The module raised an exception.
+            PeerLostError: The host died or fell silent.
+        """
         if self._outcome is None:
             try:
                 nodes = self._call.caller.wait(self._call.number)
@@ -93,12 +98,17 @@ class RemoteFuture:
 class RemoteModule(nn.Module):
     """Calls the module or function that another process hosts with ``shardstep.serve()``.
 
-    Autograd crosses the call. In the model of a DistributedOptimizer, its host's parameters train
-    with the rest. The constructor returns once the host has answered.
+    Autograd crosses the call. If it is part of the model of a ``DistributedOptimizer``, its host's
+    parameters train with the rest. The constructor returns once the host has answered.
 
     Args:
-        name: What the host serves it as.
-        servers, job, timeout, token_file, key_file, shared_memory: As for DistributedOptimizer.
+        name: The name that the host gave to ``serve()``.
+        servers: The servers' addresses, as for a ``DistributedOptimizer``.
+        job: The job's name, which the host and its callers must share.
+        timeout: Seconds to wait for the other end to arrive, and for a silent one.
+        token_file: A file with the cluster's token.
+        key_file: A file with a client's key.
+        shared_memory: The most bytes to share with servers on this machine; 0 is TCP only.
     """
 
     def __init__(
@@ -125,14 +135,25 @@ class RemoteModule(nn.Module):
             self._parameters_stand_in = make_anchor().clone()
 
     def extra_repr(self) -> str:
+        """The name, for printing the model."""
         return repr(self.name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the remote module, and returns its result.
+
+        Dense tensors, None, numbers, text and bytes can travel, in tuples, lists and dicts.
+
+        Raises:
+            RemoteError: The module raised an exception.
+        """
         return self.forward_async(*args, **kwargs).wait()
 
     @_disable_dynamo
     def forward_async(self, *args: Any, **kwargs: Any) -> RemoteFuture:
-        """Copies the arguments and returns at once. The host takes a caller's calls in order."""
+        """Starts a call: copies the arguments, and returns a [`RemoteFuture`][] at once.
+
+        The host takes each caller's calls in order.
+        """
         nodes, tensors = flatten((args, kwargs))
         inputs = [tensor for tensor in tensors if tensor.requires_grad]
         with_graph = torch.is_grad_enabled() and (self.requires_grad or bool(inputs))
@@ -144,19 +165,24 @@ class RemoteModule(nn.Module):
         return RemoteFuture(call, token, tensors[0].device if tensors else None)
 
     def gradients(self) -> dict[str, Tensor | None]:
-        """A copy of each remote parameter's ``.grad`` from this process's backward passes."""
+        """Returns a copy of each remote parameter's ``.grad`` from this caller, by name."""
         gradients: dict[str, Tensor | None] = build(self._caller.wait(self._caller.gradients()))
         return gradients
 
     def requires_grad_(self, requires_grad: bool = True) -> "RemoteModule":
+        """Sets whether later calls give the remote parameters gradients."""
         self.requires_grad = requires_grad
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Resets the gradients that the host keeps for this caller."""
         self._caller.zero_gradients(set_to_none)
 
     def close(self) -> None:
-        """Leaves the host, as the end of the process does."""
+        """Leaves the host, as the end of the process does.
+
+        A process that also hosts in a thread must call it, since Python waits for that thread.
+        """
         self._caller.close()
 
     def __getstate__(self) -> NoReturn:

@@ -176,14 +176,19 @@ def serve(
     Calls run one at a time, on this thread. To host several in one process, give each a thread.
 
     Args:
-        name: Unique in the job.
+        name: The name that callers ask for, unique in the job.
         module: A ``torch.nn.Module``, a method of one, or any function.
         optimizer: A new one over the module's parameters, of the class that the callers use. The
             servers run it at the callers' ``step()``. Without one the module is not trained.
-        scheduler: Of ``optimizer``. It is stepped once for each step that the job has taken.
-        callers: It does not return before this many processes have come.
+        scheduler: A scheduler of ``optimizer``. It is stepped once for each step of the job.
+        callers: ``serve()`` does not return before this many processes have come.
         max_graphs: How many calls of one caller may be waiting for their backward pass.
-        servers, job, timeout, token_file, key_file, shared_memory: As for DistributedOptimizer.
+        servers: The servers' addresses, as for a ``DistributedOptimizer``.
+        job: The job's name, which the host and its callers must share.
+        timeout: Seconds to wait for the other end to arrive, and for a silent one.
+        token_file: A file with the cluster's token.
+        key_file: A file with a client's key.
+        shared_memory: The most bytes to share with servers on this machine; 0 is TCP only.
     """
     if not (isinstance(name, str) and callable(module)):
         raise UsageError("serve() takes a name, and then a module or a function.")

@@ -31,17 +31,7 @@ def _report_gradient(core: _core.WorkerCore, index: int, ids: Tensor, rows: Tens
 
 
 class Table(nn.Module):
-    """What Embedding and EmbeddingBag have in common.
-
-    Args:
-        name: The table's name in checkpoints.
-        dim: The size of a row.
-        optimizer: "sgd", "adagrad", "rowwise_adagrad" or "sparse_adam".
-        lr: This and the other settings of the optimizer are those of ``torch.optim``. All but
-            ``initial_accumulator_value`` are attributes, which may be changed between steps.
-        init_std: A new row is normal noise of this standard deviation.
-        seed: The noise depends only on this, the name and the row's id.
-    """
+    """What Embedding and EmbeddingBag have in common. Embedding describes the arguments."""
 
     def __init__(
         self,
@@ -81,13 +71,19 @@ class Table(nn.Module):
         _core.check_table(self)
 
     def extra_repr(self) -> str:
+        """The name, row size and optimizer, for printing the model."""
         return f"{self.name!r}, {self.dim}, optimizer={self.optimizer!r}, lr={self.lr}"
 
     def requires_grad_(self, requires_grad: bool = True) -> "Table":
+        """Freezes or unfreezes the table.
+
+        A parent module's call reaches the table only once the ``DistributedOptimizer`` is made.
+        """
         self.requires_grad = requires_grad
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients that this worker's rows have had since the last step."""
         if self._binding.core is not None:
             self._binding.core.forget_row_gradients(self._binding.index)
 
@@ -125,18 +121,42 @@ class Table(nn.Module):
 
 
 class Embedding(Table):
-    """As ``torch.nn.Embedding``, with its rows on the servers and any int64 for an id.
+    """Like ``torch.nn.Embedding``, but its rows live on the servers and any int64 is an id.
 
-    It trains with the DistributedOptimizer whose model it is part of. A row is stored once it has
-    had a gradient. The arguments are in docs/reference/embeddings.md.
+    Such a module is called a table. It trains with the ``DistributedOptimizer`` whose model it is
+    part of, and can be read only while that job is open. A row is stored once it has had a
+    gradient. The attributes ``lr``, ``eps``, ``betas`` and ``lr_decay`` may be changed between
+    steps.
+
+    Args:
+        name: The table's name in checkpoints.
+        dim: The float32 values in a row, from 1 to 65,536.
+        optimizer: The table's own optimizer: "sgd", "adagrad", "rowwise_adagrad" or "sparse_adam".
+        lr: The learning rate. No scheduler reaches it.
+        eps: As in ``torch.optim``. Default: 1e-8 for "sparse_adam", and otherwise 1e-10.
+        betas: As for ``torch.optim.SparseAdam``.
+        lr_decay: As for ``torch.optim.Adagrad``.
+        initial_accumulator_value: As for ``torch.optim.Adagrad``, for both Adagrads.
+        init_std: A new row is normal noise of this standard deviation.
+        seed: Seeds that noise, which otherwise depends only on the name and the row's id.
+        **others: Any other argument, such as ``padding_idx``, raises ``UsageError``.
     """
 
     def forward(self, ids: Tensor) -> Tensor:
+        """Returns the row of each int64 or int32 id, on the device of ``ids``."""
         return nn.functional.embedding(*self._look_up(ids))
 
 
 class EmbeddingBag(Table):
-    """As ``torch.nn.EmbeddingBag``, and otherwise like ``shardstep.Embedding``."""
+    """Like ``torch.nn.EmbeddingBag``, with its rows on the servers as in [`Embedding`][].
+
+    Args:
+        name: The table's name in checkpoints.
+        dim: The float32 values in a row, from 1 to 65,536.
+        mode: How the rows of a bag are combined: "sum", "mean" or "max".
+        include_last_offset: As for ``torch.nn.EmbeddingBag``.
+        **settings: The other arguments of ``shardstep.Embedding``.
+    """
 
     def __init__(
         self,
@@ -156,6 +176,7 @@ class EmbeddingBag(Table):
     def forward(
         self, ids: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        """Returns one row for each bag. The arguments are as for ``torch.nn.EmbeddingBag``."""
         return nn.functional.embedding_bag(
             *self._look_up(ids),
             None if offsets is None else offsets.long(),

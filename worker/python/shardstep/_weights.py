@@ -1,4 +1,4 @@
-"""Reads a job's weights from its servers, without joining it."""
+"""Reads a job's weights from its servers, without becoming one of its workers."""
 
 import importlib.util
 import json
@@ -41,15 +41,27 @@ def load_weights(
     token_file: str | os.PathLike[str] | None = None,
     key_file: str | os.PathLike[str] | None = None,
 ) -> int:
-    """Loads a job's newest checkpoint into ``model``, and returns its step.
+    """Loads a job's newest checkpoint from its servers into ``model``.
 
-    The job may be running, and does not notice. What it keeps off the servers, such as parameters
+    The job may be running, and does not notice: this process does not become one of its workers.
+    Tables and remote modules are not loaded. What the job keeps off the servers, such as parameters
     under ``local_frozen``, stays as the model has it. The weights pass through a temporary file.
 
     Args:
-        job, name, servers, token_file, key_file: As for a DistributedOptimizer.
+        model: A model with the names and shapes of the job's.
+        job: The job's name, as for a ``DistributedOptimizer``.
+        name: The ``name`` of the job's optimizer, if it has one.
+        servers: The servers' addresses, as for a ``DistributedOptimizer``.
         ema: Loads the moving average in place of the weights.
-        step: Loads that checkpoint, if it is still kept.
+        step: Loads the checkpoint of this step, if it is still kept.
+        token_file: A file with the cluster's token.
+        key_file: A file with a client's key.
+
+    Returns:
+        The step of the checkpoint.
+
+    Raises:
+        MismatchError: The model does not fit the checkpoint. It is left as it was.
     """
     from safetensors.torch import load_file  # Nothing else in the package needs it.
 

@@ -7,7 +7,12 @@ from .._errors import UsageError
 
 
 class Mean:
-    """A metric over all ranks. After ``step()`` it can be formatted, or given to ``float()``."""
+    """A metric over all ranks, which ``job.mean()`` returns.
+
+    In a fixed job it can be formatted or given to ``float()`` once ``step()`` has returned. Before
+    that, and in an elastic job or a validation, both raise ``UsageError``: read ``job.means`` or
+    ``job.validation`` there.
+    """
 
     def __init__(self, name: str, means: "MeansByStep") -> None:
         self._name = name

@@ -15,13 +15,19 @@ from .streams import is_stream
 
 @dataclass(frozen=True)
 class Validation:
-    """For ``Job.loader()`` and ``Job.slots()``. Each sample counts once, whoever evaluates it.
+    """A validation pass that the workers share, for ``job.loader()`` and ``job.slots()``.
+
+    Each sample counts once, whichever worker evaluates it.
 
     Args:
         dataset: A map-style data set. Its last batch may be short.
-        evaluate: Gets a batch, with the model in eval mode and gradients off. It gives what it
-            finds to ``Job.mean()``, and ``Job.validation`` then has the means over all batches.
-        every: In steps. The default is the end of each epoch. A loop's last step is always one.
+        batch_size: The examples in one batch.
+        evaluate: Is called with each batch, with the model in eval mode and gradients off. It
+            passes its metrics to ``job.mean()``, and ``job.validation`` then has the means over all
+            batches.
+        every: Steps between validations. The default is the end of each epoch. A loop's last step
+            is always validated.
+        collate_fn: Makes a batch from a list of examples, as for a ``DataLoader``.
     """
 
     dataset: Any

@@ -46,11 +46,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @property
     def distributed_optimizers(self) -> list[DistributedOptimizer]:
-        """Those that ``prepare()`` has made or was given, in order."""
+        """The ``DistributedOptimizer`` objects that ``prepare()`` has made or got, in order."""
         return [each for ref in self._optimizer_refs if (each := ref()) is not None]
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
-        """As Accelerate's. An optimizer comes with its model, or in a later call."""
+        """As in Accelerate, but wraps each optimizer in a ``DistributedOptimizer``.
+
+        Pass an optimizer together with its model, or in a later call.
+        """
         placements: Sequence[bool | None] = device_placement or [None] * len(args)
         if len(args) < 2 or len(placements) != len(args):
             return super().prepare(*args, device_placement=device_placement)
@@ -106,9 +109,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return models
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
+        """A context in which backward sends none of the gradients of ``model``."""
         return _gradients.no_sync(self.distributed_optimizers, model)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """As in Accelerate. A prepared model with gradients must have a prepared optimizer."""
         super().backward(loss, **kwargs)
         for model in self._without_optimizer:
             if any(parameter.grad is not None for parameter in model.parameters()):
@@ -120,7 +125,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def clip_grad_norm_(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
-        """As Accelerate's, but read the norm that it returns only after ``optimizer.step()``."""
+        """As in Accelerate, but read the norm that it returns only after ``optimizer.step()``."""
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         norm = _gradients.clip_on_servers(
             self.distributed_optimizers, parameters, max_norm, norm_type
@@ -128,17 +133,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().clip_grad_norm_(parameters, max_norm, norm_type) if norm is None else norm
 
     def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+        """As in Accelerate. If the servers step, it costs one more round trip."""
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         _gradients.average(self.distributed_optimizers, parameters)
         super().clip_grad_value_(parameters, clip_value)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
+        """As in Accelerate, and then gives the loaded weights to the servers."""
         super().load_state(*args, **kwargs)
         for optimizer in self.distributed_optimizers:
             optimizer.job.push_weights()
 
     def end_training(self) -> None:
-        """Also closes the optimizers, which saves the last step on the servers."""
+        """As in Accelerate, and closes the optimizers, which checkpoints the last step."""
         for optimizer in self.distributed_optimizers:
             optimizer.close()
         super().end_training()

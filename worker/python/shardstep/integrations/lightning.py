@@ -22,14 +22,15 @@ __all__ = ["LocalSteps", "ShardstepStrategy"]
 
 
 class LocalSteps(pl.Callback):
-    """Makes a ``lightning.Trainer`` one worker of a job with ``mode="local"``.
+    """A callback that makes a ``lightning.Trainer`` one worker of a local job.
 
-    All the ranks of that Trainer are one island. It starts from the job's weights, if there are
-    any. Its ``max_steps``, and schedulers with the interval "step", follow the job's step. Give
-    each worker data of its own, or another seed.
+    All the ranks of that Trainer train together under DDP, and count as one worker (an island). It
+    starts from the job's weights, if there are any. Its ``max_steps``, and schedulers with the
+    interval "step", follow the job's step. Give each worker data of its own, or another seed.
 
     Args:
-        local_steps, options: As for a ``shardstep.DistributedOptimizer``.
+        local_steps: The steps between two synchronisations of a weight.
+        **options: Other keyword arguments of ``shardstep.DistributedOptimizer``.
     """
 
     def __init__(self, local_steps: int | None = None, **options: Any) -> None:
@@ -37,7 +38,7 @@ class LocalSteps(pl.Callback):
         self._synchronizer: Synchronizer | None = None
         self._counted = 0
         self.job: Job | None = None
-        """Set when training begins."""
+        """The job, or None until training begins."""
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.min_steps or trainer.min_epochs:

@@ -17,21 +17,22 @@ __all__ = ["LocalSteps", "Trainer"]
 
 
 class LocalSteps(transformers.TrainerCallback):
-    """Makes a stock ``transformers.Trainer`` one worker of a job with ``mode="local"``.
+    """A callback that makes a stock ``transformers.Trainer`` one worker of a local job.
 
-    All the ranks of that Trainer are one island. It starts from the job's weights, if there are
-    any, and its schedule and its end follow the job's step. Give each worker data of its own, or
-    another ``seed``.
+    All the ranks of that Trainer train together under DDP, and count as one worker (an island). It
+    starts from the job's weights, if there are any, and its schedule and its end follow the job's
+    step. Give each worker data of its own, or another ``seed``.
 
     Args:
-        local_steps, options: As for a ``shardstep.DistributedOptimizer``.
+        local_steps: The steps between two synchronisations of a weight.
+        **options: Other keyword arguments of ``shardstep.DistributedOptimizer``.
     """
 
     def __init__(self, local_steps: int | None = None, **options: Any) -> None:
         self._options = {"local_steps": local_steps, **options}
         self._synchronizer: Synchronizer | None = None
         self.job: Job | None = None
-        """Set when training begins."""
+        """The job, or None until training begins."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._synchronizer = None  # Leaves the job, if an error has ended the last train().
