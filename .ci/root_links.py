@@ -48,6 +48,9 @@ def fault_of(link: str, source: Path, config: MkDocsConfig) -> str | None:
 def on_post_build(config: MkDocsConfig) -> None:
     root = Path(config.config_file_path).resolve().parent
     for name in PAGES:
+        if not (root / name).exists():
+            log.warning("%s is missing, so its links cannot be checked.", name)
+            continue
         for link in Page(root / name, config).links:
             if fault := fault_of(link, root / name, config):
                 log.warning("%s links to '%s', but %s.", name, link, fault)
