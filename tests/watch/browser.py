@@ -1,10 +1,12 @@
-"""Headless Chromium, through chromedriver's WebDriver protocol."""
+"""Headless Chromium under Selenium, confined to loopback."""
 
-import base64
-import http.client
-import json
+from selenium import webdriver
+from selenium.webdriver.common.by import By
 
-from tests.processes import PATIENCE, wait_until
+from tests.processes import wait_until
+
+DRIVER = "/usr/bin/chromedriver"
+"""Debian's. Without a path, Selenium would download a driver and send usage statistics."""
 
 FLAGS = [
     "--headless",
@@ -20,63 +22,38 @@ FLAGS = [
 ]
 
 
-class Browser:
-    """It ends with `host`. Its profile and its downloads go into `folder`."""
+class Browser(webdriver.Chrome):
+    """Its profile and its downloads go into `folder`."""
 
-    def __init__(self, host, folder):
-        driver = host.start("chromedriver", "--port=0")
-        self._port = int(driver.expect(r"successfully on port (\d+)")[1])
-        self._session = "/session"
-        options = {
-            "args": [*FLAGS, f"--user-data-dir={folder / 'profile'}"],
-            "prefs": {"download.default_directory": str(folder)},
-        }
-        wanted = {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "SEVERE"}}
-        self._session += "/" + self._call("", capabilities={"alwaysMatch": wanted})["sessionId"]
-        host.callback(self._call, "", "DELETE")
+    def __init__(self, folder):
+        self.folder = folder
+        options = webdriver.ChromeOptions()
+        for flag in (*FLAGS, f"--user-data-dir={folder / 'profile'}"):
+            options.add_argument(flag)
+        options.add_experimental_option("prefs", {"download.default_directory": str(folder)})
+        options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+        super().__init__(options, webdriver.ChromeService(DRIVER))
 
-    def _call(self, route, method="POST", **body):
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=PATIENCE)
-        try:
-            connection.request(
-                method, self._session + route, json.dumps(body) if method == "POST" else None
-            )
-            response = connection.getresponse()
-            value = json.load(response)["value"]
-        finally:
-            connection.close()
-        assert response.status == 200, value
-        return value
+    def find(self, selector):
+        return self.find_element(By.CSS_SELECTOR, selector)
 
-    def _element(self, selector):
-        (element,) = self._call("/element", using="css selector", value=selector).values()
-        return f"/element/{element}"
+    def texts(self, selector):
+        """Of the visible matches, read at one moment: the page may replace them at any time."""
+        script = """return [...document.querySelectorAll(arguments[0])]
+            .filter(element => element.checkVisibility()).map(element => element.innerText)"""
+        return self.execute_script(script, selector)
 
-    def open(self, url):
-        self._call("/url", url=url)
-
-    def evaluate(self, expression):
-        return self._call("/execute/sync", script=f"return {expression}", args=[])
+    def text(self):
+        return self.texts("body")[0]
 
     def expect(self, text):
         """Waits until the text is visible."""
-        wait_until(lambda: text in self.evaluate("document.body.innerText"), repr(text))
-
-    def type(self, selector, text):
-        self._call(self._element(selector) + "/value", text=text)
-
-    def click(self, selector):
-        self._call(self._element(selector) + "/click")
+        wait_until(lambda: text in self.text(), repr(text))
 
     def errors(self):
         """What the console has shown since the last call."""
-        return [entry["message"] for entry in self._call("/se/log", type="browser")]
+        return [entry["message"] for entry in self.get_log("browser")]
 
     def prefer(self, scheme):
         features = [{"name": "prefers-color-scheme", "value": scheme}]
-        self._call(
-            "/goog/cdp/execute", cmd="Emulation.setEmulatedMedia", params={"features": features}
-        )
-
-    def screenshot(self, path):
-        path.write_bytes(base64.b64decode(self._call("/screenshot", "GET")))
+        self.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
