@@ -20,7 +20,7 @@ STACKS = [
     " worker/core/replica worker/core/modes worker/core"
     " worker/cuda|worker/python/bindings|worker/torch worker/torch/trainer",
     f"{BASE} storage/checkpoint storage/transfer server/protocol server/monitoring"
-    " storage/tool|deploy/cli deploy/cli/doctor",
+    " deploy/cli/move|deploy/cli/run|deploy/cli/status deploy/cli/doctor storage/tool|deploy/cli",
 ]
 # With all that they include, these are run by tests/sim on one thread and without sockets.
 STATE_MACHINES = re.compile(

@@ -8,7 +8,8 @@ add_custom_command(
 add_library(shardstep_common STATIC
   base/error.cc base/text.cc
   job/copy_placement.cc
-  job/fragments.cc job/hyperparameters.cc job/manifest.cc job/metrics.cc job/placement.cc
+  job/fragments.cc job/hyperparameters.cc job/manifest.cc job/manifest_difference.cc
+  job/metrics.cc job/placement.cc
   job/row_block.cc job/run_settings.cc job/shard_map.cc job/staleness.cc
   memory/bytes.cc memory/segment.cc
   net/access.cc net/address.cc net/channel.cc net/host_lookup.cc net/reconnecting_socket.cc

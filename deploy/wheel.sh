@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds a wheel that brings its shared libraries with it. docs/reference/install.md says what is in it. It
+# Builds one wheel for Python 3.10 and later, with its shared libraries. docs/reference/install.md says what is in it. It
 # needs the system's packages from deploy/setup.sh, and neither torch nor .venv.
 #
 #     deploy/wheel.sh [--python PROGRAM] [--out FOLDER]
@@ -59,5 +59,7 @@ deploy/licences.sh "$(echo "$root"/*.dist-info)/licenses" python "$nvcc" "${libr
 rm "$build"/repaired/*.whl
 wheel pack --dest-dir "$build/repaired" "$root" >/dev/null
 name=$(basename "$build"/repaired/*.whl)
+# auditwheel has checked the system's libraries. This checks that Python's are of the stable ABI.
+abi3audit --strict "$build/repaired/$name"
 install -D -m 644 "$build/repaired/$name" "$out/$name"
 echo "wheel: wrote $out/$name, $(du -h "$out/$name" | cut -f1)"

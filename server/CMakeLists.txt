@@ -3,7 +3,8 @@ add_subdirectory(monitoring)
 
 add_library(shardstep_server STATIC
   coordinator/async_rounds.cc coordinator/checkpoint_scheduler.cc
-  coordinator/collective_monitor.cc coordinator/coordinator.cc coordinator/coordinator_succession.cc
+  coordinator/collective_monitor.cc coordinator/coordinator.cc coordinator/coordinator_status.cc
+  coordinator/coordinator_succession.cc
   coordinator/decision_broadcaster.cc coordinator/elastic_rounds.cc coordinator/fixed_rounds.cc
   coordinator/host_survey.cc coordinator/local_rounds.cc coordinator/open_job_rounds.cc
   coordinator/restore_coordinator.cc coordinator/save_coordinator.cc
@@ -11,7 +12,8 @@ add_library(shardstep_server STATIC
   coordinator/leases/lease_table.cc coordinator/leases/loop_roster.cc
   coordinator/leases/slot_affinity.cc
   coordinator/stats/run_stats.cc coordinator/stats/step_time_meter.cc
-  node/job_admin.cc node/move_holds.cc node/node.cc node/node_replicas.cc node/node_status.cc
+  node/job_admin.cc node/move_holds.cc node/node.cc node/node_commands.cc
+  node/node_replicas.cc node/node_status.cc
   optim/chunk_task.cc optim/exact_sum.cc optim/kernels.cc optim/update_rule.cc
   protocol/arrivals.cc protocol/decision.cc protocol/message_checks.cc
   relay/module_relay.cc

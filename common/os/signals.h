@@ -5,7 +5,7 @@
 
 #include "common/os/posix.h"
 
-// What the server and the launcher do about signals. docs/commands.md has the table.
+// What the server and the launcher do about signals. docs/reference/commands.md has the table.
 
 namespace shardstep {
 

@@ -12,9 +12,9 @@
 #include "deploy/cli/doctor/doctor.h"
 #include "deploy/cli/jobs.h"
 #include "deploy/cli/keygen.h"
-#include "deploy/cli/move.h"
-#include "deploy/cli/run.h"
-#include "deploy/cli/status.h"
+#include "deploy/cli/move/move.h"
+#include "deploy/cli/run/run.h"
+#include "deploy/cli/status/status.h"
 
 namespace shardstep {
 namespace {
@@ -63,8 +63,9 @@ CLI::App& add_run(CLI::App& app, RunPlan& plan) {
                    "For local: parts of the model that are synchronised in turn");
   add_setting<int>(run, plan, "--delay", "SHARDSTEP_DELAY",
                    "For local: steps before a fragment's answer is merged");
-  add_setting<std::string>(run, plan, "--wire", "SHARDSTEP_WIRE",
-                           "How values travel: fp32, bf16, int8 or int4");
+  add_setting<std::string>(
+      run, plan, "--wire", "SHARDSTEP_WIRE",
+      "How values travel: fp32, bf16, bf16-gradients, bf16-weights, int8 or int4");
   add_setting<std::string>(run, plan, "--step-on", "SHARDSTEP_STEP_ON", "Where the optimizer runs")
       ->check(CLI::IsMember({"servers", "workers"}));
   add_setting<std::string>(run, plan, "--host-sums", "SHARDSTEP_HOST_SUMS",
@@ -210,11 +211,12 @@ CLI::App& add_keygen(CLI::App& app, KeyRequest& request) {
   keygen.add_option("--client", request.client, "Adds NAME.key to the keys in the folder")
       ->needs(folder);
   keygen.add_option("--token", request.token, "Writes a token to this file")->excludes(folder);
-  keygen.require_option(1, 2);
   return keygen;
 }
 
 int run_keygen(const KeyRequest& request) {
+  if (request.folder.empty() && !request.token)
+    throw UsageError("give a folder for the keys, or --token FILE.");
   if (request.token) {
     make_token(*request.token);
   } else if (request.client) {

@@ -138,8 +138,8 @@ verdict() {
     esac
   done
   if ((finished == worker_count)); then return 0; fi
-  # An elastic or asynchronous job is done when any worker is.
-  if ((finished > 0)) && [[ -n ${SHARDSTEP_SLOTS:-} || ${SHARDSTEP_MODE:-} == async ]]; then
+  # A job whose workers may come and go is done when any of them is.
+  if ((finished > 0)) && [[ -n ${SHARDSTEP_SLOTS:-} || ${SHARDSTEP_MODE:-} =~ ^(async|local)$ ]]; then
     return 0
   fi
   return "$error"

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "common/job/fragments.h"
+#include "server/protocol/decision.h"
 #include "server/protocol/message_checks.h"
 
 namespace shardstep {
@@ -180,16 +181,8 @@ void LocalRounds::decide_round() {
   const auto count = static_cast<double>(commits.size());
   decision.slot_scale = static_cast<float>(1 / count);
   for (const auto& [slot, commit] : commits) {
-    msg::Contribution contribution{
-        .slot = slot,
-        .attempt = commit->attempt,
-        .revisions = commit->revisions,
-        .present = commit->present,
-        .weight = static_cast<float>(count * static_cast<double>(commit->work) / work)};
-    for (size_t i = 0; !decision.contributions.empty() && i < contribution.revisions.size(); ++i) {
-      if (context().placement.chunks()[i].is_buffer) contribution.revisions[i] = 0;
-    }
-    decision.contributions.push_back(std::move(contribution));
+    add_contribution(context().placement, slot, *commit, decision).weight =
+        static_cast<float>(count * static_cast<double>(commit->work) / work);
   }
   decision.keep = scheduler().advance(decision, std::move(progress), true);
   broadcaster_.announce(std::move(decision));

@@ -25,7 +25,7 @@ struct HttpResponse {
 };
 
 /// An HTTP server that takes one request, with no body, on each connection. Its limits are in
-/// docs/monitoring.md.
+/// docs/reference/monitoring.md.
 ///
 /// One thread does all reading and writing and never blocks, so a slow client holds up no other.
 class HttpListener {

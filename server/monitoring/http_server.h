@@ -10,8 +10,8 @@
 
 namespace shardstep {
 
-/// Serves the probes, the reports and the page, as docs/monitoring.md describes. It has three
-/// threads of its own, so make it after any SignalQueue.
+/// Serves the probes, the reports and the page, as docs/reference/monitoring.md describes. It has
+/// three threads of its own, so make it after any SignalQueue.
 class HttpServer {
  public:
   struct Options {

@@ -4,8 +4,8 @@
 
 #include "server/protocol/status.h"
 
-// The public formats of a server's status, which docs/monitoring.md describes. Each is valid
-// whatever bytes the names hold.
+// The public formats of a server's status, which docs/reference/monitoring.md describes. Each is
+// valid whatever bytes the names hold.
 
 namespace shardstep {
 

@@ -82,6 +82,7 @@ StatusJson job_entry(const JobStatus& job) {
   }
   StatusJson entry = {{"name", job.name},
                       {"mode", kModes.at(static_cast<size_t>(job.mode))},
+                      {"step_on", text_or_null(job.step_on)},
                       {"slots", job.slots},
                       {"shards", job.shards},
                       {"shards_seen", job.primaries},

@@ -71,6 +71,8 @@ ServerStatus Node::status(bool with_timeline, Time now) const {
     JobStatus& job = jobs[spec.name];
     job.name = spec.name;
     job.mode = spec.mode;
+    if (!is_process_group(spec))
+      job.step_on = steps_on_workers(spec) || spec.mode == Mode::Local ? "workers" : "servers";
     job.slots = spec.world_size;
     job.shards = static_cast<uint32_t>(spec.addresses.size());
     job.replicas = spec.replicas;

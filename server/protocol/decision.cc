@@ -188,17 +188,23 @@ msg::Decision decide(const JobSpec& spec, const Placement& placement,
   for (size_t slot = first; slot < end; ++slot) {
     const msg::Commit& commit = commits[slot];
     if (!is_active(commit)) continue;
-    msg::Contribution contribution{.slot = static_cast<uint32_t>(slot),
-                                   .attempt = commit.attempt,
-                                   .revisions = commit.revisions,
-                                   .present = commit.present};
-    for (size_t chunk = 0; chunk < placement.chunks().size(); ++chunk) {
-      const bool used = placement.chunks()[chunk].is_buffer ? slot == first : decision.skip.empty();
-      if (!used) contribution.revisions[chunk] = 0;
-    }
-    decision.contributions.push_back(std::move(contribution));
+    add_contribution(placement, static_cast<uint32_t>(slot), commit, decision);
   }
   return decision;
+}
+
+msg::Contribution& add_contribution(const Placement& placement, uint32_t slot,
+                                    const msg::Commit& commit, msg::Decision& decision) {
+  const bool is_first = decision.contributions.empty();
+  msg::Contribution contribution{.slot = slot,
+                                 .attempt = commit.attempt,
+                                 .revisions = commit.revisions,
+                                 .present = commit.present};
+  for (size_t chunk = 0; chunk < placement.chunks().size(); ++chunk) {
+    const bool used = placement.chunks()[chunk].is_buffer ? is_first : decision.skip.empty();
+    if (!used) contribution.revisions[chunk] = 0;
+  }
+  return decision.contributions.emplace_back(std::move(contribution));
 }
 
 void use_host_sums(const Placement& placement, std::span<const uint32_t> host_sizes,

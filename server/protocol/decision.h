@@ -16,6 +16,10 @@ namespace shardstep {
 msg::Decision decide(const JobSpec& spec, const Placement& placement,
                      std::span<const msg::Commit> commits);
 
+/// Only the first slot that is added gives the buffers, and none gives gradients to a skipped step.
+msg::Contribution& add_contribution(const Placement& placement, uint32_t slot,
+                                    const msg::Commit& commit, msg::Decision& decision);
+
 /// Has the hosts' sums take the place of their ranks' gradients in `decision`.
 void use_host_sums(const Placement& placement, std::span<const uint32_t> host_sizes,
                    std::span<const msg::Commit> commits, msg::Decision& decision);

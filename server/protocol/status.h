@@ -119,6 +119,8 @@ struct ShardStatus {
 struct JobStatus {
   std::string name;
   Mode mode = Mode::Sync;
+  /// "servers" or "workers". Empty for a process group, which has no optimizer.
+  std::string step_on;
   uint32_t slots = 0;
   uint32_t shards = 0;
   std::optional<CoordinatorStatus> coordinator;

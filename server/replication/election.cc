@@ -124,7 +124,7 @@ void Election::decide() {
 }
 
 void Election::claim(Proposal proposal) {
-  stall_ = {.why = "its servers are joining a run", .is_stalled = true};
+  stall_ = {.why = "its servers are starting a run", .is_stalled = true};
   plan_ = std::move(proposal.plan);
   msg::Claim request;
   request.spec = boxed(spec());

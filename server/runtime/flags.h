@@ -13,7 +13,7 @@ class App;
 
 namespace shardstep {
 
-/// shardstep-server's settings. docs/commands.md describes them.
+/// shardstep-server's settings. docs/reference/commands.md describes them.
 struct ServerFlags {
   std::string listen = "127.0.0.1:7100";
   std::string data_dir;

@@ -75,7 +75,8 @@ const ShardContents* SyncStore::contents(uint64_t version) const {
 
 std::string SyncStore::waiting_for() const {
   if (const BackupLinks::Link* backup = context_.backups.late())
-    return fmt::format("the backup on {} is behind", context_.out.address_at(backup->place));
+    return fmt::format("the round is on its way to the backup on {}",
+                       context_.out.address_at(backup->place));
   if (!plan_) return {};
   if (const auto slot = staging_.late_slot()) {
     if (*slot >= spec_.world_size)

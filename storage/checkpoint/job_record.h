@@ -10,8 +10,8 @@
 #include "common/wire/message.h"
 #include "storage/checkpoint/job_folder.h"
 
-// The file servers.json in a job's folder. docs/checkpoint-format.md has the format. Every call
-// throws DataError, naming the file.
+// The file servers.json in a job's folder. docs/reference/checkpoint-format.md has the format.
+// Every call throws DataError, naming the file.
 
 namespace shardstep {
 

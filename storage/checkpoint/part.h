@@ -12,7 +12,8 @@
 #include "storage/checkpoint/job_folder.h"
 #include "storage/files/errors.h"
 
-// One shard's part of a checkpoint: a RocksDB table file. docs/checkpoint-format.md has the format.
+// One shard's part of a checkpoint: a RocksDB table file. docs/reference/checkpoint-format.md has
+// the format.
 
 namespace shardstep {
 

@@ -52,8 +52,10 @@ class CommandLine {
     CLI::App& verify = add_job(add("verify", "Check every checksum", ckpt::verify));
     verify.add_option("--step", o.selection.step, "Only this step")->transform(decimal());
 
-    CLI::App& diff = add_selection(
-        add("diff", "Compare two models. Exits 0 if the same, 1 if not, 2 on trouble", ckpt::diff));
+    CLI::App& diff = add_selection(add("diff",
+                                       "Compare two models, each in data folders or a safetensors "
+                                       "file. Exits 0 if the same, 1 if not, 2 on trouble",
+                                       ckpt::diff));
     diff.add_option("--against", o.against.paths, "A safetensors file, or other data folders");
     diff.add_option("--against-job", o.against.job, "The other job");
     diff.add_option("--against-step", o.against.step, "The other step (default: the newest)")

@@ -260,6 +260,54 @@ void record_imported(Recorder& recorder) {
   });
 }
 
+/// The second run is elected from the folders, and the third from copies that were left in memory.
+void record_replicated(Recorder& recorder) {
+  for (int run = 0; run < 2; ++run) {
+    recorder.run(1, [&](int rank) {
+      Toy toy = toy_for(rank, 1);
+      toy.options.slots = 1;
+      toy.options.replicas = 2;
+      toy.table = OptimizerKind::Adagrad;
+      ToyWorker worker(toy, recorder);
+      bool has_lost_server = run == 0;
+      for (const Slot& slot : worker.job().slots(1 + 2 * run)) {
+        if (slot.step == 2 && !std::exchange(has_lost_server, true)) {
+          recorder.happen([](Rig& rig) { rig.restart(1); });
+          recorder.cut();
+        }
+        train(worker);
+      }
+      worker.job().close();
+    });
+  }
+}
+
+/// What `shardstep jobs move` says to a server, here of a job that stays where it is.
+void record_move(Recorder& recorder) {
+  recorder.run(1, [&](int rank) {
+    ToyWorker worker(toy_for(rank, 1), recorder);
+    train(worker);
+    worker.job().close();
+  });
+  const End command{0, 900};
+  constexpr uint64_t kHold = 7;
+  recorder.send({command, Message({}, msg::Hold{.job = "job", .id = kHold})});
+  msg::WritePart part;
+  part.name = boxed(wire::CheckpointRefT{.serial = 2, .step = 1, .shards = 1});
+  part.job = "job";
+  part.hold = kHold;
+  recorder.send({command, Message({}, part, Bytes::copy_of("part", 4))});
+  msg::Amend amend;
+  amend.job = "job";
+  amend.hold = kHold;
+  amend.marks = {{.serial = 2, .step = 1, .shards = 2}};
+  amend.record = boxed(JobRecord{
+      .job = "job", .term = 1, .newest = 2, .servers = {"server:1", "server:2"}, .generation = 1});
+  amend.prunes = true;
+  recorder.send({command, Message({}, amend)});
+  recorder.send({command, Message({}, msg::Hold{.job = "job", .id = kHold, .action = wire::HoldAction::Release})});
+}
+
 /// A server reads no call message, so these need no real host or caller.
 void record_remote(Recorder& recorder) {
   const End host{0, 900};
@@ -283,7 +331,7 @@ const std::vector<Conversation>& conversations() {
     std::vector<Conversation> made;
     for (const auto record : {record_fixed, record_fixed_rows, record_elastic, record_async,
                               record_bounded, record_imported, record_remote, record_on_workers,
-                              record_tasks, record_quantized, record_local}) {
+                              record_tasks, record_quantized, record_local, record_replicated, record_move}) {
       Recorder recorder;
       record(recorder);
       made.push_back(recorder.take());

@@ -27,7 +27,7 @@ class ReplicatedStepMode;
 bool choose_workers(const Options& options, const std::string& unknown_optimizer);
 
 /// Keeps one worker's model the same as the job's. Everything that the C++ and Python front ends
-/// have in common is behind it, and docs/from-ddp.md describes the behaviour.
+/// have in common is behind it, and docs/reference/differences-from-ddp.md describes the behaviour.
 ///
 /// Thread-safe, since autograd may call on_gradient() from threads of its own.
 class WorkerCore final : public Job {

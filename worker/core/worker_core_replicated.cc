@@ -15,8 +15,9 @@ bool choose_workers(const Options& options, const std::string& unknown_optimizer
   if (settings.mode == Mode::Local && settings.steps_on_workers == false)
     throw UsageError("with mode=\"local\" the optimizer runs on the workers. Leave step_on out.");
   if (settings.mode == Mode::Local) return true;
-  if (unknown_optimizer.empty()) return settings.steps_on_workers.value_or(false);
-  if (settings.mode != Mode::Sync || settings.steps_on_workers == false) {
+  if (unknown_optimizer.empty() && settings.steps_on_workers != true) return false;
+  if (!unknown_optimizer.empty() &&
+      (settings.mode != Mode::Sync || settings.steps_on_workers == false)) {
     throw UsageError(fmt::format(
         "the servers cannot run {}. They have SGD, Adam, AdamW, Adagrad, RMSprop and SparseAdam, "
         "and no subclass. {}",
@@ -30,6 +31,10 @@ bool choose_workers(const Options& options, const std::string& unknown_optimizer
   if (!settings.steps_on_workers && settings.rank == 0) {
     say(fmt::format("the servers do not have {}, so it runs with step_on=\"workers\".",
                     unknown_optimizer));
+  }
+  if (settings.bf16_weights && !settings.bf16_gradients && settings.rank == 0) {
+    say("warning: no weights travel when the workers step, so wire=\"bf16-weights\" changes "
+        "nothing. \"bf16\" halves the gradients.");
   }
   return true;
 }

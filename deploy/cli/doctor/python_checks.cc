@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/base/text.h"
-#include "deploy/cli/child_process.h"
+#include "deploy/cli/run/child_process.h"
 
 namespace shardstep {
 namespace {

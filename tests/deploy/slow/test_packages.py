@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -28,9 +27,9 @@ LONG = 3000
 class Environment:
     """A new virtual environment, whose commands see nothing of the checkout."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, python=sys.executable):
         self.folder = folder
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([python, "-m", "venv", folder], check=True)
         (self.site,) = folder.glob("lib/*/site-packages")
         self.variables = {
             "PATH": f"{folder}/bin:/usr/bin:/bin",
@@ -52,7 +51,7 @@ def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     command = (ROOT / "deploy" / "wheel.sh", "--python", sys.executable, "--out", folder)
     Process(*command, PYTHONPATH=None, CCACHE_BASEDIR=ROOT).succeeds(LONG)
-    (wheel,) = folder.glob(f"shardstep-{VERSION}-*manylinux*.whl")
+    (wheel,) = folder.glob(f"shardstep-{VERSION}-cp310-abi3-manylinux*.whl")
     return wheel
 
 
@@ -169,7 +168,7 @@ def test_run_finds_the_server_without_a_path(host, without_torch):
 
 def test_only_the_manylinux_libraries_come_from_the_host(host, without_torch, tmp_path):
     site = without_torch.site
-    module = site / "shardstep" / f"_core{sysconfig.get_config_var('EXT_SUFFIX')}"
+    module = site / "shardstep" / "_core.abi3.so"
     programs = [site / "shardstep_programs" / "bin" / name for name in PROGRAMS]
     listing = without_torch.start(host, "ldd", module, *programs).succeeds()
     assert "not found" not in listing

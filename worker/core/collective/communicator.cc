@@ -21,6 +21,10 @@ Communicator::Communicator(const Options& options, const std::function<void()>& 
     say("warning: replicas does not cover the backend's collectives, so the loss of a server still "
         "ends this process group.");
   }
+  if ((settings_.bf16_gradients || settings_.bf16_weights) && settings_.rank == 0) {
+    say("warning: the backend sends tensors in their own dtype, and takes no bf16 from wire. "
+        "Register DDP's bf16_compress_hook, or use wire=\"int8\".");
+  }
   request.spec = std::make_unique<JobSpec>(spec_);
   request.rank = settings_.rank;
   request.identity = network.random();

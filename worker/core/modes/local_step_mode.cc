@@ -235,7 +235,7 @@ void LocalStepMode::close() {
         "Run it again to train the rest.",
         job_label(worker_.spec), worker_.settings.label(), reached, worker_.steps.load()));
   }
-  save_and_leave(worker_);
+  leave(worker_);
 }
 
 }  // namespace shardstep

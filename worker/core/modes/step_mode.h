@@ -32,14 +32,18 @@ class StepMode {
   virtual void close() = 0;
 };
 
-/// Waits for a checkpoint, and leaves an open job.
-inline void save_and_leave(WorkerState& worker) {
-  worker.sessions->insist([&] { worker.session().checkpoint(); });
+/// Leaves an open job that has been saved.
+inline void leave(WorkerState& worker) {
   try {
     worker.session().ask<msg::Done>(msg::Leave{});
   } catch (const PeerLostError&) {
     // The work is safe, and a job that has lost this worker has no need to hear it go.
   }
+}
+
+inline void save_and_leave(WorkerState& worker) {
+  worker.sessions->insist([&] { worker.session().checkpoint(); });
+  leave(worker);
 }
 
 }  // namespace shardstep

@@ -36,14 +36,9 @@ void Client::drain(size_t shard) {
                          .slot = is_sum ? spec_.world_size + mail_->host.index : slot_,
                          .wants_credit = next->wants_credit,
                          .codec = chunk.is_gradient ? spec_.codec : Codec::None};
-    if (push.codec != Codec::None && !chunk.is_quantized) {
-      send(shard, push,
-           encoder_.quantize(push.codec, placement_->chunks()[chunk.chunk], chunk,
-                             mix_bits(steps_ + 1) + slot_));
-    } else {
-      send(shard, push,
-           spec_.bf16_gradients && chunk.is_gradient ? encoder_.narrow(chunk) : chunk.payload);
-    }
+    send(shard, push,
+         encoder_.encode(spec_, placement_->chunks()[chunk.chunk], chunk,
+                         mix_bits(steps_ + 1) + slot_));
   }
   if (queues_[shard].empty() && std::exchange(links_[shard].flushing, false)) {
     send(shard, msg::Flush{.round = round_});

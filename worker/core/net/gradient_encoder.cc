@@ -5,6 +5,13 @@
 
 namespace shardstep {
 
+Bytes GradientEncoder::encode(const JobSpec& spec, const Chunk& layout, const OutgoingChunk& chunk,
+                              uint64_t seed) {
+  if (!chunk.is_gradient || chunk.is_quantized) return chunk.payload;
+  if (spec.codec != Codec::None) return quantize(spec.codec, layout, chunk, seed);
+  return spec.bf16_gradients ? narrow(chunk) : chunk.payload;
+}
+
 ErrorFeedback::Errors GradientEncoder::errors_for(const OutgoingChunk& gradient) {
   const size_t size = gradient.payload.size();
   if (!feedback_.has(gradient.chunk))

@@ -11,8 +11,10 @@ class GradientEncoder {
  public:
   explicit GradientEncoder(bool with_feedback) : with_feedback_(with_feedback) {}
 
+  /// The chunk as it travels in this job. Without feedback a codec rounds stochastically, from
+  /// `seed`.
+  Bytes encode(const JobSpec& spec, const Chunk& layout, const OutgoingChunk& chunk, uint64_t seed);
   Bytes narrow(const OutgoingChunk& gradient);
-  /// Without feedback it rounds stochastically, from `seed`.
   Bytes quantize(Codec codec, const Chunk& layout, const OutgoingChunk& gradient, uint64_t seed);
   void end_round(std::span<const uint32_t> applied) { feedback_.end_round(applied); }
 

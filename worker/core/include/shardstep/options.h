@@ -22,8 +22,9 @@ struct Options {
   /// alive has no limit. SHARDSTEP_TIMEOUT, else 60.
   std::optional<double> timeout;
   /// The most bytes in one message. Smaller chunks overlap better and cost more each. Results do
-  /// not depend on it. SHARDSTEP_CHUNK_BYTES, else 1 MiB if every server is on loopback and
-  /// 64 to 256 KiB if not, by the size of the model.
+  /// not depend on it, but for int8 with step_on="workers". SHARDSTEP_CHUNK_BYTES, else 1 MiB if
+  /// every server is on loopback and 64 to 256 KiB if not, by the size of the model; twice that
+  /// with int8 and int4.
   std::optional<int64_t> chunk_bytes;
   /// Whether every worker gets rank 0's buffers at the start and with each step.
   bool broadcast_buffers = true;

@@ -1,4 +1,4 @@
-#include "deploy/cli/supervisor.h"
+#include "deploy/cli/run/supervisor.h"
 
 #include <netinet/in.h>
 #include <poll.h>

@@ -1,4 +1,4 @@
-#include "deploy/cli/move_holder.h"
+#include "deploy/cli/move/move_holder.h"
 
 namespace shardstep {
 

@@ -1,4 +1,4 @@
-#include "deploy/cli/run.h"
+#include "deploy/cli/run/run.h"
 
 #include <fcntl.h>
 #include <poll.h>

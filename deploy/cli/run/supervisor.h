@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "common/base/clock.h"
-#include "deploy/cli/child_process.h"
+#include "deploy/cli/run/child_process.h"
 
 namespace shardstep {
 

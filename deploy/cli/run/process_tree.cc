@@ -1,4 +1,4 @@
-#include "deploy/cli/process_tree.h"
+#include "deploy/cli/run/process_tree.h"
 
 #include <sys/wait.h>
 #include <unistd.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "deploy/cli/supervisor.h"
+#include "deploy/cli/run/supervisor.h"
 
 namespace shardstep {
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "common/os/posix.h"
-#include "deploy/cli/process_tree.h"
+#include "deploy/cli/run/process_tree.h"
 
 namespace shardstep {
 

@@ -1,141 +1,16 @@
-#include "deploy/cli/status.h"
-
-#include <unistd.h>
+#include "deploy/cli/status/status_text.h"
 
 #include <algorithm>
-#include <fstream>
-#include <future>
-#include <thread>
 
 #include <fmt/chrono.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <nlohmann/json.hpp>
 
 #include "common/base/text.h"
 #include "common/job/staleness.h"
-#include "common/net/server_connection.h"
-#include "common/os/posix.h"
-#include "server/monitoring/reports.h"
-#include "shardstep/error.h"
 
 namespace shardstep {
 namespace {
-
-using Report = nlohmann::ordered_json;
-
-struct ServerAnswer {
-  std::string address;
-  /// Null unless the code is 0.
-  Report report;
-  int code = 0;
-  std::string error;
-};
-
-ServerAnswer ask_one(const Address& server, const AskStatus& ask, bool timeline) {
-  ServerAnswer answer = {.address = server.str()};
-  try {
-    Report report = Report::parse(ask(server, timeline), nullptr, false);
-    if (!report.contains(timeline ? "traceEvents" : "jobs") ||
-        (!timeline && report["format"] != kStatusFormat)) {
-      throw ProtocolError(fmt::format(
-          "server {} reports in a format that this command does not know. Use the same version.",
-          answer.address));
-    }
-    answer.report = std::move(report);
-  } catch (const Error& error) {
-    answer.code = error.exit_code();
-    answer.error = error.what();
-  }
-  return answer;
-}
-
-/// All at once, so that servers that are down cost one timeout between them.
-std::vector<ServerAnswer> ask_all(const std::vector<Address>& servers, const AskStatus& ask,
-                                  bool timeline) {
-  std::vector<std::future<ServerAnswer>> pending;
-  pending.reserve(servers.size());
-  for (const Address& server : servers) {
-    pending.push_back(std::async(std::launch::async, ask_one, server, std::cref(ask), timeline));
-  }
-  std::vector<ServerAnswer> answers;
-  answers.reserve(servers.size());
-  for (auto& answer : pending) answers.push_back(answer.get());
-  return answers;
-}
-
-int first_failure(const std::vector<ServerAnswer>& answers) {
-  for (const ServerAnswer& answer : answers) {
-    if (answer.code != 0) return answer.code;
-  }
-  return 0;
-}
-
-/// False for jobs that only share a name, on servers of different clusters.
-bool is_same_job(const Report& a, const Report& b) {
-  const Report& seen = a.at("shards_seen");
-  const Report& more = b.at("shards_seen");
-  return a.at("name") == b.at("name") && a.at("replicas") == b.at("replicas") &&
-         !(a.at("coordinator_seen") == true && b.at("coordinator_seen") == true) &&
-         std::find_first_of(seen.begin(), seen.end(), more.begin(), more.end()) == seen.end();
-}
-
-/// One server's view of a job, with what it does for that job under its address.
-Report located(Report view, const std::string& address) {
-  // A server of an earlier release has none of these.
-  view.emplace("replicas", 1);
-  view.emplace("backups", Report::array());
-  view.emplace("parked", Report::array());
-  view.emplace("election", nullptr);
-  const Report role = {{"address", address},
-                       {"coordinator", view.at("coordinator_seen")},
-                       {"serves", view.at("shards_seen")},
-                       {"backups", view.at("backups")},
-                       {"parked", view.at("parked")}};
-  view["roles"] = Report::array({role});
-  return view;
-}
-
-void add_view(Report& job, Report view) {
-  Report roles = job.at("roles");
-  roles.push_back(view.at("roles").front());
-  if (view.at("coordinator_seen") == true) std::swap(job, view);
-  job["roles"] = std::move(roles);
-  // Of two elections, that of the earlier server goes ahead.
-  if (job.at("election").is_null()) job["election"] = view.at("election");
-  for (const char* field : {"received_bytes", "sent_bytes", "reserved_bytes"}) {
-    job[field] = job.at(field).get<uint64_t>() + view.at(field).get<uint64_t>();
-  }
-  for (const char* field : {"shards_seen", "backups", "parked"}) {
-    Report& shards = job.at(field);
-    shards.insert(shards.end(), view.at(field).begin(), view.at(field).end());
-    std::sort(shards.begin(), shards.end());
-  }
-  if (const Report& more = view.at("waiting_for"); !more.is_null()) {
-    Report& reason = job.at("waiting_for");
-    reason = (reason.is_null() ? "" : reason.get<std::string>() + "; ") + more.get<std::string>();
-  }
-}
-
-Report merge_answers(const std::vector<ServerAnswer>& answers) {
-  auto servers = Report::array();
-  auto jobs = Report::array();
-  for (const ServerAnswer& answer : answers) {
-    Report server = answer.report;
-    server["address"] = answer.address;
-    server["error"] = answer.code == 0 ? Report() : Report(answer.error);
-    for (const Report& entry : server["jobs"]) {
-      const Report view = located(entry, answer.address);
-      const auto job = std::find_if(jobs.begin(), jobs.end(),
-                                    [&](const Report& known) { return is_same_job(known, view); });
-      job == jobs.end() ? jobs.push_back(view) : add_view(*job, view);
-    }
-    server.erase("jobs");
-    server.erase("format");
-    servers.push_back(std::move(server));
-  }
-  return {{"format", kStatusFormat}, {"servers", std::move(servers)}, {"jobs", std::move(jobs)}};
-}
 
 std::string text_at(const Report& entry, const char* field) {
   const Report& value = entry.at(field);
@@ -315,6 +190,8 @@ std::string job_lines(const Report& job, const Report* before, double elapsed) {
   return lines + worker_table(job.at("workers"));
 }
 
+}  // namespace
+
 std::string report_lines(const Report& report, const Report& earlier_jobs, double elapsed) {
   std::string lines;
   size_t answers = 0;
@@ -337,77 +214,6 @@ std::string report_lines(const Report& report, const Report& earlier_jobs, doubl
     lines += "\n" + job_lines(job, before == earlier_jobs.end() ? nullptr : &*before, elapsed);
   }
   return lines;
-}
-
-std::string ascii_json(const Report& report, int indent) {
-  return report.dump(indent, ' ', true, Report::error_handler_t::replace) + "\n";
-}
-
-int write_timeline(const std::vector<ServerAnswer>& answers, const std::string& path) {
-  auto events = Report::array();
-  bool answered = false;
-  uint64_t highest = 0;
-  for (const ServerAnswer& answer : answers) {
-    if (answer.code != 0) {
-      fmt::print(stderr, "shardstep: error: {}\n", printable(answer.error));
-      continue;
-    }
-    answered = true;
-    // Every server numbers its processes and tracks from 1.
-    const uint64_t offset = highest;
-    for (Report event : answer.report.at("traceEvents")) {
-      for (const char* id : {"pid", "tid"}) event[id] = event.at(id).get<uint64_t>() + offset;
-      highest = std::max(highest, event["tid"].get<uint64_t>());
-      events.push_back(std::move(event));
-    }
-  }
-  if (!answered) return first_failure(answers);
-  const size_t count = events.size();
-  std::ofstream file(path);
-  file << ascii_json({{"displayTimeUnit", "ms"}, {"traceEvents", std::move(events)}}, -1);
-  file.close();
-  if (!file) throw DataError(fmt::format("cannot write {}: {}.", quote(path), errno_text()));
-  fmt::print(stderr, "wrote {} events to {}\n", count, printable(path));
-  return first_failure(answers);
-}
-
-void check_request(const StatusRequest& request) {
-  if (!(request.interval >= 0.01 && request.interval <= 86400)) {
-    throw UsageError(
-        fmt::format("--interval is {}. Give from 0.01 to 86400 seconds.", request.interval));
-  }
-  if (!request.timeline.empty() && (request.watch || request.json)) {
-    throw UsageError("--timeline writes one file, and does not go with --watch or --json.");
-  }
-}
-
-}  // namespace
-
-int show_status(const StatusRequest& request, const AskStatus& ask) {
-  check_request(request);
-  const std::vector<Address> servers = servers_to_ask(request.servers, "--servers");
-  if (!request.timeline.empty()) {
-    return write_timeline(ask_all(servers, ask, true), request.timeline);
-  }
-
-  const bool redraw = isatty(STDOUT_FILENO) != 0 && environment("TERM").value_or("dumb") != "dumb";
-  auto earlier_jobs = Report::array();
-  for (Time earlier;;) {
-    const Time now = Clock::now();
-    const std::vector<ServerAnswer> answers = ask_all(servers, ask, false);
-    const Report report = merge_answers(answers);
-    std::string text = request.json ? ascii_json(report, request.watch ? -1 : 2)
-                                    : report_lines(report, earlier_jobs, seconds(now - earlier));
-    if (request.watch && !request.json) {
-      text = fmt::format("{}{:%F %T}\n{}{}", redraw ? "\x1b[H\x1b[J" : "",
-                         fmt::localtime(std::time(nullptr)), text, redraw ? "" : "\n");
-    }
-    fmt::print("{}", text);
-    if (!request.watch) return first_failure(answers);
-    earlier_jobs = report.at("jobs");
-    earlier = now;
-    std::this_thread::sleep_until(now + std::chrono::duration<double>(request.interval));
-  }
 }
 
 }  // namespace shardstep
