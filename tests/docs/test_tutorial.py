@@ -1,6 +1,8 @@
 """The tutorial's stages, with the page's own script and commands, on free ports."""
 
 import os
+import re
+import shlex
 import shutil
 import signal
 
@@ -17,15 +19,9 @@ DIGEST = r"digest (\w+)\n"
 
 def commands_with(text):
     """The page's commands that have this text. They pause less than a reader needs them to."""
-    found = [words for words in COMMANDS if text in " ".join(words)]
-    assert found, f"the tutorial has no command with {text!r}"
-    return [
-        [
-            "0.02" if index and words[index - 1] == "--pause" else word
-            for index, word in enumerate(words)
-        ]
-        for words in found
-    ]
+    lines = [line for line in map(shlex.join, COMMANDS) if text in line]
+    assert lines, f"the tutorial has no command with {text!r}"
+    return [shlex.split(re.sub(r"--pause \S+", "--pause 0.02", line)) for line in lines]
 
 
 def assert_shown(text, output):
@@ -100,7 +96,7 @@ def test_a_killed_and_deleted_server_changes_no_bit(host, undisturbed):
             worker.signal(signal.SIGCONT)
         return command.output
 
-    workers = [start(host, words, **variables) for words in commands_with("--pause 0.2 &")]
+    workers = [start(host, words, **variables) for words in commands_with("--pause 0.2")]
     assert (len(others), len(workers)) == (2, 2)
     for worker in workers:
         worker.expect("starts at step")
