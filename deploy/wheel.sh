@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds one wheel for Python 3.10 and later, with its shared libraries. docs/reference/install.md says what is in it. It
-# needs the system's packages from deploy/setup.sh, and neither torch nor .venv.
+# Builds one wheel for Python 3.10 and later, with its shared libraries. docs/reference/install.md
+# says what is in it. It needs the system's packages from deploy/setup.sh, and neither torch nor .venv.
 #
 #     deploy/wheel.sh [--python PROGRAM] [--out FOLDER]
 #

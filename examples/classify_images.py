@@ -1,6 +1,6 @@
 """Trains a small CNN on Fashion-MNIST. All but the lines marked "Shardstep" is plain torch.
 
-build/bin/shardstep run --servers 1 --workers 2 -- .venv/bin/python examples/classify_images.py
+shardstep run --servers 1 --workers 2 -- python examples/classify_images.py
 """
 
 import argparse

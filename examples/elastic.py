@@ -1,7 +1,7 @@
 """An elastic job: kill any worker or server, or change their number, and the digest is the same.
 
-build/bin/shardstep run --workers 2 --slots 4 --max-restarts 9 --checkpoint-every 50 -- \\
-    .venv/bin/python examples/elastic.py
+shardstep run --workers 2 --slots 4 --max-restarts 9 --checkpoint-every 50 -- \\
+    python examples/elastic.py
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Fine-tunes a Hugging Face causal language model on a text file. It needs `transformers`.
 
-build/bin/shardstep run --servers 1 --workers 2 -- \\
-    .venv/bin/python examples/finetune_lm.py --model distilbert/distilgpt2 --text README.md
+shardstep run --servers 1 --workers 2 -- \\
+    python examples/finetune_lm.py --model distilbert/distilgpt2 --text README.md
 """
 
 import argparse

@@ -2,8 +2,8 @@
 average, and validation after each epoch. Whatever is killed, and with any number of workers and of
 loader workers, it prints the same metrics and digests. Without --slots it is a fixed job.
 
-build/bin/shardstep run --workers 2 --slots 4 --max-restarts 9 --checkpoint-every 50 -- \\
-    .venv/bin/python examples/finetune_timm.py
+shardstep run --workers 2 --slots 4 --max-restarts 9 --checkpoint-every 50 -- \\
+    python examples/finetune_timm.py
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Trains a DLRM-like click model, whose embedding tables are on the servers, on made-up clicks.
 
-build/bin/shardstep run --servers 2 --workers 2 -- .venv/bin/python examples/recommender.py
+shardstep run --servers 2 --workers 2 -- python examples/recommender.py
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """A model in three processes: two host an RNN each, and the third has the other layers and trains.
 
-    build/bin/shardstep run --workers 3 -- .venv/bin/python examples/remote_rnn.py
+    shardstep run --workers 3 -- python examples/remote_rnn.py
 
 Each further worker is one more caller, with data of its own. The task is to add up a sequence.
 """

@@ -2,8 +2,8 @@
 schedule, a moving average, and validation after each epoch. Whatever is killed, no line is lost or
 repeated, and it prints the same metrics and digests. Without --slots it is a fixed job.
 
-build/bin/shardstep run --workers 2 --slots 4 --max-restarts 9 --checkpoint-every 20 -- \\
-    .venv/bin/python examples/stream_lm.py /usr/share/common-licenses/GPL-3
+shardstep run --workers 2 --slots 4 --max-restarts 9 --checkpoint-every 20 -- \\
+    python examples/stream_lm.py /usr/share/common-licenses/GPL-3
 """
 
 import argparse

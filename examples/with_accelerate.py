@@ -1,6 +1,6 @@
 """Fits a small network with Accelerate. AdamW runs on the servers.
 
-build/bin/shardstep run --servers 1 --workers 2 -- .venv/bin/python examples/with_accelerate.py
+shardstep run --servers 1 --workers 2 -- python examples/with_accelerate.py
 """
 
 import torch

@@ -1,6 +1,6 @@
 """Trains a tiny Llama to count, with Hugging Face's Trainer. AdamW runs on the servers.
 
-build/bin/shardstep run --servers 1 --workers 2 -- .venv/bin/python examples/with_trainer.py
+shardstep run --servers 1 --workers 2 -- python examples/with_trainer.py
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Trains skip-gram word vectors Hogwild, and prints some words' nearest neighbours.
 
-build/bin/shardstep run --servers 1 --workers 2 -- .venv/bin/python examples/word_vectors.py
+shardstep run --servers 1 --workers 2 -- python examples/word_vectors.py
 
 The default text is the licences that every Debian system has. Give it a larger one if you can.
 """

@@ -7,3 +7,4 @@ add_executable(shardstep
   doctor/server_checks.cc)
 target_link_libraries(shardstep PRIVATE
   shardstep_server shardstep_program nlohmann_json::nlohmann_json)
+target_compile_definitions(shardstep PRIVATE SHARDSTEP_VERSION="${PROJECT_VERSION}")

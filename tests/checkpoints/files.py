@@ -1,4 +1,4 @@
-"""What a data folder holds, read from its file names as docs/reference/checkpoint-format.md gives them."""
+"""What a data folder holds, by the file names that docs/reference/checkpoint-format.md gives."""
 
 import ctypes.util
 import json

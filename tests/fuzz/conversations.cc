@@ -305,7 +305,9 @@ void record_move(Recorder& recorder) {
       .job = "job", .term = 1, .newest = 2, .servers = {"server:1", "server:2"}, .generation = 1});
   amend.prunes = true;
   recorder.send({command, Message({}, amend)});
-  recorder.send({command, Message({}, msg::Hold{.job = "job", .id = kHold, .action = wire::HoldAction::Release})});
+  recorder.send(
+      {command,
+       Message({}, msg::Hold{.job = "job", .id = kHold, .action = wire::HoldAction::Release})});
 }
 
 /// A server reads no call message, so these need no real host or caller.
@@ -329,9 +331,10 @@ void record_remote(Recorder& recorder) {
 const std::vector<Conversation>& conversations() {
   static const auto all = [] {
     std::vector<Conversation> made;
-    for (const auto record : {record_fixed, record_fixed_rows, record_elastic, record_async,
-                              record_bounded, record_imported, record_remote, record_on_workers,
-                              record_tasks, record_quantized, record_local, record_replicated, record_move}) {
+    for (const auto record :
+         {record_fixed, record_fixed_rows, record_elastic, record_async, record_bounded,
+          record_imported, record_remote, record_on_workers, record_tasks, record_quantized,
+          record_local, record_replicated, record_move}) {
       Recorder recorder;
       record(recorder);
       made.push_back(recorder.take());

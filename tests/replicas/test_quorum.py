@@ -75,7 +75,8 @@ def test_two_servers_wait_for_each_other_and_lose_nothing(host, tmp_path, undist
         cluster.wait_until_whole()
         cluster.destroy(place)
         cluster.wait_until(
-            lambda n=place: all(w.output.count("reconnects to the job") > n for w in workers), "both"
+            lambda n=place: all(w.output.count("reconnects to the job") > n for w in workers),
+            "both",
         )
         terms = len(cluster.logged("coordinating term"))
         assert not cluster.logged("without")

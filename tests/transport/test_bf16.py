@@ -1,12 +1,14 @@
 """bfloat16 on the wire, over float32 masters."""
 
+import sys
+
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn, optim
 
 import shardstep
-from tests.processes import tool
+from tests.processes import BIN, ROOT, tool, wait_until
 from tests.transport.jobs import new_model, step, train_and_count, wrap
 
 
@@ -71,3 +73,13 @@ def disagree():
 
 def test_ranks_must_agree(pair):
     pair.run(disagree)
+
+
+def test_a_wire_that_would_change_nothing_is_warned_of(host, capfd):
+    with wrap(new_model(), host.server().address, wire="bf16-weights", step_on="workers"):
+        pass
+    wait_until(lambda: "no weights travel" in capfd.readouterr().err, "the warning")
+
+    command = (BIN / "shardstep", "run", "--wire", "bf16", "--", sys.executable)
+    output = host.start(*command, ROOT / "examples" / "with_ddp.py").succeeds()
+    assert output.count("takes no bf16 from wire") == 1

@@ -10,7 +10,9 @@ from tests.processes import BIN, ROOT
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 VERSION = re.search(r"project\(shardstep VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[1]
-PROJECT = re.search(r"```cmake\n(.*?)```", (ROOT / "docs" / "reference" / "install.md").read_text(), re.S)[1]
+PROJECT = re.search(
+    r"```cmake\n(.*?)```", (ROOT / "docs" / "reference" / "install.md").read_text(), re.S
+)[1]
 
 
 @pytest.fixture(scope="module")

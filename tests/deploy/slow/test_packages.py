@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.docs.pages import missing_lines, python_blocks, usage_of
 from tests.processes import ROOT, Process
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -22,6 +23,11 @@ TESTED_TORCH = re.search(r"TORCH_VERSION=(\S+)", (ROOT / "deploy" / "setup.sh").
 MANYLINUX = re.compile(r"ld-linux.*|lib(c|m|dl|rt|pthread|resolv|z|stdc\+\+|gcc_s)\.so.*")
 """Those that Shardstep may take from the host. The manylinux standard promises them all."""
 LONG = 3000
+FOR_TRAINER = re.findall(
+    r"^(?:accelerate|transformers)==.*",
+    (ROOT / "deploy" / "requirements-test.txt").read_text(),
+    re.M,
+)
 
 
 class Environment:
@@ -105,10 +111,43 @@ def check_training(host, environment, example):
     assert f"> {VERSION} {environment.site}/" in output
 
 
-@pytest.mark.parametrize("torch", [OLDEST_TORCH, TESTED_TORCH])
-def test_the_wheel_trains_the_example(host, wheel, environment, example, torch):
-    environment.pip_install(wheel, f"torch=={torch}").succeeds(LONG)
+def check_first_steps(host, environment):
+    """The doctor, the README's script and the Trainer example, as a newcomer would run them."""
+    environment.start(host, "shardstep", "doctor").succeeds()
+    (script,) = (b for b in python_blocks() if b.page.name == "README.md" and b.file_name)
+    (environment.folder / script.file_name).write_text(script.text)
+    command, shown = usage_of(script)
+    assert not missing_lines(shown, environment.start(host, *command).succeeds(600))
+
+    example = shutil.copy(ROOT / "examples" / "with_trainer.py", environment.folder)
+    command = ("shardstep", "run", "--workers", 2, "--", "python", example)
+    losses = re.findall(r"'loss': '?([\d.]+)", environment.start(host, *command).succeeds(600))
+    assert float(losses[-1]) < float(losses[0]) / 2
+
+
+def test_the_wheel_trains_with_the_oldest_torch(host, wheel, environment, example):
+    environment.pip_install(wheel, f"torch=={OLDEST_TORCH}").succeeds(LONG)
     check_training(host, environment, example)
+
+
+def test_the_wheel_trains_with_the_tested_torch(host, wheel, environment, example):
+    environment.pip_install(wheel, f"torch=={TESTED_TORCH}", *FOR_TRAINER).succeeds(LONG)
+    check_training(host, environment, example)
+    check_first_steps(host, environment)
+
+
+@pytest.mark.parametrize("minor", range(10, 16), ids="python3.{}".format)
+def test_every_python_loads_the_one_module(host, wheel, tmp_path, minor):
+    where = "import sys; print(sys.executable)"
+    found = host.start("env", f"python3.{minor}", "-c", where, PYENV_VERSION=f"3.{minor}")
+    if found.wait() != 0:
+        pytest.skip(f"there is no python3.{minor} on PATH")
+    environment = Environment(tmp_path / "environment", found.output.strip())
+    environment.pip_install("--no-deps", wheel, "nanobind-backend").succeeds(LONG)
+    # From its own folder, since importing the package would need a torch for each Python.
+    script = "import _core; print(_core.version, _core.state_array_names('Adam'))"
+    in_package = ("env", "--chdir", environment.site / "shardstep", "python", "-c", script)
+    assert environment.start(host, *in_package).succeeds().startswith(f"{VERSION} ['exp_avg'")
 
 
 def test_a_git_url_trains_the_example(host, repository, environment, example, tmp_path):
@@ -120,6 +159,7 @@ def test_a_git_url_trains_the_example(host, repository, environment, example, tm
     cached = {"CCACHE_BASEDIR": tmp_path, "SKBUILD_BUILD_DIR": "build-wheel"}
     environment.pip_install(repository, TMPDIR=tmp_path, **cached).succeeds(LONG)
     check_training(host, environment, example)
+    check_first_steps(host, environment)
 
 
 def test_a_git_url_names_the_system_packages_that_are_missing(repository, environment, tmp_path):
