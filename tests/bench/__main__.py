@@ -35,7 +35,7 @@ from tests.bench.checkpoint_tool import checkpoint_tool
 from tests.bench.checkpoints import checkpoints
 from tests.bench.race import CORES, TUNING
 from tests.bench.report import page
-from tests.bench.report.chart import chart
+from tests.bench.report.chart import HEADLINE_BENCHMARKS, chart, headline_chart
 from tests.bench.report.loss_plot import plot
 from tests.bench.turns import Plan
 from tests.processes import ROOT
@@ -111,14 +111,20 @@ def run(name, plan):
 def write():
     paths = {name: RESULTS / f"{name}.json" for name in BENCHMARKS}
     records = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
-    sections = {name: page.section(record) for name, record in records.items()}
+    old = PAGE.read_text()
+    sections = {name: page.section(name, record) for name, record in records.items()}
     if speeds := [speed for record in records.values() for speed in record["speeds"]]:
         missing = [name for name in BENCHMARKS if name not in records]
-        sections["summary"] = page.summary(records.values(), missing)
+        sections["summary"] = page.summary(records, missing, page.headings(old))
         PAGE.with_suffix(".svg").write_text(chart(speeds))
+    if lacking := HEADLINE_BENCHMARKS - records.keys():
+        print(f"\nspeed.svg is left as it is, since it needs: {' '.join(sorted(lacking))}")
+    else:
+        shown = {name: records[name] for name in HEADLINE_BENCHMARKS}
+        PAGE.with_name("speed.svg").write_text(headline_chart(shown, page.machines(shown)))
     if "quality" in records:
         plot(records["quality"]["curves"], PAGE.with_name("quality.svg"))
-    text, unmarked = page.rewrite(PAGE.read_text(), sections)
+    text, unmarked = page.rewrite(old, sections)
     PAGE.write_text(text)
     print(f"\n{PAGE}: rewrote {len(sections) - len(unmarked)} sections")
     if unmarked:

@@ -57,6 +57,11 @@ def verdict(what, value, unit, at_least=None, at_most=None):
     return met
 
 
+def is_slower(ratio):
+    """A speed-up that is shown as 1.00x is a tie."""
+    return round(ratio, 2) < 1
+
+
 def speed(workload, peer, ratio, target=None):
     """Shardstep's speed over a peer's, which also goes into the summary and the chart."""
     what = f"{workload}, speed over {peer}"
