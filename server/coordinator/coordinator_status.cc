@@ -49,7 +49,7 @@ CoordinatorStatus Coordinator::status(bool with_timeline, Time now) const {
   } else if (phase_ == Phase::kRestoring) {
     describe_as("restoring", "the servers are reading their folders");
   } else if (phase_ == Phase::kRunning) {
-    describe_as("running", deserted() ? "no worker is left" : "the workers are computing");
+    describe_as("running", deserted() ? "no worker is left" : "every worker is computing");
     status.staleness = rounds().staleness();
     status.step_time = step_time(now);
   } else {

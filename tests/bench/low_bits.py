@@ -112,8 +112,8 @@ def local_steps(plan):
             periodic(labels["waiting"], partial(_local_steps, wire="int4"), servers=servers),
         ]
         setting = (
-            f"{FOUR_AND_FOUR}, CUBIC, Adam. But for DDP, a measured step is the mean of a period "
-            f"of {PERIOD}, with {FRAGMENTS} fragments"
+            f"{FOUR_AND_FOUR}, CUBIC, Adam. Except under DDP, a measured step is the mean "
+            f"of {PERIOD} steps, with {FRAGMENTS} fragments"
         )
         results = run_race("links-local", setting, plan, contenders, steps=1, workers=workers)
     report.table(

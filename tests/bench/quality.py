@@ -67,7 +67,7 @@ def _seconds_to(target, curve):
 
 def time_to_loss(_plan):
     hosts = f"2 worker hosts and 2 server hosts at {MEGABITS} Mbit/s each way"
-    report.title("time-to-loss", f"The same with seed 0, on {hosts}")
+    report.title("time-to-loss", f"That GPT with seed 0, on {hosts}")
     with Network() as network:
         workers, servers = slow_hosts(network, 2, 2)
         where = {"worker_hosts": workers, "server_hosts": servers}

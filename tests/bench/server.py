@@ -49,7 +49,7 @@ def memory(_plan):
 def coordinator(plan):
     report.title(
         "coordinator",
-        "The real coordinator, with played workers, 16 played shards and a model of 1,600 chunks",
+        "The real coordinator, with mock workers, 16 mock shards and a model of 1,600 chunks",
     )
     sizes, medians = (16, 64, 256, 1024), {}
     with tempfile.TemporaryDirectory() as folder, Host(folder) as host:

@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include "common/net/address.h"
 #include "tests/fuzz/target.h"
 
 namespace shardstep::fuzz {
@@ -43,7 +44,17 @@ class Recorder::RecordingHandle final : public ClientHandle {
       if (ends.empty()) break;
       recorder_.send(Packet(ends[link], message));
     }
-    return !effects.sends.empty() || !effects.events.empty();
+    for (const size_t link : effects.dials) {
+      if (!ends.empty()) redial(link);
+    }
+    return !effects.sends.empty() || !effects.events.empty() || !effects.dials.empty();
+  }
+
+  void redial(size_t link) {
+    const uint32_t server = parse_address(client.address_of(link)).port - 1U;
+    const End old = std::exchange(ends.at(link), {server, recorder_.random()});
+    recorder_.happen([old](Rig& rig) { rig.hang_up(old); });
+    client.on_connected(link);
   }
 
   void hang_up() {

@@ -45,6 +45,9 @@ TEST(FuzzRig, ItsConversationsGoThroughEveryPartOfTheProtocol) {
                          PushRows, Lookup,  Fetch,         Norm,     Load,     Misplaced,
                          Move,     Seal,    Save,          Mark,     Halt,     WorkerLost,
                          Reduce,   Abstain, SnapshotChunk, StateRun, Snapshot, AdoptSnapshot}));
+  EXPECT_THAT(seen, ::testing::IsSupersetOf({Poll, Polled, Claim, Claimed, Begin, Describe, Follow,
+                                             Summed, Replicate, Replicated, Seed, WritePart,
+                                             Written, Hold, Amend}));
 }
 
 TEST(FuzzRig, SeesHarmToAnHonestJob) {

@@ -246,3 +246,13 @@ def test_a_compiled_model_keeps_its_plain_names(wrap, model):
     with wrap(torch.compile(model)) as optimizer, refused('^"weight" was edited'):
         model.weight.data.zero_()
         optimizer.step()
+
+
+def test_ctrl_c_stays_a_keyboard_interrupt_while_an_error_is_being_raised(monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("shardstep._errors.type_for", interrupted)
+    monkeypatch.setenv("RANK", "first")
+    with pytest.raises(KeyboardInterrupt):
+        shardstep.rank()

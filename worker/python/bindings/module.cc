@@ -150,9 +150,14 @@ void translate_error(const std::exception_ptr& thrown, void* /*unused*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const nb::object type =
-        nb::module_::import_("shardstep._errors").attr("type_for")(error.exit_code());
-    PyErr_SetString(type.ptr(), error.what());
+    try {
+      const nb::object type =
+          nb::module_::import_("shardstep._errors").attr("type_for")(error.exit_code());
+      PyErr_SetString(type.ptr(), error.what());
+    } catch (nb::python_error& interruption) {
+      // A signal's handler ran in that call. Ctrl-C reaches a worker and its server together.
+      interruption.restore();
+    }
   }
 }
 
