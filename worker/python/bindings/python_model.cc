@@ -268,8 +268,10 @@ RowGradient PythonModel::sparse_gradient(uint32_t tensor) {
 void PythonModel::write_rows(const RowBlock& rows) {
   const nb::gil_scoped_acquire gil;
   const Bytes& payload = rows.payload();
+  // PyBUF_WRITE. The stable ABI of 3.10 has this function, but its headers lack the flag's name.
+  constexpr int kWritable = 0x200;
   const nb::object memory = nb::steal(PyMemoryView_FromMemory(
-      payload.at<char>(), static_cast<Py_ssize_t>(payload.size()), PyBUF_WRITE));
+      payload.at<char>(), static_cast<Py_ssize_t>(payload.size()), kWritable));
   model_.attr("write_rows")(rows.tensor(), rows.size(), memory);
 }
 
