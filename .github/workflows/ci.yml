@@ -38,7 +38,11 @@ jobs:
     steps:
       - run: apt-get update -qq && apt-get install -y -qq --no-install-recommends ca-certificates make
       - uses: actions/checkout@v4
-      - run: deploy/setup.sh cuda
+      - name: Install a CUDA compiler, and no torch
+        run: |
+          deploy/setup.sh wheel
+          python3 -m venv .venv
+          .venv/bin/pip install -r deploy/requirements-cuda.txt
       - run: make wheel
         env:
           CMAKE_ARGS: -DSHARDSTEP_CUDA=ON

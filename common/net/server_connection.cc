@@ -11,7 +11,9 @@ ServerConnection::ServerConnection(const Address& server, const Access& access)
     : name_(printable(server.str())), link_(context_, server, access) {
   link_.send(Message({}, msg::Hello{}));
   const Message greeting = receive();
-  if (const auto* welcome = greeting.as<msg::Welcome>()) welcome_ = *welcome;
+  const auto* welcome = greeting.as<msg::Welcome>();
+  expect(welcome != nullptr, "a server answered another question");
+  welcome_ = *welcome;
 }
 
 void ServerConnection::require_revision(uint32_t revision, std::string_view feature) const {
@@ -23,6 +25,13 @@ void ServerConnection::send(const Message& request) { shardstep::send(link_.sock
 Message ServerConnection::ask(const Message& request) {
   send(request);
   return await_answer(true);
+}
+
+std::string ServerConnection::status(bool timeline) {
+  send(Message({}, msg::AskStatus{.timeline = timeline}));
+  const Message reply = receive();
+  expect(reply.type() == wire::Body::Status, "a server answered another question");
+  return {reply.payload().at<char>(), reply.payload().size()};
 }
 
 Message ServerConnection::await_answer(bool needs_disk) {

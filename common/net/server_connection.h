@@ -33,6 +33,9 @@ class ServerConnection {
     return std::move(*answer);
   }
 
+  /// Its status or its timeline, in JSON. It gives up after 10 s.
+  std::string status(bool timeline = false);
+
   // For several requests at once, of a kind that needs no disk. receive() gives up after 10 s.
   void send(const Message& request);
   Message receive() { return await_answer(false); }

@@ -13,10 +13,15 @@
 namespace shardstep {
 
 constexpr uint32_t kWireVersion = 1;
-/// Rises when workers gain something that an older server would refuse. 1 has early commits and
-/// sums on hosts. 2 has metrics, epochs, tasks, the moving average, StopJob and ReadFile. 3 has
-/// codecs and local steps. 4 has replicas and moves.
-constexpr uint32_t kWireRevision = 4;
+
+// A revision adds something that an older peer would refuse. 1 has early commits and sums on hosts.
+/// Metrics, epochs, tasks, the moving average, StopJob and ReadFile.
+constexpr uint32_t kRevisionOfTasks = 2;
+/// And local steps.
+constexpr uint32_t kRevisionOfCodecs = 3;
+/// And moves.
+constexpr uint32_t kRevisionOfReplicas = 4;
+constexpr uint32_t kWireRevision = kRevisionOfReplicas;
 
 using wire::Combiner;
 using wire::GradientFate;

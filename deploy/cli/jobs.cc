@@ -190,7 +190,7 @@ bool stop_on_any(const std::vector<Address>& servers, const Access& access,
                  const std::string& name) {
   return std::any_of(servers.begin(), servers.end(), [&](const Address& address) {
     ServerConnection server(address, access);
-    server.require_revision(2, "`shardstep jobs stop`");
+    server.require_revision(kRevisionOfTasks, "`shardstep jobs stop`");
     return stop_on(server, name);
   });
 }
@@ -201,9 +201,8 @@ std::optional<std::string> vacancy_of(const std::vector<Address>& servers, const
                                       const std::string& name) {
   std::optional<std::string> found;
   for (const Address& server : servers) {
-    const Message reply = ServerConnection(server, access).ask(Message({}, msg::AskStatus{}));
-    const std::string_view text(reply.payload().at<char>(), reply.payload().size());
-    const auto status = nlohmann::json::parse(text, nullptr, false);
+    const auto status =
+        nlohmann::json::parse(ServerConnection(server, access).status(), nullptr, false);
     expect(status.contains("jobs"), "a server answered another question");
     for (const auto& job : status["jobs"]) {
       if (job.value("name", "") != name) continue;

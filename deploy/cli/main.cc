@@ -7,7 +7,7 @@
 
 #include "common/base/text.h"
 #include "common/job/manifest.h"
-#include "common/net/server_connection.h"
+#include "common/net/access.h"
 #include "common/os/program.h"
 #include "deploy/cli/doctor/doctor.h"
 #include "deploy/cli/jobs.h"
@@ -163,15 +163,6 @@ CLI::App& add_status(CLI::App& app, StatusRequest& request) {
   return status;
 }
 
-int run_status(const StatusRequest& request, const Access& access) {
-  return show_status(request, [&](const Address& server, bool timeline) {
-    const Message reply =
-        ServerConnection(server, access).ask(Message({}, msg::AskStatus{.timeline = timeline}));
-    expect(reply.type() == wire::Body::Status, "a server answered another question");
-    return std::string(reply.payload().at<char>(), reply.payload().size());
-  });
-}
-
 CLI::App& add_move(CLI::App& jobs, MoveRequest& request) {
   CLI::App& move = *jobs.add_subcommand("move", "Move a job, running or idle, to other servers");
   move.add_option("--job,job", request.job, "Its name")->required();
@@ -271,7 +262,7 @@ int main(int argc, char** argv) {
     if (keygen.parsed()) return shardstep::run_keygen(key_request);
     if (source.data_dirs.empty())
       source.access = shardstep::Access::find(secrets.token, secrets.key);
-    if (status.parsed()) return shardstep::run_status(status_request, source.access);
+    if (status.parsed()) return shardstep::show_status(status_request, source.access);
     if (doctor.parsed()) return shardstep::run_doctor(doctor_request, source.access);
     if (list.parsed()) list_jobs(source, as_json);
     if (stop.parsed()) stop_jobs(source, names);

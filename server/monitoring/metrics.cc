@@ -77,7 +77,7 @@ std::string with_backslash_before(std::string_view special, std::string_view tex
   return result;
 }
 
-std::string job_label(const std::string& name) {
+std::string label_for_job(const std::string& name) {
   // Doubling the name's own backslashes keeps it apart from a name that printable() escapes, as
   // two jobs must not share a series.
   const std::string value = printable(with_backslash_before("\\", name));
@@ -204,7 +204,7 @@ std::string metrics_text(const ServerStatus& status) {
   add_server_metrics(out, status);
   add_process_metrics(out);
   for (const JobStatus& job : status.jobs) {
-    const std::string label = job_label(job.name);
+    const std::string label = label_for_job(job.name);
     add_role_metrics(out, label, job);
     if (job.shard) add_shard_metrics(out, label, *job.shard);
     if (job.coordinator) add_coordinator_metrics(out, label, job.mode, *job.coordinator);

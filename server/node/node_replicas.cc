@@ -49,7 +49,7 @@ bool Node::turns_away(Peer from, const msg::Attach& request) {
   const auto record = server_.records.find(spec.name);
   if (record == server_.records.end()) return false;
   if (auto moved = redirection(record->second, spec, request.server, request.generation)) {
-    if (request.revision >= 4) return answer(std::move(*moved));
+    if (request.revision >= kRevisionOfReplicas) return answer(std::move(*moved));
     throw MismatchError(
         fmt::format("{} has moved to {}, and this worker is of a release that cannot follow it.",
                     job_label(spec), printable(fmt::to_string(fmt::join(moved->servers, ",")))));

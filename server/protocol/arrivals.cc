@@ -10,7 +10,7 @@
 namespace shardstep {
 
 void Arrivals::add(const msg::Attach& request) {
-  can_follow_ = can_follow_ && request.revision >= 4;
+  can_follow_ = can_follow_ && request.revision >= kRevisionOfReplicas;
   if (is_open(*request.spec)) return;
   identities_[request.rank] = request.identity;
   if (request.continuation) continuations_[request.rank] = *request.continuation;

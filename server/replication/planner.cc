@@ -204,7 +204,8 @@ class Planner {
   }
 
   // A job may begin again if its first checkpoint was cut short. That one is of a later step than
-  // 0 if a run went on from memory, but no part of it is further than one serial from its term.
+  // 0 if a run went on from memory, and is known by its serial. A second attempt at it cannot be
+  // told from a checkpoint whose marks were not copied, and is refused with those.
   std::optional<Error> lack_of_marks() const {
     if (record_.newest != 0) return std::nullopt;
     for (const auto& [place, answer] : present_) {

@@ -61,7 +61,7 @@ class RemoteEnv final : public rocksdb::EnvWrapper {
   RemoteEnv(const std::vector<Address>& servers, const Access& access) : EnvWrapper(Default()) {
     for (const Address& server : servers) {
       const auto entry = servers_.try_emplace(server.str(), server, access).first;
-      entry->second.require_revision(2, "--servers");
+      entry->second.require_revision(kRevisionOfTasks, "--servers");
     }
   }
 

@@ -138,7 +138,9 @@ def test_a_server_that_takes_no_more_jobs_fails(host, images):
     server = start_server(host, "--max-jobs", 1)
     start_worker(host, images, [server], "first")
     job_when(server, "first", lambda job: job.get("state") == "running")
-    on_servers(host, server.address, code=69).shows("room", "failure", "--max-jobs")
+    report = on_servers(host, server.address, code=69)
+    report.shows("room", "failure", "--max-jobs")
+    report.shows("servers", "failure", "0 of 1")
 
 
 def test_a_link_that_drops_large_messages_is_told_from_a_dead_server(host):
@@ -195,6 +197,16 @@ def test_a_gpu_that_shardstep_cannot_use_fails(with_driver, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
     finding = _doctor.check_cuda()
     assert (finding.level, finding.detail) == ("failure", f"torch sees a GPU, but {reason}")
+
+
+def test_a_gpu_that_does_not_start_is_a_finding(monkeypatch):
+    def busy():
+        raise RuntimeError("all devices are busy")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", busy)
+    finding = _doctor.check_cuda()
+    assert (finding.level, "all devices are busy" in finding.detail) == ("failure", True)
 
 
 @pytest.mark.parametrize(("version", "level"), [("2.4.1", "failure"), ("2.10.0+cpu", "ok")])

@@ -15,7 +15,7 @@ StepLoop& WorkerCore::loop() const {
 }
 
 void WorkerCore::require_new_servers(const char* feature) const {
-  if (worker_.session().start().revision < 2) throw server_too_old(feature);
+  if (worker_.session().start().revision < kRevisionOfTasks) throw server_too_old(feature);
 }
 
 uint64_t WorkerCore::slot_seed(int64_t step, int slot) const {

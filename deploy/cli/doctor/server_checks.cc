@@ -45,10 +45,11 @@ Finding check_version(const std::string& version, uint32_t revision) {
               "side lacks is refused."};
 }
 
-Finding check_access(const std::string& kind, const Address& address) {
+Finding check_access(const std::string& kind, const std::string& listens_on) {
   if (kind == "key") return {.check = "access", .detail = "admitted by key, and encrypted"};
   if (kind == "token") return {.check = "access", .detail = "admitted by token, not encrypted"};
-  if (is_loopback(address.host)) return {.check = "access", .detail = "no secret, on loopback"};
+  if (is_loopback(parse_listen_address(listens_on).host))
+    return {.check = "access", .detail = "no secret, and it listens on loopback only"};
   return {.level = Level::kWarning,
           .check = "access",
           .detail = "no secret, so whoever reaches the port can read and delete every job",
@@ -58,7 +59,12 @@ Finding check_access(const std::string& kind, const Address& address) {
 Finding check_room(const nlohmann::json& status) {
   const uint64_t limit = status.at("memory_limit_bytes");
   const uint64_t reserved = status.at("memory_reserved_bytes");
-  const size_t jobs = status.at("jobs").size();
+  // One that is only parked between two runs does not count against --max-jobs.
+  const size_t jobs = std::ranges::count_if(status.at("jobs"), [](const nlohmann::json& job) {
+    return job.at("coordinator_seen") == true || !job.at("shards_seen").empty() ||
+           !job.value("backups", nlohmann::json()).empty() ||
+           !job.value("election", nlohmann::json()).is_null();
+  });
   Finding finding = {
       .check = "room",
       .detail = fmt::format("{} of {} free for jobs, and {} of {} jobs running",
@@ -111,18 +117,25 @@ Finding check_rate(ServerConnection& server, Duration round_trip) try {
 
 }  // namespace
 
-void ServerChecks::check_server(const Address& address, const OnFinding& report) try {
+void ServerChecks::check_server(const Address& address, const OnFinding& report) {
+  bool has_failed = false;
+  ask(address, [&](const Finding& finding) {
+    has_failed = has_failed || finding.level == Level::kFailure;
+    report(finding);
+  });
+  usable_ += has_failed ? 0 : 1;
+}
+
+void ServerChecks::ask(const Address& address, const OnFinding& report) try {
   ServerConnection server(address, access_);
   answered_[server.server_id()].push_back(address.str());
   const Duration round_trip = measure_round_trip(server);
   report(
       {.check = "reach", .detail = fmt::format("answers in {:.2f} ms", 1e3 * seconds(round_trip))});
 
-  const Message reply = server.ask(Message({}, msg::AskStatus{}));
-  const auto status =
-      nlohmann::json::parse(std::string_view(reply.payload().at<char>(), reply.payload().size()));
+  const auto status = nlohmann::json::parse(server.status());
   report(check_version(status.at("version"), server.revision()));
-  report(check_access(status.at("access"), address));
+  report(check_access(status.at("access"), status.at("address")));
   report(check_room(status));
   report(check_transport(server, address));
   if (measures_rate_) report(check_rate(server, round_trip));
@@ -154,10 +167,10 @@ void ServerChecks::check_cluster(std::span<const Address> servers, const OnFindi
                       "that work from every host."});
   }
   if (has_twins) return;
-  if (answered_.size() < servers.size()) {
+  if (usable_ < servers.size()) {
     return report({.level = Level::kFailure,
                    .check = "servers",
-                   .detail = fmt::format("{} of {} can be used", answered_.size(), servers.size()),
+                   .detail = fmt::format("{} of {} can be used", usable_, servers.size()),
                    .remedy = "A new job needs every server in its list."});
   }
   report({.check = "servers",

@@ -22,10 +22,13 @@ class ServerChecks {
   void check_cluster(std::span<const Address> servers, const OnFinding& report) const;
 
  private:
+  void ask(const Address& address, const OnFinding& report);
+
   Access access_;
   bool measures_rate_;
   /// The addresses that answered, by the server's id.
   std::map<uint64_t, std::vector<std::string>> answered_;
+  size_t usable_ = 0;
 };
 
 }  // namespace shardstep

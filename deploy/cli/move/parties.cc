@@ -23,7 +23,7 @@ std::vector<std::string> texts_of(const std::vector<Address>& servers) {
 
 Party& Parties::party_at(const Address& address, const Access& access) {
   auto connection = std::make_unique<ServerConnection>(address, access);
-  connection->require_revision(4, "`shardstep jobs move`");
+  connection->require_revision(kRevisionOfReplicas, "`shardstep jobs move`");
   for (Party& party : parties_) {
     if (party.connection->server_id() == connection->server_id()) return party;
   }

@@ -22,10 +22,11 @@
 namespace shardstep {
 namespace {
 
-ServerAnswer ask_one(const Address& server, const AskStatus& ask, bool timeline) {
+ServerAnswer ask_one(const Address& server, const Access& access, bool timeline) {
   ServerAnswer answer = {.address = server.str()};
   try {
-    Report report = Report::parse(ask(server, timeline), nullptr, false);
+    Report report =
+        Report::parse(ServerConnection(server, access).status(timeline), nullptr, false);
     if (!report.contains(timeline ? "traceEvents" : "jobs") ||
         (!timeline && report["format"] != kStatusFormat)) {
       throw ProtocolError(fmt::format(
@@ -41,12 +42,12 @@ ServerAnswer ask_one(const Address& server, const AskStatus& ask, bool timeline)
 }
 
 /// All at once, so that servers that are down cost one timeout between them.
-std::vector<ServerAnswer> ask_all(const std::vector<Address>& servers, const AskStatus& ask,
+std::vector<ServerAnswer> ask_all(const std::vector<Address>& servers, const Access& access,
                                   bool timeline) {
   std::vector<std::future<ServerAnswer>> pending;
   pending.reserve(servers.size());
   for (const Address& server : servers) {
-    pending.push_back(std::async(std::launch::async, ask_one, server, std::cref(ask), timeline));
+    pending.push_back(std::async(std::launch::async, ask_one, server, std::cref(access), timeline));
   }
   std::vector<ServerAnswer> answers;
   answers.reserve(servers.size());
@@ -105,18 +106,18 @@ void check_request(const StatusRequest& request) {
 
 }  // namespace
 
-int show_status(const StatusRequest& request, const AskStatus& ask) {
+int show_status(const StatusRequest& request, const Access& access) {
   check_request(request);
   const std::vector<Address> servers = servers_to_ask(request.servers, "--servers");
   if (!request.timeline.empty()) {
-    return write_timeline(ask_all(servers, ask, true), request.timeline);
+    return write_timeline(ask_all(servers, access, true), request.timeline);
   }
 
   const bool redraw = isatty(STDOUT_FILENO) != 0 && environment("TERM").value_or("dumb") != "dumb";
   auto earlier_jobs = Report::array();
   for (Time earlier;;) {
     const Time now = Clock::now();
-    const std::vector<ServerAnswer> answers = ask_all(servers, ask, false);
+    const std::vector<ServerAnswer> answers = ask_all(servers, access, false);
     const Report report = merge_answers(answers);
     std::string text = request.json ? ascii_json(report, request.watch ? -1 : 2)
                                     : report_lines(report, earlier_jobs, seconds(now - earlier));

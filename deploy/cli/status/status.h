@@ -1,9 +1,8 @@
 #pragma once
 
-#include <functional>
 #include <string>
 
-#include "common/net/address.h"
+#include "common/net/access.h"
 
 namespace shardstep {
 
@@ -18,12 +17,8 @@ struct StatusRequest {
   std::string timeline;
 };
 
-/// Gives a server's status_json() or timeline_json(), or throws Error. It is called for all the
-/// servers at once, each on its own thread.
-using AskStatus = std::function<std::string(const Address&, bool timeline)>;
-
 /// `shardstep status`. Returns 0, or the exit code of the first server that gave no answer. A watch
 /// goes on until the process is ended.
-int show_status(const StatusRequest& request, const AskStatus& ask);
+int show_status(const StatusRequest& request, const Access& access);
 
 }  // namespace shardstep

@@ -65,7 +65,7 @@ bool Client::on_joining_message(size_t link, Message& message) {
 void Client::on_welcome(size_t link, const msg::Welcome& welcome) {
   if (is_joined() || handshake_.is_welcomed(link)) return;
   revision_ = std::min(revision_, welcome.revision);
-  if (revision_ < 4 && is_replicated(spec_)) throw server_too_old("replicas");
+  if (revision_ < kRevisionOfReplicas && is_replicated(spec_)) throw server_too_old("replicas");
   handshake_.welcome(link, welcome.server_id, spec_);
   if (epoch_ != Epoch::kNone) return open(link);
   if (is_replicated(spec_)) return choose_coordinator();
@@ -74,9 +74,11 @@ void Client::on_welcome(size_t link, const msg::Welcome& welcome) {
   for (size_t shard = 0; shard < control_link(); ++shard)
     spec_.server_ids[shard] = handshake_.id_of(shard);
   if (revision_ == 0) request_.host = 0;
-  if (revision_ < 2 && spec_.ema_decay != 0) throw server_too_old("ema_decay");
-  if (revision_ < 3 && spec_.mode == Mode::Local) throw server_too_old("mode=\"local\"");
-  if (revision_ < 3 && spec_.codec != Codec::None) throw server_too_old("wire=\"int8\"");
+  if (revision_ < kRevisionOfTasks && spec_.ema_decay != 0) throw server_too_old("ema_decay");
+  if (revision_ < kRevisionOfCodecs && spec_.mode == Mode::Local)
+    throw server_too_old("mode=\"local\"");
+  if (revision_ < kRevisionOfCodecs && spec_.codec != Codec::None)
+    throw server_too_old("wire=\"int8\"");
   attach();
 }
 

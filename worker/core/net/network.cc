@@ -80,7 +80,7 @@ void ZmqClientHandle::run(Client& client) {
   if (settings_.host_sums.value_or(true) && settings_.shared_memory > 0)
     client.offer_host_sums(host_id(), settings_.host_sums.has_value());
 
-  // Before the lines go, and so free blocks that a server may still be reading.
+  // Before the links go, and so free blocks that a server may still be reading.
   const auto stop_sharing = [this] {
     for (size_t shard = 0; shard < shared_pools_.size(); ++shard)
       set_shared_pool(shard, std::nullopt);

@@ -8,8 +8,8 @@
 namespace shardstep {
 
 /// What a tensor looked like at one moment, to notice edits since. torch's version count misses
-/// edits through `.data` and by fused kernels. So a thorough stamp hashes every element, and any
-/// stamp hashes a sample, except on a device, where even that would stall the stream.
+/// edits through `.data` and by fused kernels. So a thorough fingerprint hashes every element, and
+/// any fingerprint hashes a sample, except on a device, where even that would stall the stream.
 class TensorFingerprint {
  public:
   TensorFingerprint() = default;

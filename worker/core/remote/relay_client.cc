@@ -113,7 +113,7 @@ void RelayClient::run() {
   std::deque<ServerLink> lines;
   for (size_t i = 0; i < servers_.size(); ++i)
     lines.emplace_back(context, settings_, i, settings_.servers[i], budget);
-  // Before the lines go, and so free blocks that a server may still be reading.
+  // Before the links go, and so free blocks that a server may still be reading.
   const std::shared_ptr<void> stop_sharing(nullptr, [this](void*) {
     const std::lock_guard lock(mutex_);
     pairs_.clear();

@@ -54,7 +54,11 @@ def check_cuda() -> Finding:
                 f"{torch.version.cuda} or later."
             )
         return Finding("warning", "cuda", "there is a driver, and torch sees no GPU", remedy)
-    gpus = ", ".join(torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count()))
+    try:
+        gpus = ", ".join(torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count()))
+    except RuntimeError as error:
+        remedy = "See what `nvidia-smi` says of the driver and the GPUs."
+        return Finding("failure", "cuda", f"torch cannot start CUDA: {error}", remedy)
     if reason := _core.why_no_cuda():
         remedy = "Until that is put right, keep the model on the CPU."
         return Finding("failure", "cuda", f"torch sees {gpus}, but {reason}", remedy)
