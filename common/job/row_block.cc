@@ -43,6 +43,7 @@ std::vector<std::vector<RowBlock>> regroup_rows(std::span<const std::vector<RowB
     Group& group = entry.second;
     std::sort(group.rows.begin(), group.rows.end());
     std::vector<int64_t> ids;
+    ids.reserve(group.rows.size());
     for (const auto& [id, row] : group.rows) ids.push_back(id);
     auto next = group.rows.begin();
     in_blocks(ids, group.dim, [&](std::span<const int64_t> some) {

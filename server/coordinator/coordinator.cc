@@ -115,13 +115,18 @@ void Coordinator::start(const RestoredJob& restored) {
   fixed_rounds_ =
       std::make_unique<FixedRounds>(context_, *scheduler_, first_.groups, restored.round);
   if (is_open(spec()) && scheduler_->created()) open_up();
-  out().note(fmt::format("{}: {}, with {} slots, {} tensors and {}",
+  const std::string kind =
+      is_process_group(spec())
+          ? fmt::format("a process group of {} ranks", spec().world_size)
+          : fmt::format("{}, with {} slots, {} tensors and {}", mode_name(spec().mode),
+                        spec().world_size, spec().tensors.size(),
+                        EnumNameOptimizerKind(spec().optimizer));
+  out().note(fmt::format("{}: {}",
                          restored.origin == Origin::Resumed
                              ? fmt::format("resumed at step {}{}", scheduler_->steps(),
                                            restored.description ? " from memory" : "")
                              : "started",
-                         mode_name(spec().mode), spec().world_size, spec().tensors.size(),
-                         EnumNameOptimizerKind(spec().optimizer)));
+                         kind));
 
   send_started(restored);
   if (!context_.plan.shortfall.empty())
@@ -327,7 +332,8 @@ void Coordinator::advance() {
                       msg::End{.closed = rounds().closed() ? restorer_.lineage() : 0});
   }
   if (phase_ == Phase::kEnding && context_.shards.seated() == 0) {
-    out().note(fmt::format("{} after {} steps", rounds().closed() ? "closed" : "idle", steps()));
+    out().note(fmt::format("{} after {} {}", rounds().closed() ? "closed" : "idle", steps(),
+                           is_process_group(spec()) ? "collectives" : "steps"));
     context_.tell_all(context_.workers, msg::Closed{});
     set_finished();
   }

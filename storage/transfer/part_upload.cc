@@ -107,6 +107,7 @@ void upload_checkpoint(StoredCheckpoint stored, uint32_t shards,
   const CheckpointReader original(stored);
   SinkEnv env(sink);
   std::vector<JobFolder> folders;
+  folders.reserve(shards);
   for (uint32_t shard = 0; shard < shards; ++shard)
     folders.emplace_back(std::to_string(shard), original.header().spec.name, &env);
   try {

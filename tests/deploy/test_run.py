@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 
 import psutil
 import pytest
@@ -138,6 +139,30 @@ def test_a_job_that_needs_no_given_worker_fails_only_if_none_finishes(run, tmp_p
     (tmp_path / "go").touch()
     process.succeeds()
     run("exit 42", *flags).fails(42)
+
+
+ELASTIC = """
+import os, pathlib, time, torch, shardstep
+model = torch.nn.Linear(2, 1)
+optimizer = shardstep.DistributedOptimizer(model, torch.optim.SGD(model.parameters()), slots=2)
+if os.environ["RANK"] == "1":
+    os.kill(os.getpid(), 9)
+while not pathlib.Path(os.environ["TMPDIR"], "go").exists():
+    time.sleep(0.02)
+for slot in optimizer.job.slots(3):
+    model(torch.ones(2)).backward()
+    optimizer.step()
+optimizer.close()
+print("ends at step", optimizer.job.step)
+"""
+
+
+def test_it_goes_on_without_a_worker_if_only_the_script_makes_the_job_elastic(run, tmp_path):
+    (tmp_path / "elastic.py").write_text(ELASTIC)
+    process = run(f"exec {sys.executable} {tmp_path}/elastic.py", SHARDSTEP_TOKEN="t" * 32)
+    process.expect("worker 1 was killed")
+    (tmp_path / "go").touch()
+    assert "ends at step 3" in process.succeeds()
 
 
 def test_a_killed_server_is_restarted_on_its_port(run, tmp_path):

@@ -99,3 +99,14 @@ def test_a_stored_job_regains_its_replicas_on_another_number_of_servers(
         newest = job["checkpoints"][0]
         assert (newest["step"], newest["shards"], newest["copies"]) == (last, servers, 2)
     assert train.digests(output) == undisturbed
+
+
+def test_it_goes_on_without_a_server_if_only_the_script_asks_for_replicas(
+    host, tmp_path, undisturbed
+):
+    run = start(host, tmp_path, script=("--slow-until", tmp_path / "go", "--replicas", 2))
+    run.expect("has done step 2")
+    server_of(run, 0).kill()
+    run.expect("the run goes on without server 0")
+    (tmp_path / "go").touch()
+    assert train.digests(run.succeeds()) == undisturbed

@@ -24,12 +24,14 @@ def main():
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--slow-until", type=Path, help="crawls while this file is missing")
     parser.add_argument("--die-once", type=Path, help="rank 1 makes this file and dies at step 10")
+    parser.add_argument("--replicas", type=int)
     args = parser.parse_args()
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Tanh(), torch.nn.Linear(256, 1))
     adamw = torch.optim.AdamW(model.parameters())
-    with shardstep.DistributedOptimizer(model, adamw, chunk_bytes=16384) as optimizer:
+    settings = {"chunk_bytes": 16384, "replicas": args.replicas}
+    with shardstep.DistributedOptimizer(model, adamw, **settings) as optimizer:
         job = optimizer.job
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
         job.register_state("scheduler", scheduler)

@@ -1,8 +1,11 @@
 """Hugging Face's Trainer gives what it gives on Gloo."""
 
+import sys
+
 import pytest
 
 from tests.frameworks.ways import ON_SERVERS, assert_close, both_adapter_ways, every_way
+from tests.processes import BIN, ROOT
 
 TRAIN = "with_trainer:train"
 
@@ -43,3 +46,12 @@ def test_an_optimizer_that_the_script_wraps(launch, on_gloo, tmp_path):
 def test_the_stock_trainer_names_the_adapter(launch, tmp_path):
     for message in launch(2, "with_trainer:train_without_the_adapter", tmp_path):
         assert "shardstep.integrations.transformers.Trainer" in message
+
+
+def test_a_job_that_the_servers_know_draws_one_warning_and_none_about_the_schedule(host, tmp_path):
+    command = (BIN / "shardstep", "run", "--data-dir", tmp_path / "data", "--job", "job", "--")
+    script = (sys.executable, ROOT / "examples" / "with_trainer.py", "--out", tmp_path / "out")
+    host.start(*command, *script).succeeds()
+    output = host.start(*command, *script).succeeds()
+    assert "takes the weights and optimizer state of this script" in output
+    assert "a scheduler set the learning rate" not in output

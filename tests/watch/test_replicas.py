@@ -68,7 +68,7 @@ def test_copies_that_cannot_be_made_are_counted_and_explained(host, images):
     def short():
         listed = ",".join(server.address for server in servers)
         report = tool("status", "--servers", listed, program="shardstep", code=UNAVAILABLE)
-        return "3 MISSING for 3 of each shard, 0 being rebuilt" in report and report
+        return "3 of each shard wanted, 3 MISSING, 0 being rebuilt" in report and report
 
     assert f"rebuilt: server {servers[2].address} " in wait_until(short, "the shortfall")
     counts = [gauges(server, "missing_copies", "rebuilding_copies") for server in servers[:2]]
@@ -79,7 +79,7 @@ def test_a_stalled_election_says_what_it_needs(host, images):
     servers = [start_server(host) for _ in range(3)]
     servers[2].kill()
     start_worker(host, images, servers, "job", SHARDSTEP_REPLICAS=2)
-    why = f"its first run needs all its servers, and server {servers[2].address}"
+    why = f"for its first run, and most of them after that, and server {servers[2].address}"
     job_when(servers[0], "job", lambda job: why in (job["election"] or ""))
     listed = ",".join(server.address for server in servers)
     text = tool("status", "--servers", listed, program="shardstep", code=UNAVAILABLE)

@@ -102,6 +102,9 @@ class WorkerCore final : public Job {
   bool has_run_backward();
   /// The optimizer has just been given one more parameter group.
   void on_group_added();
+  /// For a framework that resumes from checkpoints of its own: its hyperparameters and schedule
+  /// are not held against those of the checkpoint that the job has resumed from.
+  void disown_resumption();
 
   // As those of RowClient.
   void read_rows(uint32_t table, std::span<const int64_t> ids, float* out);

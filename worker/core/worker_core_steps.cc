@@ -62,6 +62,11 @@ bool WorkerCore::has_run_backward() {
   return requests_.has_run_backward;
 }
 
+void WorkerCore::disown_resumption() {
+  const auto lock = enter();
+  worker_.script.disown_resumption();
+}
+
 void WorkerCore::on_group_added() {
   const auto lock = enter_quietly();
   if (!lock) return;

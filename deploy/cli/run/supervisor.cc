@@ -269,7 +269,7 @@ void Supervisor::on_exit(Post& post, int status) {
       kill(-group, SIGKILL);  // Whatever it has left behind.
       return start(post);
     }
-    if (!post.is_server && plan_.is_open()) {
+    if (!post.is_server && (plan_.is_open() || resilience().outlives_a_worker)) {
       casualty_ = code;
       return;
     }
@@ -281,9 +281,17 @@ void Supervisor::on_exit(Post& post, int status) {
   fail(code == 0 ? kRunAgain : code);
 }
 
+Resilience Supervisor::resilience() const {
+  std::vector<std::string> servers;
+  for (unsigned i = 0; i < plan_.servers; ++i) {
+    if (posts_[i].running() && posts_[i].is_listening) servers.push_back(addresses_[i]);
+  }
+  return ask_resilience(servers);
+}
+
 bool Supervisor::goes_on_without(const ChildProcess& server) const {
   // The workers are started only once every server has an address.
-  if (plan_.replicas == 1 || master_port_ == 0) return false;
+  if (master_port_ == 0 || (plan_.replicas == 1 && !resilience().outlives_a_server)) return false;
   const size_t left = running(true).size();
   const size_t majority = plan_.servers / 2 + 1;
   announce(left >= majority

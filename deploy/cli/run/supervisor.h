@@ -9,6 +9,7 @@
 
 #include "common/base/clock.h"
 #include "deploy/cli/run/child_process.h"
+#include "deploy/cli/run/job_resilience.h"
 
 namespace shardstep {
 
@@ -29,7 +30,7 @@ struct RunPlan {
   double shutdown_timeout = 30;
   std::vector<std::string> command;
 
-  /// Whether the job outlives a worker.
+  /// Whether the flags say that the job outlives a worker.
   bool is_open() const {
     const auto mode = settings.find("SHARDSTEP_MODE");
     return settings.contains("SHARDSTEP_SLOTS") ||
@@ -79,6 +80,7 @@ class Supervisor {
   /// Whether the job can go on with the servers that are running. Says so either way, if the job
   /// has replicas.
   bool goes_on_without(const ChildProcess& server) const;
+  Resilience resilience() const;
   void request_checkpoint(int signal) const;
   void fail(int code);
   void advance();

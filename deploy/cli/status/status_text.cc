@@ -41,7 +41,7 @@ std::string checkpoint_words(const Report& job) {
   const Report& checkpoint = job.at("checkpoint");
   std::string words = checkpoint.is_null() ? "none yet" : "step " + text_at(checkpoint, "step");
   if (!checkpoint.is_null() && checkpoint.at("time_ms").is_null()) {
-    words += ", which the run resumed from";
+    words += ", from before this run";
   } else if (!checkpoint.is_null()) {
     words += fmt::format(", at {:%F %T}, took {}",
                          fmt::localtime(checkpoint.at("time_ms").get<int64_t>() / 1000),
@@ -118,14 +118,14 @@ std::string state_words(const Report& job) {
   if (job.at("replicas") == 1) return "only its first server knows its steps and workers";
   if (!job.at("election").is_null()) return "electing a coordinator";
   if (is_parked(job)) return "parked until its next run";
-  return "only its coordinator knows its steps and workers";
+  return "only its coordinator knows its steps and workers, and that is not among these servers";
 }
 
 std::string copies_words(const Report& job) {
   const Report& copies = job.at("copies");
   std::string words = fmt::format("{} of each shard", text_at(job, "replicas"));
   if (copies.at("missing") == 0) return words;
-  words = fmt::format("{} MISSING for {}, {} being rebuilt", text_at(copies, "missing"), words,
+  words = fmt::format("{} wanted, {} MISSING, {} being rebuilt", words, text_at(copies, "missing"),
                       text_at(copies, "rebuilding"));
   return copies.at("shortfall").is_null() ? words : words + ": " + text_at(copies, "shortfall");
 }

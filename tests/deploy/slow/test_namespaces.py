@@ -1,5 +1,6 @@
 """Servers and workers on hosts of their own, with the workers behind NAT and a firewall."""
 
+import json
 import re
 import sys
 
@@ -108,3 +109,25 @@ def test_a_job_trains_and_nobody_tries_to_dial_a_worker(site, tmp_path, kind):
     assert "default" in hosts.workers[0].run(*listing, **job, **of_worker)
     for other in ({}, secrets(kind, tmp_path / "theirs")[1]):
         hosts.workers[0].run(*listing, code=77, **job, **other)
+
+
+def test_the_doctor_warns_of_an_open_server_and_of_a_list_that_others_cannot_use(site, tmp_path):
+    hosts = Hosts(site)
+    server, worker = hosts.servers[0], hosts.workers[0]
+    for machine, listen in ((server, "--listen=*:7100"), (worker, "--listen=127.0.0.1:7100")):
+        flags = (listen, "--insecure", "--data-dir", tmp_path / machine.name)
+        machine.start("shardstep-server", *flags).expect("listening on")
+
+    def warnings(machine, servers):
+        flags = ("--no-python", "--no-rate", "--json", "--servers", servers)
+        findings = json.loads(machine.run("shardstep", "doctor", *flags))["findings"]
+        warned = [each for each in findings if each["level"] == "warning"]
+        return {
+            (each["subject"], each["check"]) for each in warned if each["subject"] != "this host"
+        }
+
+    assert warnings(server, "127.0.0.1:7100") == {("server 127.0.0.1:7100", "access")}
+    assert warnings(worker, f"127.0.0.1:7100,{server.address}:7100") == {
+        (f"server {server.address}:7100", "access"),
+        ("the cluster", "server list"),
+    }

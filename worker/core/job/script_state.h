@@ -41,6 +41,8 @@ class ScriptState {
   /// From now on `add` restores nothing. Says what of the checkpoint has gone unused. Throws
   /// MismatchError, and changes nothing, if the script has yet to add a group that it had added.
   void end_resumption(const ParameterGroups& now);
+  /// As that, with nothing said or checked.
+  void disown_resumption() { resumed_from_.reset(); }
 
   /// For an elastic job: puts the groups and every registered object as `progress` has them, or
   /// else as they first were.

@@ -298,6 +298,7 @@ void define(nb::module_& module) {
       .def("forget_gradients", forward(&WorkerCore::forget_gradients))
       .def("has_run_backward", forward(&WorkerCore::has_run_backward))
       .def("on_group_added", forward(&WorkerCore::on_group_added))
+      .def("disown_resumption", forward(&WorkerCore::disown_resumption))
       .def("clip", forward(&WorkerCore::clip))
       .def("unscale", forward(&WorkerCore::unscale))
       .def("take_step", forward(&WorkerCore::take_step), nb::arg("samples").none())

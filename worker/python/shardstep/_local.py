@@ -150,6 +150,9 @@ class Island:
     def abandon(self, did: str) -> None:
         self._on_first_rank(lambda core: core.abandon(did))
 
+    def disown_resumption(self) -> None:
+        self._on_first_rank(lambda core: core.disown_resumption())
+
     def drop(self) -> None:
         self._on_first_rank(lambda core: core.drop())
 

@@ -74,6 +74,7 @@ class OptimizerWrapper:
         with torch.no_grad():
             for tensor, values in self._weights:
                 tensor.copy_(values)
+        optimizer._worker_core.disown_resumption()
         job.push_weights()
         optimizer.load_state_dict(state)
 
