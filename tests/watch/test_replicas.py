@@ -79,7 +79,8 @@ def test_a_stalled_election_says_what_it_needs(host, images):
     servers = [start_server(host) for _ in range(3)]
     servers[2].kill()
     start_worker(host, images, servers, "job", SHARDSTEP_REPLICAS=2)
-    why = f"for its first run, and most of them after that, and server {servers[2].address}"
+    why = "it needs all its servers for its first run, and most of them after that"
+    why += f", and server {servers[2].address}"
     job_when(servers[0], "job", lambda job: why in (job["election"] or ""))
     listed = ",".join(server.address for server in servers)
     text = tool("status", "--servers", listed, program="shardstep", code=UNAVAILABLE)

@@ -242,7 +242,8 @@ def test_a_fixed_job(cpp_pair, check_job):
 
 
 def test_a_fixed_job_that_steps_on_the_workers(fork, check_job):
-    check_job(fork(python_jobs.train_linear, step_on="workers"), "fixed job of 2 ranks")
+    ranks = fork(python_jobs.train_linear, step_on="workers")
+    check_job(ranks, "fixed job of 2 ranks, stepped on the workers")
 
 
 def test_a_process_group_counts_collectives_and_has_no_checkpoint(
