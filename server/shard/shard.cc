@@ -229,8 +229,9 @@ void Shard::save_when_ready() {
   if (!pending_save_) return;
   const msg::Save request = *pending_save_;
   const ShardContents* contents = store().contents(request.version);
-  if (contents == nullptr) return;
+  if (contents == nullptr && !halted_) return;
   pending_save_.reset();
+  if (contents == nullptr) return answer_saved()("the step was not finished.");
   const std::vector<Savepoint>& savepoints = sync_.savepoints();
   if (request.seeds && !savepoints.empty() && savepoints.back().position.version == request.version)
     mirror_.seed(savepoints.back().position);
@@ -269,7 +270,7 @@ void Shard::stop_working() {
 
 void Shard::halt() {
   stop_working();
-  if (std::exchange(pending_save_, std::nullopt)) answer_saved()("the step was not finished.");
+  save_when_ready();
   tell_coordinator(msg::Halted{.version = store().version()});
 }
 
