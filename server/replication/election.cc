@@ -47,6 +47,7 @@ std::optional<Assignment> Election::attach(Peer worker, const msg::Attach& reque
   }
   if (plan_ || verdict_) return std::nullopt;
   request_.generation = std::max(request_.generation, request.generation);
+  if (is_alike && request.continuation) request_.continuation = boxed(*request.continuation);
   decide();
   if (!plan_ && !verdict_) poll();
   return std::nullopt;
@@ -57,12 +58,14 @@ std::optional<Assignment> Election::attach(Peer worker, const msg::Attach& reque
 void Election::poll() {
   msg::Poll question;
   question.spec = boxed(spec());
+  ++polls_;
   for (uint32_t i = 0; i < servers_.size(); ++i) {
     Server& server = servers_[i];
     if (server.standing != Server::Standing::kOutside || std::exchange(server.is_asked, true))
       continue;
     if (!server.link)
       server.link = i == place() ? kLocalMember : out().server().dial(spec().addresses[i], true);
+    server.asked_in = polls_;
     out().send(*server.link, question);
   }
 }
@@ -74,7 +77,13 @@ bool Election::expects_more() const {
   });
 }
 
+bool Election::has_only_answers_after(uint64_t poll) const {
+  return std::ranges::all_of(
+      servers_, [&](const Server& server) { return !server.answer || server.answered_in > poll; });
+}
+
 void Election::decide() {
+  const uint64_t error_since = std::exchange(error_since_, std::nullopt).value_or(polls_);
   std::vector<Ballot> ballots;
   stall_.coordinator = -1;
   // A server may take a timeout to miss the coordinator of its last run.
@@ -115,7 +124,11 @@ void Election::decide() {
     verdict_.emplace(Epoch::kNone, msg::Closed());
   } else if (const auto* stall = std::get_if<Stall>(&verdict)) {
     stall_.why = stall->why;
-  } else if (const auto* error = std::get_if<Error>(&verdict); error != nullptr && !waits) {
+  } else if (const auto* error = std::get_if<Error>(&verdict)) {
+    // An election outlives its workers a little, and a whole run may pass elsewhere in that time.
+    // Answers from before and after that run, taken together, say that the job is lost.
+    error_since_ = error_since;
+    if (waits || !has_only_answers_after(error_since)) return;
     out().log(*error);
     verdict_.emplace(Epoch::kNone, to_failure(*error));
   } else if (proposal != nullptr && !waits) {
@@ -176,6 +189,7 @@ void Election::on_message(Peer from, Message& message) {
     check_answer(spec(), *answer);
     server->trouble.clear();
     server->answer = std::move(*answer);
+    server->answered_in = server->asked_in;
     if (!plan_ && !verdict_) return decide();
     if (coordinator_ != nullptr && is_free(server->answer)) {
       const auto place = static_cast<uint32_t>(server - servers_.data());

@@ -40,6 +40,9 @@ class Election final : public JobStateMachine {
     std::optional<Peer> link;
     bool is_asked = false;
     std::optional<msg::Polled> answer;
+    /// The numbers of the polls that last asked it, and that `answer` is to.
+    uint64_t asked_in = 0;
+    uint64_t answered_in = 0;
     /// Why its link was lost. Empty once it has answered.
     std::string trouble;
     enum class Standing { kOutside, kClaimed, kMember } standing = Standing::kOutside;
@@ -50,6 +53,7 @@ class Election final : public JobStateMachine {
   void decide();
   /// Whether some server that has not said that it is free may be about to.
   bool expects_more() const;
+  bool has_only_answers_after(uint64_t poll) const;
   void claim(Proposal proposal);
   bool has_won() const;
   void finish(const Message& farewell);
@@ -58,6 +62,9 @@ class Election final : public JobStateMachine {
   std::vector<Server> servers_;
   const Time began_;
   Time last_attach_;
+  uint64_t polls_ = 0;
+  /// How many polls there had been when the answers began to give an error.
+  std::optional<uint64_t> error_since_;
   /// What a worker is told for now.
   msg::Busy stall_;
   /// What the next worker is told, which ends the election.
