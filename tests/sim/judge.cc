@@ -143,14 +143,23 @@ void Judge::on_server_message(const Message& message) {
   require(late_rounds_[epoch].size() <= 2, "two runs of the job go on at once");
 }
 
-void Judge::on_server_note(const Effects::Note& note) {
+bool Judge::on_server_note(uint32_t server, const Effects::Note& note) {
   const std::string& text = note.text;
   const auto has = [&](const char* phrase) { return text.find(phrase) != std::string::npos; };
   require(!has("protocol error") && !has("damaged"), "a server says: " + text);
-  if (has("coordinating term")) {
+  if (const auto term = number_after(text, "coordinating term ")) {
+    coordinated_[server] = *term;
     is_whole_ = false;
     has_all_servers_ = !has("without");
   }
+  // A coordinator that was paused reads its old answers before it learns that it is deposed. It may
+  // tell of the start or the checkpoint that they complete, and of no more.
+  if (const int64_t term = coordinated_[server]; term < begun_term_) {
+    require(!has("is durable, after") || ++late_checkpoints_[term] == 1,
+            "two runs of the job take checkpoints at once");
+    return false;
+  }
+  if (has(": started") || has("resumed at step ")) begun_term_ = coordinated_[server];
   is_whole_ = is_whole_ || (has_all_servers_ && has("every shard has its"));
   failed_first_save_ = failed_first_save_ || (durable_step_ < 0 && tells_of_failed_save(text));
   if (const auto step = number_after(text, "checkpoint of step "); step && has("is durable")) {
@@ -163,6 +172,7 @@ void Judge::on_server_note(const Effects::Note& note) {
     require(!plan_.is_survivable || std::max<int64_t>(*step, 0) >= seen_step_,
             fmt::format("a script had step {}, and then: {}", seen_step_, text));
   }
+  return true;
 }
 
 }  // namespace shardstep::sim

@@ -57,7 +57,8 @@ class Judge {
   /// Whether the job is running on all its servers, and has all its copies.
   bool is_whole() const { return is_whole_; }
   void on_server_fault() { is_whole_ = has_all_servers_ = false; }
-  void on_server_note(const Effects::Note& note);
+  /// Returns false if the note is of a run that a later one has replaced.
+  bool on_server_note(uint32_t server, const Effects::Note& note);
   void require(bool condition, const std::string& complaint);
 
   /// These pushes are in a checkpoint that a worker has been told is durable.
@@ -97,6 +98,11 @@ class Judge {
   std::map<uint64_t, Epoch> started_;
   /// The rounds that each run has ended after a later one started.
   std::map<Epoch, std::set<uint64_t>> late_rounds_;
+  /// The term that each server has last coordinated, and the newest whose run has begun.
+  std::map<uint32_t, int64_t> coordinated_;
+  int64_t begun_term_ = 0;
+  /// The checkpoints that each term has finished after a later one began.
+  std::map<int64_t, int> late_checkpoints_;
   bool failed_first_save_ = false;
   bool needs_operator_ = false;
   /// The blocks last found sound. Holding them keeps their addresses from being used again.

@@ -144,7 +144,7 @@ void Server::apply_effects() {
   Effects effects = process.node.take_effects();
   for (const Effects::Note& note : effects.notes) {
     around_.trace(fmt::format("server {}", index_), note.text);
-    around_.judge.on_server_note(note);
+    if (!around_.judge.on_server_note(index_, note)) continue;
     if (around_.plan.replicas > 1 && note.text.find("is durable, after") != std::string::npos)
       around_.judge.check_copies(files_of(around_.servers, nullptr));
   }

@@ -37,8 +37,10 @@ TEST(Simulation, AShardThatRegistersAgainBeforeItIsMissedBreaksNoProtocol) {
 }
 
 TEST(Simulation, RareSeedsThatOnceFailedPass) {
-  for (const uint64_t seed : {6395, 9033, 14416, 15479, 17954, 19063, 36498})
+  for (const uint64_t seed : {6395, 9033, 14416, 15479, 17954, 19063, 36498, 94515, 112523, 117141,
+                              118553, 143629, 143790, 179878, 183835}) {
     EXPECT_EQ(simulate(plan_for(seed)).violation, "") << seed;
+  }
 }
 
 TEST(Simulation, CatchesEachPlantedBug) {
