@@ -11,7 +11,7 @@
 #include "common/os/program.h"
 #include "shardstep/error.h"
 #include "storage/tool/commands.h"
-#include "storage/transfer/remote_folders.h"
+#include "storage/tool/selection.h"
 
 namespace shardstep::ckpt {
 namespace {
@@ -87,9 +87,8 @@ class CommandLine {
 
   int run() {
     if (options_.selection.paths.empty()) {
-      options_.selection.servers =
-          std::make_shared<RemoteFolders>(servers_to_ask(servers_, "data folders or --servers"),
-                                          Access::find(token_file_, key_file_));
+      select_servers(options_.selection, servers_to_ask(servers_, "data folders or --servers"),
+                     Access::find(token_file_, key_file_));
     }
     const int code = commands_.at(app_.get_subcommands().front())(options_);
     if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {

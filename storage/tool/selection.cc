@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "common/base/text.h"
+#include "common/net/server_connection.h"
 #include "storage/tool/report.h"
 #include "storage/transfer/remote_folders.h"
 
@@ -50,6 +51,31 @@ std::string place_of(const Selection& selection) {
 }
 
 }  // namespace
+
+void select_servers(Selection& selection, const std::vector<Address>& servers,
+                    const Access& access) {
+  std::vector<Address> present;
+  std::vector<Error> absences;
+  for (const Address& server : servers) {
+    try {
+      const ServerConnection trial(server, access);
+      present.push_back(server);
+    } catch (const UnavailableError& error) {
+      absences.push_back(error);
+    }
+  }
+  // A minority may not have heard of the newest checkpoint.
+  if (!absences.empty() && absences.size() >= present.size()) throw_typed(absences.front());
+  selection.servers = std::make_shared<RemoteFolders>(present, access);
+  if (absences.empty()) return;
+  try {
+    open_checkpoint(selection);
+  } catch (const DataError&) {
+    throw_typed(absences.front());
+  }
+  for (const Error& absence : absences)
+    warn(fmt::format("{} The other servers have the whole checkpoint.", absence.what()));
+}
 
 std::vector<NamedJob> select_jobs(const Selection& selection) {
   const Paths data_dirs =

@@ -12,6 +12,11 @@
 
 namespace shardstep::ckpt {
 
+/// Has `selection` read from running servers. It goes on without a minority that cannot be reached,
+/// and warns of them, if the rest have the whole checkpoint.
+void select_servers(Selection& selection, const std::vector<Address>& servers,
+                    const Access& access);
+
 /// How often to look again at folders in which a server keeps saving and pruning.
 constexpr int kAttempts = 100;
 

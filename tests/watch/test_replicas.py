@@ -191,3 +191,27 @@ def test_a_server_that_was_away_does_not_make_the_checkpoints_look_broken(cluste
     file = tmp_path / "model"
     assert tool("export", "--servers", cluster.addresses(), "--out", file, "--json")["step"] == step
     assert tool("diff", *stored[1:], file, "--json")["same"]
+
+
+def test_an_export_goes_on_without_one_server_of_three_and_not_without_two(cluster, tmp_path):
+    step = cluster.stop()
+    whole, short = tmp_path / "whole", tmp_path / "short"
+    export = ("export", "--servers", cluster.addresses(), "--out")
+    tool(*export, whole)
+    cluster.servers[0].kill()
+    assert tool(*export, short, "--json")["step"] == step
+    assert short.read_bytes() == whole.read_bytes()
+    cluster.servers[1].kill()
+    assert f"no server at {cluster.servers[0].address}" in tool(*export, short, code=69)
+
+
+def test_servers_and_folders_count_the_same_kept_checkpoints(cluster):
+    coordinator, job = cluster.settle()
+    for _ in range(3):
+        before = job["checkpoint"]
+        coordinator.signal(signal.SIGUSR1)
+        job = job_when(coordinator, "job", lambda job, old=before: job["checkpoint"] != old)
+    cluster.stop()
+    for source in ("--servers", cluster.addresses()), folders(cluster.servers):
+        (job,) = jobs("list", *source, "--json")
+        assert job["checkpoints"] == 3
