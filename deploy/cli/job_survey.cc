@@ -91,7 +91,7 @@ JobSurvey::JobSurvey(const JobSource& source) : source_(source) {
 
 void JobSurvey::add(const std::vector<msg::JobInfo>& list) {
   const auto recency = [](const msg::JobInfo& job) {
-    return std::tuple(job.time_ms, job.checkpoints > 0, job.running);
+    return std::tuple(job.time_ms, job.checkpoints > 0, job.running, job.checkpoints);
   };
   for (const msg::JobInfo& seen : list) {
     if (!seen.read_error.empty()) warn_of_jobs(seen.read_error);

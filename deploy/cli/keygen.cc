@@ -65,9 +65,9 @@ void make_keys(const std::filesystem::path& folder) {
   KeyFile servers = KeyFile::generate();
   enrol(servers, folder, "client");
   write_secret(folder / kServerKey, servers.text());
-  fmt::print("wrote {} for servers and {} for workers. Name them in SHARDSTEP_KEY_FILE.\n",
-             printable((folder / kServerKey).string()),
-             printable((folder / "client.key").string()));
+  fmt::print(
+      "wrote {} for servers and {} for workers. Name them in --key-file or SHARDSTEP_KEY_FILE.\n",
+      printable((folder / kServerKey).string()), printable((folder / "client.key").string()));
 }
 
 void add_client_key(const std::filesystem::path& folder, const std::string& name) {

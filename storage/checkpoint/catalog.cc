@@ -233,7 +233,8 @@ std::vector<msg::JobInfo> describe_jobs(const std::vector<std::filesystem::path>
     info.name = job.shown_name();
     for (const StoredCheckpoint& checkpoint : job.checkpoints) {
       for (const StoredCheckpoint::Part& part : checkpoint.parts) info.bytes += part.bytes;
-      if (checkpoint.retained()) ++info.checkpoints;
+      // One folder cannot tell another's part from a pruned one, but its own mark is pruned first.
+      if (data_dirs.size() == 1 ? checkpoint.marks > 0 : checkpoint.retained()) ++info.checkpoints;
     }
     const StoredCheckpoint& newest =
         job.newest() != nullptr ? *job.newest() : job.checkpoints.front();
