@@ -211,7 +211,7 @@ def test_a_gpu_that_does_not_start_is_a_finding(monkeypatch):
 
 @pytest.mark.parametrize(("version", "level"), [("2.4.1", "failure"), ("2.10.0+cpu", "ok")])
 def test_torch_is_held_to_the_oldest_version_that_the_package_asks_for(monkeypatch, version, level):
-    assert '"torch>={}.{}"'.format(*_doctor.OLDEST_TORCH) in (ROOT / "pyproject.toml").read_text()
+    assert f'"torch>={_doctor.OLDEST_TORCH}"' in (ROOT / "pyproject.toml").read_text()
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
     assert _doctor.check_torch().level == level
 

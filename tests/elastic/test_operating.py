@@ -87,7 +87,7 @@ def test_the_launcher_does_not_restart_the_workers_of_a_stopped_job(host, images
     program = ("shardstep-worker", "--model", "mlp", "--data", images, "--steps", 10**9)
     run = host.start(BIN / "shardstep", "run", *flags, "--", *program)
     address = run.expect(r"listening on (\S+)")[1]
-    run.expect("joined")
+    run.expect("arrived")
     tool("jobs", "stop", "job", "--servers", address, program="shardstep")
     run.fails(79)
     assert "restarting" not in run.output
@@ -125,7 +125,7 @@ def test_an_evaluator_loads_the_weights_without_joining(cluster, tmp_path):
     model, where = script.Net("plain"), {"servers": cluster.addresses.split(","), "job": "job"}
     assert shardstep.load_weights(model, **where) == STEPS
     torch.testing.assert_close(model.state_dict(), torch.load(tmp_path / "out")[0], rtol=0, atol=0)
-    assert len(cluster.logged("started|resumed|joined")) == 1
+    assert len(cluster.logged("started|resumed|arrived")) == 1
 
     model = script.Net("plain")
     model.layers[6] = nn.Linear(96, 2)

@@ -11,7 +11,7 @@ import torch
 
 from shardstep import _core
 
-OLDEST_TORCH = (2, 5)
+OLDEST_TORCH = "2.5"
 NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 
@@ -33,8 +33,8 @@ def check_package(command_version: str) -> Finding:
 
 def check_torch() -> Finding:
     version = torch.__version__
-    if version < OLDEST_TORCH:
-        remedy = "Install torch {}.{} or later.".format(*OLDEST_TORCH)
+    if version < OLDEST_TORCH:  # A TorchVersion compares as a version, and not as text.
+        remedy = f"Install torch {OLDEST_TORCH} or later."
         return Finding("failure", "torch", version, remedy)
     if not torch.distributed.is_available():
         remedy = "The backend and the adapters for frameworks need a torch that has it."
