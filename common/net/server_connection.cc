@@ -68,6 +68,23 @@ Message ServerConnection::await_answer(bool needs_disk) {
   }
 }
 
+Attendance reach_majority(const std::vector<Address>& servers, const Access& access,
+                          const std::function<void(ServerConnection&)>& ask) {
+  Attendance found;
+  for (const Address& server : servers) {
+    try {
+      ServerConnection connection(server, access);
+      if (ask) ask(connection);
+      found.present.push_back(server);
+    } catch (const UnavailableError& error) {
+      found.absences.push_back(error);
+    }
+  }
+  if (!found.absences.empty() && found.absences.size() >= found.present.size())
+    throw_typed(found.absences.front());
+  return found;
+}
+
 std::vector<Address> servers_to_ask(const std::string& given, std::string_view flags) {
   const std::string list = given.empty() ? environment("SHARDSTEP_SERVERS").value_or("") : given;
   if (list.empty()) throw UsageError(fmt::format("give {}, or set SHARDSTEP_SERVERS.", flags));

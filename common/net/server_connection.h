@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "common/net/access.h"
 #include "common/net/address.h"
 #include "common/net/reconnecting_socket.h"
+#include "shardstep/error.h"
 
 namespace shardstep {
 
@@ -48,6 +50,17 @@ class ServerConnection {
   ReconnectingSocket link_;
   msg::Welcome welcome_;
 };
+
+struct Attendance {
+  std::vector<Address> present;
+  /// Why each of the others could not be reached.
+  std::vector<Error> absences;
+};
+
+/// Connects to each server, and calls any `ask` with it. Throws the first absence unless most are
+/// present, since a minority may not have heard of a job's newest checkpoint.
+Attendance reach_majority(const std::vector<Address>& servers, const Access& access,
+                          const std::function<void(ServerConnection&)>& ask = nullptr);
 
 /// The servers of a command's --servers, or if that is empty of SHARDSTEP_SERVERS. Throws
 /// UsageError, which names the command's `flags`.

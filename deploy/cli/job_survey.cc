@@ -5,7 +5,6 @@
 #include <fmt/format.h>
 
 #include "common/base/text.h"
-#include "common/net/server_connection.h"
 #include "storage/checkpoint/catalog.h"
 #include "storage/checkpoint/job_record.h"
 #include "storage/transfer/remote_folders.h"
@@ -75,18 +74,12 @@ JobSurvey::JobSurvey(const JobSource& source) : source_(source) {
     add(stored_jobs(folders_));
     return;
   }
-  for (const Address& server : servers_of(source)) {
-    try {
-      add(ServerConnection(server, source.access).ask<msg::Jobs>(msg::ListJobs{}).jobs);
-      servers_.push_back(server);
-    } catch (const UnavailableError& error) {
-      absences_.push_back(error);
-    }
-  }
+  attendance_ = reach_majority(servers_of(source), source.access, [this](ServerConnection& server) {
+    add(server.ask<msg::Jobs>(msg::ListJobs{}).jobs);
+  });
   const bool has_replicas =
       std::ranges::any_of(jobs_, [](const auto& entry) { return entry.second.replicas > 1; });
-  if (!absences_.empty() && (!has_replicas || absences_.size() >= servers_.size()))
-    throw_typed(absences_.front());
+  if (!absences().empty() && !has_replicas) throw_typed(absences().front());
 }
 
 void JobSurvey::add(const std::vector<msg::JobInfo>& list) {
@@ -108,7 +101,7 @@ void JobSurvey::add(const std::vector<msg::JobInfo>& list) {
 std::optional<uint32_t> JobSurvey::missing_copies(const msg::JobInfo& job) const {
   if (job.replicas == 1 || job.running || job.checkpoints == 0) return std::nullopt;
   if (!folders_.empty()) return copies_short(find_job(folders_, job.name), job.replicas);
-  const RemoteFolders remote(servers_, source_.access);
+  const RemoteFolders remote(servers(), source_.access);
   return copies_short(find_job(remote.data_dirs(), job.name, remote.env()), job.replicas);
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/net/address.h"
+#include "common/net/server_connection.h"
 #include "common/wire/message.h"
 #include "deploy/cli/jobs.h"
 #include "shardstep/error.h"
@@ -32,9 +33,9 @@ class JobSurvey {
   /// By name, each joined over its servers or folders.
   const std::map<std::string, msg::JobInfo>& jobs() const { return jobs_; }
   /// Those that have answered.
-  const std::vector<Address>& servers() const { return servers_; }
+  const std::vector<Address>& servers() const { return attendance_.present; }
   /// Why each of the others has not.
-  const std::vector<Error>& absences() const { return absences_; }
+  const std::vector<Error>& absences() const { return attendance_.absences; }
 
   /// Whether all that is left of it here is the word of where it went.
   static bool has_moved(const msg::JobInfo& job) {
@@ -49,8 +50,7 @@ class JobSurvey {
 
   const JobSource& source_;
   std::vector<std::filesystem::path> folders_;
-  std::vector<Address> servers_;
-  std::vector<Error> absences_;
+  Attendance attendance_;
   std::map<std::string, msg::JobInfo> jobs_;
 };
 

@@ -54,18 +54,7 @@ std::string place_of(const Selection& selection) {
 
 void select_servers(Selection& selection, const std::vector<Address>& servers,
                     const Access& access) {
-  std::vector<Address> present;
-  std::vector<Error> absences;
-  for (const Address& server : servers) {
-    try {
-      const ServerConnection trial(server, access);
-      present.push_back(server);
-    } catch (const UnavailableError& error) {
-      absences.push_back(error);
-    }
-  }
-  // A minority may not have heard of the newest checkpoint.
-  if (!absences.empty() && absences.size() >= present.size()) throw_typed(absences.front());
+  const auto [present, absences] = reach_majority(servers, access);
   selection.servers = std::make_shared<RemoteFolders>(present, access);
   if (absences.empty()) return;
   try {
