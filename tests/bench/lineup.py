@@ -31,7 +31,8 @@ def compute_alone(workload):
 
 
 def run_race(name, setting, plan, contenders, steps, **where):
-    report.title(name, f"{setting}, {plan.rounds} rounds of {steps} steps")
+    turn = "1 step" if steps == 1 else f"{steps} steps"
+    report.title(name, f"{setting}, {plan.rounds} rounds of {turn}")
     return take_turns(plan, contenders, steps, **where)
 
 
