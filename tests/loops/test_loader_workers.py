@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from typing import NamedTuple
 
@@ -126,6 +127,26 @@ def test_several_workers_get_the_slots_that_they_have_loaded(cluster, tmp_path):
     workers = [cluster.start(load_slowly, tmp_path / "log", 30, 3) for _ in range(3)]
     # By chance it would be a third of the 120.
     assert sum(worker.succeeds().count("loaded ahead") for worker in workers) > 60
+
+
+def leave_while_loading(log, is_held):
+    multiprocessing.set_start_method("fork", force=True)
+    model = make_model()
+    stock = torch.optim.SGD(model.parameters())
+    with shardstep.DistributedOptimizer(model, stock, slots=1) as optimizer:
+        loader = optimizer.job.loader(WhoLoads(log, 0.5), 1, 100, num_workers=2)
+        next(loader)
+        optimizer.step()
+        if not is_held:
+            loader.close()
+    sys.exit(3)  # Its traceback holds this frame, and so the loader.
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_worker_from_multiprocessing_exits_while_batches_are_loading(cluster, tmp_path, is_held):
+    worker = cluster.start(leave_while_loading, tmp_path / "log", is_held)
+    worker.fails(3)
+    assert "Traceback" not in worker.output
 
 
 def test_a_killed_workers_loaders_end_and_do_not_hide_its_death(cluster, tmp_path):

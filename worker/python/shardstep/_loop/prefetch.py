@@ -1,30 +1,18 @@
 """Loads a worker's probable next batches in other processes."""
 
 import copy
-import multiprocessing
-import os
-import signal
-import sys
-import threading
 import time
 from collections.abc import Callable, MutableMapping
-from concurrent.futures import Future, ProcessPoolExecutor, wait
+from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 
 from .._errors import UsageError
-from .generators import restore_generators, save_generators
-
-_SECONDS_BETWEEN_REPORTS = 30
-
-
-class Source(Protocol):
-    """Makes batches in any process. A batch depends on nothing but its order."""
-
-    def load(self, order: Any, /) -> Any: ...
+from .generators import restore_generators
+from .loader_pool import Loaded, LoaderPool, Source, result_of
 
 
 @dataclass(frozen=True)
@@ -40,59 +28,6 @@ class LoaderOptions:
             value = getattr(self, name)
             if not isinstance(value, int) or value < least:
                 raise UsageError(f"{name} is {value!r}, and must be a whole number from {least}.")
-
-
-class _Loaded(NamedTuple):
-    batch: Any
-    generators: bytes
-    """As loading has left them."""
-    seconds: float
-
-
-_source: Source
-"""Of a loader process."""
-
-
-def _follow_parent() -> None:
-    """Ends a loader process with its worker, or at that one's SIGTERM, but at nobody else's.
-
-    Its copies of the worker's sockets would keep the servers from seeing that the worker has died.
-    And a worker that gets a scheduler's SIGTERM still needs its batch.
-    """
-    parent, launcher = multiprocessing.parent_process(), os.getppid()
-    while parent is not None and parent.is_alive() and os.getppid() == launcher:
-        received = signal.sigtimedwait([signal.SIGTERM], 0.1)
-        if received is not None and received.si_pid == parent.pid:
-            break
-    os._exit(0)
-
-
-def _begin_loading(source: Source) -> None:
-    global _source
-    _source = source
-    torch.set_num_threads(1)
-    # A thread that some import has started may not block it.
-    signal.signal(signal.SIGTERM, lambda number, frame: None)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    threading.Thread(target=_follow_parent, daemon=True).start()
-
-
-def _load_ahead(order: Any) -> _Loaded | None:
-    began = time.monotonic()
-    try:
-        batch = _source.load(order)
-    except Exception:
-        return None  # If the batch is wanted, the worker loads it itself, and so raises this.
-    return _Loaded(batch, save_generators(), time.monotonic() - began)
-
-
-def _result_of(future: "Future[_Loaded | None]") -> _Loaded | None:
-    began = time.monotonic()
-    while wait([future], _SECONDS_BETWEEN_REPORTS).not_done:
-        waited = time.monotonic() - began
-        print(f"shardstep: loader() has waited {waited:.0f} s for a batch.", file=sys.stderr)
-    return future.result()
 
 
 def _pinned(batch: Any) -> Any:
@@ -123,16 +58,14 @@ class Prefetcher:
         self._group = group
         self._depth = options.num_workers * options.prefetch_factor
         self._pins = options.pin_memory and torch.cuda.is_available()
-        self._ahead: dict[int, Future[_Loaded | None]] = {}
+        self._ahead: dict[int, Future[Loaded | None]] = {}
         self._highest = -1
         self._pool = None
         self.load_seconds: float | None = None
         """What the last batch took, or None if nothing is loaded ahead."""
         if options.num_workers > 0:
             self.load_seconds = 0.0
-            self._pool = ProcessPoolExecutor(
-                options.num_workers, initializer=_begin_loading, initargs=(copy.copy(source),)
-            )
+            self._pool = LoaderPool(copy.copy(source), options.num_workers)
 
     def get(self, number: int, position: int, stride: int) -> Any:
         """The next ones will probably be those that are `position` modulo `stride`."""
@@ -144,7 +77,7 @@ class Prefetcher:
         first = self._highest + 1 + (position - self._highest - 1) % stride
         try:
             self._plan(self._pool, range(first, first + self._depth * stride, stride))
-            loaded = None if future is None else _result_of(future)
+            loaded = None if future is None else result_of(future)
         except BrokenProcessPool as error:
             raise RuntimeError(
                 "a process of loader() has died, perhaps for want of memory. With num_workers=0 "
@@ -156,12 +89,12 @@ class Prefetcher:
         restore_generators(loaded.generators)
         return self._pin(loaded.batch)
 
-    def _plan(self, pool: ProcessPoolExecutor, numbers: range) -> None:
+    def _plan(self, pool: LoaderPool, numbers: range) -> None:
         for unwanted in [number for number in self._ahead if number not in numbers]:
             self._ahead.pop(unwanted).cancel()
         for number in numbers:
             if number not in self._ahead and (order := self._order_for(number)) is not None:
-                self._ahead[number] = pool.submit(_load_ahead, order)
+                self._ahead[number] = pool.submit(order)
 
     def _load_here(self, number: int) -> Any:
         began, threads = time.monotonic(), torch.get_num_threads()
@@ -177,4 +110,4 @@ class Prefetcher:
 
     def close(self) -> None:
         if self._pool is not None:
-            self._pool.shutdown(wait=False, cancel_futures=True)
+            self._pool.close()
