@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from tests.bench.report import is_slower
 
 LONGEST_BENCHMARK = timedelta(minutes=90)
-"""Twice what the longest, quality, takes on two cores."""
+"""Well over what the longest, quality, takes on two cores."""
 
 
 def rewrite(page, sections):
